@@ -1,0 +1,3 @@
+from samestep.cli.main import app
+
+app(prog_name="samestep")

@@ -1,0 +1,1 @@
+"""The `samestep` command: argument parsing and display only."""

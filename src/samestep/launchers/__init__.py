@@ -1,0 +1,1 @@
+"""Variables in, placement out. Imports no torch."""

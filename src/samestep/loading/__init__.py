@@ -1,0 +1,1 @@
+"""Turns the data order into micro-batches on the device."""

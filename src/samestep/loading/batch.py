@@ -1,0 +1,41 @@
+"""One step's data, as this process sees it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from samestep.order.permutation import Indices
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    # The samples that `data` holds.
+    indices: Indices
+    data: Any
+
+
+@dataclass
+class Batch:
+    """Iterates over this process's non-empty micro-batches, which are on the device.
+
+    Attributes:
+        step: Counts from 0 across epochs.
+        epoch: Counts from 0.
+        size: The step's samples over all processes.
+    """
+
+    step: int
+    epoch: int
+    size: int
+    _parts: list[MicroBatch] = field(repr=False)
+    _micro_batches: int = field(repr=False)
+    # What decides the loader's order. Processes compare it before they sum anything.
+    _identity: Mapping[str, object] = field(repr=False)
+    # Each `Step` call on this batch takes the next random stream.
+    _uses: int = field(default=0, repr=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (part.data for part in self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)

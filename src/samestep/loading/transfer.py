@@ -1,0 +1,56 @@
+"""Moves nested batches to the device."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_tensors(data: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild `data` around `change(leaf)` for each tensor, or other object that has a `to` method."""
+    if isinstance(data, torch.Tensor):
+        return change(data)
+    if isinstance(data, MutableMapping):
+        # A copy keeps what Hugging Face's BatchEncoding holds beside its items.
+        rebuilt = copy.copy(data)
+        for key, value in data.items():
+            rebuilt[key] = map_tensors(value, change)
+        return rebuilt
+    if isinstance(data, Mapping):
+        return {key: map_tensors(value, change) for key, value in data.items()}
+    if callable(getattr(data, "to", None)):  # PackedSequence, graph batches.
+        return change(data)
+    if isinstance(data, list | tuple):
+        items = [map_tensors(item, change) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        record = copy.copy(data)
+        for field in dataclasses.fields(data):
+            object.__setattr__(record, field.name, map_tensors(getattr(data, field.name), change))
+        return record
+    return data
+
+
+class Transfer:
+    """Copies on a stream of its own, so that a copy overlaps the compute already queued."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.Stream(device) if device.type in ("cuda", "xpu") else None
+
+    def __call__(self, data: Any) -> Any:
+        if self._device.type == "cpu":
+            return data
+        return map_tensors(data, self._move)
+
+    def _move(self, leaf: Any) -> Any:
+        if self._stream is None or not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.is_sparse:
+            return leaf.to(self._device)
+        compute = torch.accelerator.current_stream()
+        with self._stream:
+            moved = leaf.pin_memory().to(self._device, non_blocking=True)
+        compute.wait_stream(self._stream)
+        moved.record_stream(compute)
+        return moved

@@ -1,0 +1,1 @@
+"""The running job: device, process group and random streams."""

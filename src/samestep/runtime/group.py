@@ -1,0 +1,238 @@
+"""How the processes of a job talk. Every joint call carries its name, so none meets the wrong partner."""
+
+import hashlib
+import logging
+import mmap
+import os
+import pickle
+import struct
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from samestep.runtime import shared_memory
+from samestep.runtime.activity import Activity
+from samestep.runtime.disagreement import JobError, different_calls, different_facts
+from samestep.runtime.host import has_ended, this_member
+from samestep.runtime.shared_memory import Barrier
+
+T = TypeVar("T")
+Message = tuple[torch.Tensor, int]  # A tensor, and the rank at the other end.
+
+# A frame is the call's name, the length of its value, and as much of the value as fits. Frames are of one
+# size whatever the call, so that the backend can deliver two different calls to be told apart.
+_HEADER = struct.Struct("<56sQ")
+_BACKEND_FRAME = 1024
+_SHARED_FRAME = 64 * 1024
+
+_log = logging.getLogger("samestep")
+
+
+class Group:
+    """The processes of the job. A group of one needs no process group."""
+
+    def __init__(self, device: torch.device, timeout: float, *, threads: int, share_memory: bool) -> None:
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.activity = Activity()
+        self._device = device
+        self._timeout = timeout
+        self._barrier: Barrier | None = None
+        self._mailboxes: list[list[memoryview]] = []
+        self._backends: list[Any] = []
+        if self.size > 1:
+            self._open_backends()
+        self.members = self.gather("init", this_member())
+        by_host: dict[object, list[int]] = {}
+        for rank, member in enumerate(self.members):
+            by_host.setdefault(member.host_key, []).append(rank)
+        self.hosts = list(by_host.values())
+        self.neighbours = by_host[self.members[self.rank].host_key]
+        # Hosts take runs of micro-batches, so that each can sum its own before it uses the network.
+        self.position = [rank for host in self.hosts for rank in host].index(self.rank)
+        if self.size > 1 and all(self.gather("init", share_memory and shared_memory.AVAILABLE)):
+            self._open_shared_memory(threads)
+
+    def gather(self, call: str, value: T = None) -> list[T]:  # type: ignore[assignment]
+        """Every process's value, by rank. Also a barrier."""
+        return [value] if self.size == 1 else self.begin_gather(call, value)()
+
+    def begin_gather(self, call: str, value: T = None) -> Callable[[], list[T]]:  # type: ignore[assignment]
+        """Start a `gather`. Call the result, before any other joint call, to finish it."""
+        self.activity.call = call
+        self.activity.calls += 1
+        body = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        frame = _HEADER.pack(call.encode(), len(body)) + body
+        capacity = _SHARED_FRAME if self._mailboxes else _BACKEND_FRAME
+        collect = self._post(frame[:capacity]) if self._mailboxes else self._all_gather(frame, capacity)
+
+        def finish() -> list[T]:
+            frames = collect()
+            calls, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+            if len(set(calls)) > 1:
+                raise different_calls([name.rstrip(b"\0").decode(errors="replace") for name in calls])
+            if _HEADER.size + max(lengths) > capacity:
+                frames = self._all_gather(frame, _HEADER.size + max(lengths))()
+            bodies = (frame[_HEADER.size :] for frame in frames)
+            values: list[Any] = [pickle.loads(b) if n else None for b, n in zip(bodies, lengths, strict=True)]
+            return values
+
+        return finish
+
+    def agree(self, call: str, facts: Mapping[str, object], remedy: str) -> None:
+        """Raise on every process, naming the first difference, unless all hold the same facts."""
+        if len(set(self.gather(call, hashlib.blake2b(repr(facts).encode()).digest()))) > 1:
+            raise different_facts(self.gather(call, facts), remedy)
+
+    def broadcast(self, call: str, data: torch.Tensor, source: int = 0) -> None:
+        """Overwrite a flat uint8 tensor, of one size on every process, with that of `source`."""
+        if self.size == 1:
+            return
+        if self._mailboxes and data.is_cpu and len(data) <= _SHARED_FRAME - _BACKEND_FRAME:
+            sent = self.gather(call, data.numpy().tobytes() if self.rank == source else b"")[source]
+            memoryview(data.numpy())[:] = sent
+            return
+        self.gather(call)
+        backend, staged = self._route(data)
+        self.wait(dist.broadcast(staged, source, group=backend, async_op=True).wait)
+        if staged is not data:
+            data.copy_(staged)
+
+    def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
+        """Start sends and receives, which each pair of ranks lists in one order. Call the result to wait."""
+        operations, staged_receives = [], []
+        for tensor, peer in receives:
+            backend, staged = self._route(tensor)
+            operations.append(dist.P2POp(dist.irecv, staged, peer, backend))
+            if staged is not tensor:
+                staged_receives.append((tensor, staged))
+        for tensor, peer in sends:
+            backend, staged = self._route(tensor)
+            operations.append(dist.P2POp(dist.isend, staged, peer, backend))
+        works = dist.batch_isend_irecv(operations) if operations else []
+
+        def finish() -> None:
+            for work in works:
+                self.wait(work.wait)
+            for tensor, staged in staged_receives:
+                tensor.copy_(staged)
+            operations.clear()
+
+        return finish
+
+    def wait(self, block: Callable[[], object]) -> None:
+        """Block on other processes. Every such wait passes through here."""
+        activity = self.activity
+        started = activity.waiting_since = time.monotonic()
+        try:
+            block()
+        finally:
+            activity.waiting_since = None
+            activity.seconds_waiting += time.monotonic() - started
+
+    def host_barrier(self) -> None:
+        """Wait for this host's processes, and see what they wrote to a region from `share`."""
+        if (barrier := self._barrier) is not None:
+            self.wait(lambda: barrier.wait(self._check_neighbours))
+
+    def share(self, size: int) -> mmap.mmap | None:
+        """A zeroed region for this host's processes, or None if they must use the backend. Joint."""
+        return self._map(size if self._barrier is not None else 0)
+
+    def close(self) -> None:
+        for backend in self._backends:
+            dist.destroy_process_group(backend)
+        self._backends, self._mailboxes, self._barrier = [], [], None
+
+    def _open_backends(self) -> None:
+        """Groups of our own, which a collective in the user's code can never pair with."""
+        timeout = timedelta(seconds=self._timeout)
+        self._backends.append(dist.new_group(backend="gloo", timeout=timeout))
+        native = dist.get_default_backend_for_device(self._device)
+        if native != "gloo" and native in dist.get_backend_config():
+            self._backends.append(dist.new_group(backend=native, timeout=timeout))
+            # NCCL wants every rank in a group's first operation.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=self._backends[-1])
+
+    def _route(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        """The backend for a tensor, and the tensor in memory that this backend can reach."""
+        if tensor.is_cpu or len(self._backends) == 1:
+            return self._backends[0], tensor.cpu()
+        return self._backends[1], tensor
+
+    def _all_gather(self, frame: bytes, size: int) -> Callable[[], Sequence[memoryview]]:
+        own = torch.frombuffer(bytearray(frame[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        frames = torch.empty(self.size, size, dtype=torch.uint8, device="cpu")
+        work = dist.all_gather(list(frames), own, group=self._backends[0], async_op=True)
+
+        def collect() -> Sequence[memoryview]:
+            self.wait(work.wait)
+            return [memoryview(row) for row in frames.numpy()]
+
+        return collect
+
+    def _post(self, frame: bytes) -> Callable[[], Sequence[memoryview]]:
+        # Two sets take turns, since a slower process may still be reading the last call's.
+        self._mailboxes.reverse()
+        frames = self._mailboxes[0]
+        frames[self.rank][: len(frame)] = frame
+
+        def collect() -> Sequence[memoryview]:
+            self.host_barrier()
+            return frames
+
+        return collect
+
+    def _open_shared_memory(self, threads: int) -> None:
+        count = len(self.neighbours)
+        start = Barrier.size(count)
+        region = self._map(start + 2 * count * _SHARED_FRAME if count > 1 else 0)
+        if region is not None:
+            cores = frozenset().union(*(self.members[rank].cores for rank in self.neighbours))
+            spare = count * threads <= min(len(cores), self.members[self.rank].core_quota)
+            self._barrier = Barrier(region, self.neighbours.index(self.rank), count, spin=spare)
+        self.gather("init")
+        if region is not None and len(self.hosts) == 1:
+            offsets = range(start, len(region), _SHARED_FRAME)
+            frames = [memoryview(region)[offset : offset + _SHARED_FRAME] for offset in offsets]
+            self._mailboxes = [frames[:count], frames[count:]]
+
+    def _map(self, size: int) -> mmap.mmap | None:
+        """Hosts decide apart, but all take part: one with nothing to map passes 0."""
+        first = self.neighbours[0]
+        own_ticket, region, problem = None, None, ""
+        try:
+            own_ticket = shared_memory.create(size) if size and self.rank == first else None
+        except OSError as error:
+            problem = str(error)
+        ticket = self.gather("share memory", own_ticket)[first]
+        try:
+            region = shared_memory.attach(ticket) if ticket else None
+        except OSError as error:
+            problem = str(error)
+        problems = self.gather("share memory", problem)
+        if own_ticket:
+            os.close(own_ticket.descriptor)
+        problem = max(problems[rank] for rank in self.neighbours)
+        if problem and self.rank == first:
+            _log.warning(
+                "samestep: no %.1f MiB of shared memory (%s), so this host exchanges through the backend: "
+                "the same bits, more slowly. In Docker, raise --shm-size.",
+                size / 2**20,
+                problem,
+            )
+        return None if problem else region
+
+    def _check_neighbours(self) -> None:
+        call = self.activity.call
+        for rank in self.neighbours:
+            if has_ended(self.members[rank].pid):
+                raise JobError(f"Rank {rank} ended while rank {self.rank} was waiting for it in {call}.")
+        if time.monotonic() - (self.activity.waiting_since or 0.0) > self._timeout:
+            raise JobError(
+                f"Rank {self.rank} waited {self._timeout:g} s for its host's other processes in {call}. "
+                "If that is expected, raise init(timeout=...)."
+            )

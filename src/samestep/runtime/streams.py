@@ -1,0 +1,76 @@
+"""The global random generators of torch, NumPy and Python, keyed by what is being drawn."""
+
+import random
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+import torch
+
+from samestep.arguments import whole_number
+from samestep.order.seeds import derive_bytes
+
+_CPU = torch.device("cpu")
+# In the state of torch's CPU generator, the Mersenne Twister's 624 words follow a 24-byte header
+# and take 8 bytes each.
+_TWISTER_WORDS = 624
+_TWISTER_OFFSET = 24
+
+
+def seed_everything(seed: int) -> None:
+    """Seed Python, NumPy and torch, on every device, as their own seeding functions would."""
+    seed = whole_number("seed", seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
+
+
+class Streams:
+    """Lends the global generators to a `with` block, and puts the user's own streams back after it."""
+
+    def __init__(self, seed: int, device: torch.device = _CPU) -> None:
+        self._seed = seed
+        self._device_generator = _default_generator(device)
+        self._generators = [torch.default_generator]
+        if self._device_generator is not None:
+            self._generators.append(self._device_generator)
+        self._torch_state = torch.Generator().manual_seed(0).get_state()
+        self._twister = self._torch_state.numpy()[_TWISTER_OFFSET:].view(np.uint64)[:_TWISTER_WORDS]
+
+    def __enter__(self) -> Self:
+        self._saved_python = random.getstate()
+        self._saved_numpy = np.random.get_state(legacy=False)
+        self._saved_torch = [generator.get_state() for generator in self._generators]
+        return self
+
+    def key(self, purpose: str, *position: int) -> None:
+        """Start every generator on the stream for this purpose and position."""
+        material = derive_bytes(4 * (_TWISTER_WORDS + 10), self._seed, purpose, *position)
+        words = np.frombuffer(material, dtype="<u4")
+        random.seed(int.from_bytes(material[:16], "little"))
+        np.random.seed(words[4:8])
+        if self._device_generator is not None:
+            self._device_generator.manual_seed(int.from_bytes(material[32:40], "little"))
+        # The whole state, since `manual_seed` keeps 32 bits and streams would collide in a long run.
+        self._twister[:] = words[10:]
+        torch.default_generator.set_state(self._torch_state)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        random.setstate(self._saved_python)
+        np.random.set_state(self._saved_numpy)
+        for generator, state in zip(self._generators, self._saved_torch, strict=True):
+            generator.set_state(state)
+
+
+def _default_generator(device: torch.device) -> torch.Generator | None:
+    """Addressed directly: `torch.manual_seed` visits every accelerator, which is slow."""
+    if device.type == "cpu":
+        return None
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    module = torch.get_device_module(device)
+    module.init()
+    generator: torch.Generator = module.default_generators[device.index]
+    return generator

@@ -1,0 +1,1 @@
+"""The training step: the tree, the exchange, the update and evaluation."""

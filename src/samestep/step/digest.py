@@ -1,0 +1,27 @@
+"""A fingerprint of a model's bits."""
+
+import hashlib
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import nn
+
+
+def digest(model: nn.Module) -> str:
+    """A SHA-256, in hex, over the names, types, shapes and bits of parameters and buffers."""
+    return digest_tensors(chain(model.named_parameters(), model.named_buffers()))
+
+
+def digest_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    hasher = hashlib.sha256()
+    for name, tensor in sorted(tensors, key=lambda entry: entry[0]):
+        hasher.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
+        hasher.update(as_bytes(tensor.detach().to_dense()).cpu().numpy().data)
+    return hasher.hexdigest()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's values in row-major order, as flat uint8. A view, if it is contiguous."""
+    flat = tensor.resolve_conj().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

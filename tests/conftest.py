@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run():
+    """A world of one, in the test's own process."""
+    import samestep as ss
+
+    with ss.init(seed=7, device="cpu") as run:
+        yield run

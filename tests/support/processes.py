@@ -1,0 +1,135 @@
+"""Real processes for tests. They fork from a server that has torch imported, so they start at once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random", "pytest", "hypothesis"])
+
+
+@dataclass
+class Outcome:
+    value: object
+    error: str | None  # The traceback, if the function raised.
+    status: int
+    output: str
+
+
+class Job:
+    """`function(*args, **kwargs)` on `size` processes that see torchrun's variables.
+
+    `hosts` names each rank's host, such as "abab"; `env` adds variables.
+    """
+
+    def __init__(self, size, function, *args, env=None, hosts=None, **kwargs):
+        self._folder = tempfile.TemporaryDirectory(prefix="samestep-job-")
+        self._paths = [Path(self._folder.name, str(rank)) for rank in range(size)]
+        port = free_port()
+        self.processes = []
+        for rank, path in enumerate(self._paths):
+            variables = {**os.environ, **_placement(rank, size, port, hosts), **(env or {})}
+            process = _context.Process(target=_main, args=(function, args, kwargs, variables, path))
+            process.start()
+            self.processes.append(process)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+    def output(self, rank):
+        log = self._paths[rank].with_suffix(".log")
+        return log.read_text() if log.exists() else ""
+
+    def wait(self, timeout=240):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        outcomes = []
+        for rank, (process, path) in enumerate(zip(self.processes, self._paths, strict=True)):
+            logs = "\n".join(self.output(rank) for rank in range(len(self.processes)))
+            assert not process.is_alive(), f"rank {rank} still runs after {timeout} s:\n{logs}"
+            value, error = pickle.loads(path.read_bytes()) if path.exists() else (None, None)
+            outcomes.append(Outcome(value, error, process.exitcode, self.output(rank)))
+        return outcomes
+
+
+def outcomes_on(size, function, *args, **kwargs):
+    with Job(size, function, *args, **kwargs) as job:
+        return job.wait()
+
+
+def run_on(size, function, *args, **kwargs):
+    """What each rank returned. Every rank must succeed."""
+    outcomes = outcomes_on(size, function, *args, **kwargs)
+    report = "\n".join(f"rank {rank}, status {o.status}:\n{o.output}" for rank, o in enumerate(outcomes))
+    assert all(outcome.status == 0 for outcome in outcomes), report
+    return [outcome.value for outcome in outcomes]
+
+
+def agreed_on(size, function, *args, **kwargs):
+    """The one value that every rank returned."""
+    first, *others = run_on(size, function, *args, **kwargs)
+    assert all(other == first for other in others), [first, *others]
+    return first
+
+
+def errors_on(size, function, *args, **kwargs):
+    """What each rank printed. Every rank must fail."""
+    outcomes = outcomes_on(size, function, *args, **kwargs)
+    assert all(outcome.status != 0 for outcome in outcomes), outcomes
+    return [outcome.output for outcome in outcomes]
+
+
+def samestep(*arguments, **options):
+    """Run the real command."""
+    command = [sys.executable, "-m", "samestep", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **{"timeout": 500, **options})
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _placement(rank, size, port, hosts):
+    names = hosts or "a" * size
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": names[:rank].count(names[rank]),
+        "LOCAL_WORLD_SIZE": names.count(names[rank]),
+        "MASTER_PORT": port,
+        **({"SAMESTEP_HOST": names[rank]} if hosts else {}),
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _main(function, args, kwargs, variables, path):
+    os.environ.clear()
+    os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers.
+    with path.with_suffix(".log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        path.write_bytes(pickle.dumps((function(*args, **kwargs), None)))
+    except Exception:
+        path.write_bytes(pickle.dumps((None, traceback.format_exc())))
+        raise
