@@ -1,0 +1,95 @@
+"""Evaluation in which each sample counts once, and which leaves training's course untouched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.loading.batch import Batch, MicroBatch
+from samestep.loading.loader import Loader
+from samestep.runtime.run import require_run
+from samestep.runtime.streams import Streams
+from samestep.step.buffers import Buffers
+from samestep.step.loss import Term, means, read_metrics, to_host
+from samestep.step.precision import Precision
+
+
+def evaluate(
+    model: nn.Module, loader: Loader, fn: Callable[[Any, Any], Any], *, precision: str = "fp32"
+) -> dict[str, float]:
+    """The mean of each metric over the whole dataset, the same on any number of processes.
+
+    Every process calls it. It ignores the loader's position and `drop_last`, and runs the model in
+    eval mode without gradients.
+
+    Args:
+        model: The model that `fn` gets.
+        loader: Its samples.
+        fn: `fn(model, micro_batch)` returns a dict of means over the micro-batch, or of `Loss` values.
+        precision: "fp32", or "bf16" or "fp16" for autocast.
+    """
+    evaluation = Evaluation(model, loader, precision)
+    for batch in evaluation.batches():
+        evaluation.count(batch, fn)
+    return evaluation.means()
+
+
+class Evaluation:
+    """One pass over a loader, a batch at a time. Building it, and `means`, are joint calls."""
+
+    def __init__(self, model: nn.Module, loader: Loader, precision: str = "fp32") -> None:
+        run = require_run("evaluate")
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"evaluate needs a samestep.Loader, not {type(loader).__name__}. Give it the dataset."
+            )
+        self._model, self._loader, self._group = model.to(run.device), loader, run._group
+        self._precision = Precision(precision, run.device)
+        self._streams = Streams(run.seed, run.device)
+        self._buffers = Buffers(model.modules())
+        self._metrics: list[tuple[tuple[int, int], dict[str, Term]]] = []
+        self._group.agree("evaluate", loader._identity, "Build the same dataset and Loader on every process.")
+
+    def batches(self) -> Iterator[Batch]:
+        return self._loader._evaluation_batches()
+
+    def outputs(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> list[tuple[MicroBatch, Any]]:
+        """`fn` of each of this process's micro-batches."""
+        self._group.activity.phase = "evaluate"
+        outputs = []
+        start = self._buffers.snapshot()
+        with self._streams, torch.no_grad(), _eval_mode(self._model):
+            for part in batch._parts:
+                self._streams.key("evaluate", batch.step, part.number)
+                try:
+                    with self._precision.autocast():
+                        outputs.append((part, fn(self._model, part.data)))
+                finally:
+                    self._buffers.restore(start)
+        return outputs
+
+    def count(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> None:
+        for part, output in self.outputs(batch, fn):
+            metrics = read_metrics(output, len(part.indices))
+            terms, _ = to_host(list(metrics.values()))
+            self._metrics.append(((batch.step, part.number), dict(zip(metrics, terms, strict=True))))
+
+    def means(self) -> dict[str, float]:
+        everyone = [entry for own in self._group.gather("evaluate", self._metrics) for entry in own]
+        self._group.activity.phase = "user code"
+        return means(metrics for _, metrics in sorted(everyone, key=lambda entry: entry[0]))
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        # Through `train`, which a module may override; parents come first, so each child has the last word.
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)

@@ -1,0 +1,87 @@
+"""Where each piece's gradient lies in a flat buffer. No bit of a result depends on it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from samestep.step.pieces import Piece, sum_dtype
+
+BUCKET_BYTES = 16 * 2**20
+# In elements. Some kernels sum in another order when a tensor's start is not aligned.
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Segment:
+    """One owner's pieces within one bucket: a single message."""
+
+    owner: int
+    weight_dtype: torch.dtype
+    first_byte: int
+    size: int
+    offsets: dict[Piece, int]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return sum_dtype(self.weight_dtype)
+
+    def within(self, buffer: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """This segment of a byte buffer: as gradient sums, or its start as a narrower type."""
+        dtype = dtype or self.dtype
+        return buffer[self.first_byte : self.first_byte + self.size * dtype.itemsize].view(dtype)
+
+    def split(self, values: Tensor) -> dict[Piece, Tensor]:
+        return {piece: values[offset : offset + piece.size] for piece, offset in self.offsets.items()}
+
+
+class Layout:
+    """Buckets in the order that backward is likely to fill them, each holding a segment per owner."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        """`pieces` are in the model's order, those of one parameter together."""
+        self.pieces = pieces
+        self.bytes = 0
+        self.buckets = [self._place(run) for run in _runs(pieces[::-1])]
+        self.segments = [segment for bucket in self.buckets for segment in bucket]
+
+    def views(self, buffer: Tensor) -> dict[Piece, Tensor]:
+        """Every piece's gradient in a byte buffer, in the shape of its weights."""
+        return {
+            piece: piece.shaped(flat)
+            for segment in self.segments
+            for piece, flat in segment.split(segment.within(buffer)).items()
+        }
+
+    def _place(self, run: list[Piece]) -> list[Segment]:
+        groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
+        for piece in run:
+            groups[piece.owner, piece.parameter.dtype].append(piece)
+        segments = []
+        for (owner, dtype), pieces in groups.items():
+            segment = Segment(owner, dtype, self.bytes, 0, {})
+            for piece in pieces:
+                segment.offsets[piece] = segment.size
+                segment.size += max(1, -(-piece.size // _ALIGNMENT)) * _ALIGNMENT
+            self.bytes += segment.size * segment.dtype.itemsize
+            segments.append(segment)
+        return segments
+
+
+def _runs(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    runs: list[list[Piece]] = []
+    filled = BUCKET_BYTES
+    for piece in pieces:
+        if filled >= BUCKET_BYTES:
+            runs.append([])
+            filled = 0
+        runs[-1].append(piece)
+        filled += piece.size * sum_dtype(piece.parameter.dtype).itemsize
+    return runs
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Complex sums go through real arithmetic, where adding is exact about zeros and infinities."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

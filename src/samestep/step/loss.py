@@ -1,0 +1,137 @@
+"""What `loss_fn` and an evaluation function return, and how their values add up."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Scalar = Tensor | float
+
+
+class Loss(NamedTuple):
+    """A sum and the number of things summed, such as tokens. The mean is taken over the whole batch.
+
+    Example:
+        `Loss(F.cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum())`
+    """
+
+    total: Scalar
+    count: Scalar  # type: ignore[assignment]
+
+
+class Seed(NamedTuple):
+    """Starts a backward pass. The resulting gradients are multiplied by `multiplier`, if any."""
+
+    value: Tensor
+    gradient: Tensor
+    multiplier: Scalar | None = None
+
+
+class Term(NamedTuple):
+    """One micro-batch's part in a mean: `value` is its own mean, or else its total."""
+
+    value: Any
+    count: Any  # type: ignore[assignment]
+    is_mean: bool
+
+
+def read_term(name: str, value: object, samples: int) -> Term:
+    if not isinstance(value, Loss):
+        return Term(_scalar(name, value), samples, True)
+    return Term(
+        _scalar(f"The total of {name}", value.total), _scalar(f"The count of {name}", value.count), False
+    )
+
+
+def read_metrics(metrics: object, samples: int) -> dict[str, Term]:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"Metrics must be a dict of means or Loss values, not {type(metrics).__name__}.")
+    return {
+        name: _detached(read_term(f"the metric {name!r}", value, samples)) for name, value in metrics.items()
+    }
+
+
+def read_output(output: object, samples: int) -> tuple[Term, dict[str, Term]]:
+    """The loss, with its graph, and the metrics that `loss_fn` returned."""
+    metrics: dict[str, Term] = {}
+    if type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping):
+        output, metrics = output[0], read_metrics(output[1], samples)
+    loss = read_term("the loss", output, samples)
+    if not (isinstance(loss.value, Tensor) and loss.value.requires_grad) and not counts_nothing(loss):
+        raise ValueError(
+            "The loss has no graph, so nothing would train. Return the tensor itself from loss_fn, with no "
+            ".item(), .detach() or no_grad, and check that some parameter it uses has requires_grad=True."
+        )
+    return loss, metrics
+
+
+def counts_nothing(term: Term) -> bool:
+    """False for a count on an accelerator, where looking would wait for the device."""
+    return (not isinstance(term.count, Tensor) or term.count.is_cpu) and not term.count
+
+
+def to_host(terms: Sequence[Term], extra: Sequence[Tensor] = ()) -> tuple[list[Term], list[float]]:
+    """Terms and further scalars as Python numbers, for one wait on the device."""
+    values = [*(part for term in terms for part in term[:2]), *extra]
+    remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
+    wide = torch.float32 if remote and remote[0].is_mps else torch.float64
+    fetched = iter(torch.stack([value.detach().to(wide) for value in remote]).tolist() if remote else ())
+    numbers = [
+        value if not isinstance(value, Tensor) else value.item() if value.is_cpu else next(fetched)
+        for value in values
+    ]
+    plain = [Term(numbers[2 * at], numbers[2 * at + 1], term.is_mean) for at, term in enumerate(terms)]
+    return plain, numbers[2 * len(terms) :]
+
+
+def mean(terms: Sequence[Term]) -> float:
+    """NaN if nothing was counted. Exact sums, so the terms' order does not matter."""
+    count = math.fsum(term.count for term in terms)
+    totals = (term.value * term.count if term.is_mean else term.value for term in terms if term.count)
+    return exact_sum(totals) / count if count else math.nan
+
+
+def means(metrics: Iterable[Mapping[str, Term]]) -> dict[str, float]:
+    by_name: dict[str, list[Term]] = {}
+    for terms in metrics:
+        for name, term in terms.items():
+            by_name.setdefault(name, []).append(term)
+    return {name: mean(terms) for name, terms in by_name.items()}
+
+
+def mean_factor(losses: Sequence[Term], counted: float, samples: int) -> float:
+    """What turns the summed gradient into the mean's. Means were weighted by their share of `samples`."""
+    kinds = {loss.is_mean for loss in losses}
+    if len(kinds) > 1:
+        raise TypeError("loss_fn returned a mean for some micro-batches and a Loss for others. Keep to one.")
+    if not all(0 <= loss.count < math.inf for loss in losses):
+        raise ValueError(
+            f"A Loss's count must be finite and not negative: {[loss.count for loss in losses]}."
+        )
+    return (samples if True in kinds else 1) / counted if counted else 0.0
+
+
+def exact_sum(values: Iterable[float]) -> float:
+    try:
+        return math.fsum(values)
+    except (OverflowError, ValueError):  # Beyond a double, or inf - inf.
+        return math.nan
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.reshape(()) if value.dim() else value
+    if isinstance(value, Real):
+        return float(value)
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    raise (ValueError if isinstance(value, Tensor) else TypeError)(
+        f"{name[0].upper()}{name[1:]} must be a scalar, not {found}. Return the mean over the micro-batch's "
+        "samples (for a Hugging Face output, its .loss), or Loss(total, count)."
+    )
+
+
+def _detached(term: Term) -> Term:
+    return term._replace(value=term.value.detach()) if isinstance(term.value, Tensor) else term

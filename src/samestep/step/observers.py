@@ -1,0 +1,34 @@
+"""A way to look inside steps, for the step record, `verify` and `replay`. Observers change nothing."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from samestep.loading.batch import Batch, MicroBatch
+from samestep.step.loss import Term
+from samestep.step.result import StepResult
+
+if TYPE_CHECKING:
+    from samestep.step.step import Step
+
+
+class Observer:
+    """Called on every process, for that process's micro-batches."""
+
+    sees_gradients = False
+
+    def before_step(self, step: "Step", batch: Batch) -> None:
+        pass
+
+    def after_forward(self, part: MicroBatch, loss: Term) -> None:
+        pass
+
+    def on_gradient(self, part: MicroBatch, name: str, gradient: Tensor) -> None:
+        """A micro-batch's gradient as it enters the sum: weighted by its share, and by any loss scale."""
+
+    def after_step(self, step: "Step", batch: Batch, result: StepResult) -> None:
+        pass
+
+
+# Every `Step` built from now on starts with these.
+for_every_step: list[Observer] = []

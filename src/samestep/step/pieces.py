@@ -1,0 +1,64 @@
+"""The units of ownership: whole parameters, and fixed chunks of large ones."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Part of the checkpoint format. Kernels treat a tensor's tail, and each thread's range, apart from the
+# rest, so the cuts must not follow the number of processes.
+CHUNK = 2**20
+_WHOLE_UP_TO = 4 * CHUNK
+
+
+@dataclass(eq=False)
+class Piece:
+    parameter: Tensor
+    # None for a whole parameter.
+    chunk: int | None
+    size: int
+    owner: int = 0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This piece's part of a tensor in the parameter's shape."""
+        if self.chunk is None:
+            return tensor
+        return tensor.reshape(-1)[self.chunk * CHUNK : self.chunk * CHUNK + self.size]
+
+    def weights(self) -> Tensor:
+        return self.parameter if self.chunk is None else self.of(self.parameter.detach())
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        """A view of `size` flat values with the shape and memory format of `weights()`."""
+        if self.chunk is not None:
+            return flat
+        return flat.as_strided(self.parameter.shape, torch.empty_like(self.parameter, device="meta").stride())
+
+    def key(self, name: str) -> str:
+        """What a checkpoint calls this piece of the parameter `name`."""
+        return name if self.chunk is None else f"{name}#{self.chunk}"
+
+
+def cut(parameter: Tensor, *, divisible: bool) -> list[Piece]:
+    size = parameter.numel()
+    if not divisible or size <= _WHOLE_UP_TO or parameter.is_complex() or not parameter.is_contiguous():
+        return [Piece(parameter, None, size)]
+    return [Piece(parameter, start // CHUNK, min(CHUNK, size - start)) for start in range(0, size, CHUNK)]
+
+
+def assign_owners(new: Iterable[Piece], owned: Iterable[Piece], processes: int) -> None:
+    """Give each new piece, largest first, to the process that owns least."""
+    totals = [0] * processes
+    for piece in owned:
+        totals[piece.owner] += piece.size
+    loads = sorted((total, rank) for rank, total in enumerate(totals))
+    for piece in sorted(new, key=lambda piece: -piece.size):
+        total, piece.owner = loads[0]
+        heapq.heapreplace(loads, (total + piece.size, piece.owner))
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of a parameter's gradient sum, and of the weights that its optimizer sees."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

@@ -1,0 +1,120 @@
+"""The exact reduction: gradients summed in tree order, finished and applied by their owners."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from samestep.runtime.group import Group
+from samestep.step.accumulate import Accumulator
+from samestep.step.buffers import Buffers
+from samestep.step.exchange import Exchange
+from samestep.step.forward import Forward
+from samestep.step.layout import Layout, as_real
+from samestep.step.optimizers import Optimizers
+from samestep.step.pieces import Piece
+from samestep.step.result import Outcome
+
+
+@dataclass
+class Summed:
+    """Equal on every process."""
+
+    outcomes: list[Outcome]
+    # Of each trained piece's summed gradient, in the model's order.
+    norms: list[float]
+
+
+class Reduction(Protocol):
+    def sum_gradients(self, call: str, forward: Forward) -> Summed:
+        """Run this process's micro-batches, and sum the gradients of all."""
+
+    def update(self, factor: float, forward: Forward) -> None:
+        """Apply the sum times `factor`, and leave all processes with the same model."""
+
+
+class ExactReduction:
+    """For one set of trained parameters and one number of micro-batches. Building it is a joint call."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        buffers: Buffers,
+        group: Group,
+        device: torch.device,
+        micro_batches: int,
+    ) -> None:
+        self._model, self._optimizers, self._buffers = model, optimizers, buffers
+        self._group, self._device = group, device
+        layout = Layout(optimizers.pieces)
+        self._exchange = exchange = Exchange(
+            group, device, layout, micro_batches, shares_weights=optimizers.sharded
+        )
+        self._accumulator = Accumulator(layout, exchange.slots, exchange.send if exchange.overlaps else None)
+        self._owned = [piece for piece in layout.pieces if piece.owner == group.rank]
+        self._flat_totals = [as_real(exchange.totals[piece]) for piece in self._owned]
+        self._totals = {piece: piece.shaped(exchange.totals[piece]) for piece in self._owned}
+        self._unused: set[Tensor] = set()
+
+    def sum_gradients(self, call: str, forward: Forward) -> Summed:
+        parts = {part.number: part for part in forward.batch._parts}
+        last = max(self._exchange.moves)
+        self._exchange.begin(call)
+        with self._accumulator.collecting():
+            for number, move in self._exchange.moves.items():
+                seed = watcher = None
+                if number in parts:
+                    seed = forward.seed(self._model, parts[number])
+                    watcher = forward.watcher(parts[number], self._optimizers.names)
+                self._accumulator.add(move, seed, last=number == last, watcher=watcher)
+        self._group.activity.phase = "exchange"
+        self._exchange.finish_sums()
+        return self._compare_notes(call, forward)
+
+    @torch.no_grad()
+    def update(self, factor: float, forward: Forward) -> None:
+        if factor != 1 and self._flat_totals:
+            torch._foreach_mul_(self._flat_totals, factor)
+        (self._update_owned if self._optimizers.sharded else self._update_all)()
+        self._buffers.adopt(self._group, self._device, forward.kept)
+
+    def _compare_notes(self, call: str, forward: Forward) -> Summed:
+        outcomes, norms = forward.take_outcomes(torch._foreach_norm(self._flat_totals) if self._owned else ())
+        news = self._buffers.news(forward.kept) if self._group.rank == 0 else None
+        rows = [outcome.as_row() for outcome in outcomes]
+        notes = self._group.gather(call, (rows, norms, self._accumulator.unused, news))
+        self._buffers.learn(notes[0][3])
+        self._unused = {
+            self._accumulator.parameters[index] for index in set.intersection(*(n[2] for n in notes))
+        }
+        by_owner = [iter(note[1]) for note in notes]
+        return Summed(
+            Outcome.from_rows(row for note in notes for row in note[0]),
+            [next(by_owner[piece.owner]) for piece in self._optimizers.pieces],
+        )
+
+    def _update_owned(self) -> None:
+        def step(pieces: list[Piece]) -> list[Tensor]:
+            self._step(pieces, self._totals.__getitem__)
+            return [piece.weights() for piece in pieces]
+
+        # A user's hook on the optimizer expects one call a step.
+        arrived = self._exchange.share(step, early=not self._optimizers.has_step_hooks)
+        if arrived:
+            torch._foreach_copy_([piece.weights() for piece in arrived], list(arrived.values()))
+        self._exchange.release()
+
+    def _update_all(self) -> None:
+        arrived = self._exchange.share(lambda pieces: [self._totals[piece] for piece in pieces], early=False)
+        # Copies, since an optimizer may write to its gradients.
+        gradients = {piece: gradient.clone() for piece, gradient in (self._totals | arrived).items()}
+        self._exchange.release()
+        self._step(self._optimizers.pieces, gradients.__getitem__)
+
+    def _step(self, pieces: list[Piece], gradient_of: Callable[[Piece], Tensor]) -> None:
+        """A parameter that no micro-batch used has no gradient, so weight decay and momentum skip it."""
+        used = [piece for piece in pieces if piece.parameter not in self._unused] if self._unused else pieces
+        self._optimizers.step({piece: gradient_of(piece) for piece in used})

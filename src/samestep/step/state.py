@@ -1,0 +1,76 @@
+"""Everything of a `Step` that the next step depends on."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from samestep.loading.transfer import map_tensors
+from samestep.runtime.group import Group
+from samestep.step.broadcast import is_writable
+from samestep.step.optimizers import Optimizers
+
+
+class StepState:
+    """In two parts: `shared` is equal on every process, and `owned` is divided among them."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Optimizers, schedulers: Sequence[Any], scaler: Any
+    ) -> None:
+        self._model, self._optimizers, self._schedulers, self._scaler = model, optimizers, schedulers, scaler
+        self.updates = 0
+        self.skips_in_a_row = 0
+
+    def advance(self, *, overflowed: bool) -> None:
+        """The scaler follows attempted updates, and schedulers follow applied ones."""
+        if self._scaler is not None:
+            self._scaler._advance(overflowed)
+        self.skips_in_a_row = self.skips_in_a_row + 1 if overflowed else 0
+        if not overflowed:
+            self.updates += 1
+            for scheduler in self._schedulers:
+                scheduler.step()
+
+    def shared(self) -> dict[str, Any]:
+        """Its tensors are the live ones."""
+        model = self._model.state_dict()
+        return {
+            "model": model,
+            "other_buffers": {
+                name: tensor for name, tensor in self._model.named_buffers() if name not in model
+            },
+            "param_groups": self._optimizers.settings(),
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            "scaler": None if self._scaler is None else self._scaler.state_dict(),
+            "updates": self.updates,
+            "skips_in_a_row": self.skips_in_a_row,
+        }
+
+    def owned(self) -> dict[str, dict[str, Any]]:
+        """Optimizer state and master weights, by parameter name, with `#n` for a large one's chunks."""
+        return self._optimizers.owned_state()
+
+    def gathered(self, group: Group) -> dict[str, Any]:
+        own = map_tensors(self.owned(), lambda tensor: tensor.detach().to("cpu", copy=True))
+        parts = {key: state for part in group.gather("step.state_dict()", own) for key, state in part.items()}
+        return self.shared() | {"optimizer_state": dict(sorted(parts.items()))}
+
+    def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any]) -> None:
+        """`owned` has every process's part. It may be lazy: only this process's keys are read."""
+        if len(shared["schedulers"]) != len(self._schedulers):
+            raise ValueError(
+                f"The saved Step has {len(shared['schedulers'])} scheduler(s), and this one has "
+                f"{len(self._schedulers)}. Build it as it was when the state was saved."
+            )
+        self._model.load_state_dict(shared["model"])
+        buffers = dict(self._model.named_buffers())
+        for name, saved in shared["other_buffers"].items():
+            if name in buffers and buffers[name].shape == saved.shape and is_writable(buffers[name]):
+                buffers[name].detach().copy_(saved)
+        for scheduler, state in zip(self._schedulers, shared["schedulers"], strict=True):
+            scheduler.load_state_dict(copy.deepcopy(state))
+        self._optimizers.load(shared["param_groups"], owned)
+        if self._scaler is not None and shared["scaler"] is not None:
+            self._scaler.load_state_dict(shared["scaler"])
+        self.updates, self.skips_in_a_row = shared["updates"], shared["skips_in_a_row"]
