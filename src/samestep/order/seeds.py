@@ -12,3 +12,8 @@ def derive_bytes(size: int, seed: int, purpose: str, *position: int) -> bytes:
 def derive_seed(seed: int, purpose: str, *position: int) -> int:
     """A 64-bit seed."""
     return int.from_bytes(derive_bytes(8, seed, purpose, *position), "little")
+
+
+def fingerprint(*parts: bytes) -> str:
+    """A short name for data that is too long to compare or save whole."""
+    return hashlib.blake2b(b"/".join(parts), digest_size=8).hexdigest()

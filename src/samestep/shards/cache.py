@@ -1,0 +1,170 @@
+"""Makes a shard readable on this host: indexed, and staged first if it is remote or compressed."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from samestep.order.seeds import fingerprint
+from samestep.shards.disk import Disk
+from samestep.shards.errors import ShardError, shown
+from samestep.shards.index import Index, Summary, scan
+from samestep.shards.origin import Origin, Version, is_remote, retried
+
+_CHUNK_BYTES = 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+class Cache:
+    """A folder that any number of processes and jobs can share."""
+
+    def __init__(
+        self, folder: Path, budget: int | None, max_unpacked: int, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        self.folder = folder
+        self.origin = Origin(storage_options)
+        self._disk = Disk(folder, budget)
+        self._max_unpacked = max_unpacked
+
+    def summary(self, url: str) -> Summary | None:
+        """What is known of the shard as it is now, without reading it."""
+        return self._summary(url, self.origin.version(url))
+
+    def prepare(self, url: str, *, urgent: bool = True) -> Summary:
+        file, summary = self._open(url, urgent)
+        file.close()
+        return summary
+
+    def open(self, url: str) -> tuple[IO[bytes], Index]:
+        """The uncompressed tar, which stays readable if it is evicted, and its index."""
+        file, _ = self._open(url, urgent=True)
+        return file, retried(os.fspath(self._index_path(url)), lambda: Index.read(self._index_path(url)))
+
+    def release(self, url: str) -> None:
+        """Put a staged shard first in line for eviction."""
+        if (summary := Summary.read(self._index_path(url))) is not None:
+            with suppress(OSError):
+                os.utime(self._staged_path(url, summary.stamp), (0, 0))
+
+    def _open(self, url: str, urgent: bool) -> tuple[IO[bytes], Summary]:
+        version = self.origin.version(url)
+        try:
+            if ready := self._ready(url, version):
+                return ready
+            with self._disk.lock(_name(url)):
+                return self._ready(url, version) or self._build(url, version, urgent)
+        except ShardError:
+            raise
+        except OSError as error:
+            raise ShardError(
+                f"Could not prepare the shard {shown(url)} in the cache {self.folder} ({error}). "
+                "Set cache, or SAMESTEP_CACHE, to a writable folder with free space."
+            ) from error
+
+    def _summary(self, url: str, version: Version) -> Summary | None:
+        summary = Summary.read(self._index_path(url))
+        return summary if summary is not None and summary.stamp == version.stamp else None
+
+    def _ready(self, url: str, version: Version) -> tuple[IO[bytes], Summary] | None:
+        if (summary := self._summary(url, version)) is None:
+            return None
+        if not (is_remote(url) or summary.compressed):
+            return retried(url, lambda: open(url, "rb", buffering=0)), summary
+        staged = self._staged_path(url, version.stamp)
+        try:
+            with suppress(PermissionError):
+                os.utime(staged)
+            return staged.open("rb", buffering=0), summary
+        except FileNotFoundError:
+            return None
+
+    def _build(self, url: str, version: Version, urgent: bool) -> tuple[IO[bytes], Summary]:
+        """Called under the shard's lock."""
+        index_path = self._index_path(url)
+        index_path.parent.mkdir(parents=True, exist_ok=True)
+        earlier = Summary.read(index_path)
+        if earlier is not None and earlier.stamp != version.stamp:
+            self._staged_path(url, earlier.stamp).unlink(missing_ok=True)
+        partial = self._disk.folder / f"{_name(url)}.partial"
+        with ExitStack() as undo:
+            compressed = False
+            if not is_remote(url):
+                file = undo.enter_context(retried(url, lambda: self.origin.open(url)))
+                compressed = file.read(2) == _GZIP_MAGIC
+            if staging := compressed or is_remote(url):
+                undo.close()
+                undo.callback(partial.unlink, missing_ok=True)
+                self._disk.folder.mkdir(exist_ok=True)
+                compressed = retried(url, lambda: self._download(url, version.size, partial, urgent))
+                file = undo.enter_context(partial.open("rb"))
+            summary = earlier
+            if summary is None or summary.stamp != version.stamp:
+                index = scan(file, shown(url))
+                summary = Summary(version.stamp, index.samples, compressed)
+                index.write(index_path, summary)
+            if staging:
+                self._disk.publish(partial, self._staged_path(url, version.stamp))
+            undo.pop_all()
+        return file, summary
+
+    def _download(self, url: str, size: int | None, partial: Path, urgent: bool) -> bool:
+        """Write the uncompressed tar to `partial`, and say whether the shard was compressed."""
+        name, written = shown(url), 0
+        partial.unlink(missing_ok=True)
+        room = self._disk.reserve(partial, size or 1, size or 1, name, urgent=urgent)
+        with self.origin.open(url) as remote, partial.open("r+b") as copy:
+            source = io.BufferedReader(_Whole(remote, size), _CHUNK_BYTES)
+            compressed = source.peek(2).startswith(_GZIP_MAGIC)
+            stream = gzip.GzipFile(fileobj=source) if compressed else source
+            try:
+                while chunk := stream.read1(_CHUNK_BYTES):
+                    written += len(chunk)
+                    if compressed and written > self._max_unpacked:
+                        raise ShardError(
+                            f"The shard {name} unpacks to more than {self._max_unpacked:,} bytes, which is "
+                            "the limit for a compressed shard. Raise max_unpacked, or write smaller shards."
+                        )
+                    if written > room:
+                        room = self._disk.reserve(partial, written, written * 5 // 4, name, urgent=urgent)
+                    copy.write(chunk)
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                copy.truncate(copy.tell())
+                scan(copy, name)  # Names the member, if the damage is inside the tar.
+                raise ShardError(f"The shard {name} is truncated or damaged ({error}). Copy it again.") from None
+            copy.truncate(written)
+            copy.flush()
+            os.fsync(copy.fileno())
+        return compressed
+
+    def _index_path(self, url: str) -> Path:
+        return self.folder / "index" / f"{_name(url)}.safetensors"
+
+    def _staged_path(self, url: str, stamp: str) -> Path:
+        return self._disk.folder / f"{_name(url)}-{fingerprint(stamp.encode())}.tar"
+
+
+class _Whole(io.RawIOBase):
+    """Raises if a transfer ends early, so that it is tried again and not taken for a truncated shard."""
+
+    def __init__(self, file: IO[bytes], size: int | None) -> None:
+        self._file, self._size, self._received = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._file.read(len(buffer))
+        buffer[: len(chunk)] = chunk
+        self._received += len(chunk)
+        if not chunk and self._size not in (None, self._received):
+            raise ConnectionError(f"received {self._received:,} of {self._size:,} bytes")
+        return len(chunk)
+
+
+def _name(url: str) -> str:
+    """Nothing that a shard holds or is called ever becomes a path."""
+    return fingerprint(os.fsencode(url))

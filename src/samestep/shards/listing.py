@@ -1,0 +1,143 @@
+"""From what the user names to a list of shards, with their counts if a file gives them."""
+
+import glob
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from samestep.arguments import whole_number
+from samestep.shards.errors import MissingShardError, ShardError, shown
+from samestep.shards.origin import Origin, is_remote, retried
+
+Location = str | os.PathLike[str]
+Counts = Location | Mapping[str, Any] | Iterable[int]
+
+MAX_SHARDS = 1_000_000
+_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+
+def list_shards(
+    urls: Location | Iterable[Location], counts: Counts | None, origin: Origin
+) -> tuple[list[str], list[int] | None]:
+    """Local shards come back as absolute paths. Given counts and no glob, no shard is looked at."""
+    patterns = [_normal(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
+    if counts is None and len(patterns) == 1 and patterns[0].endswith(".json"):
+        counts, patterns = patterns[0], [patterns[0].rpartition("/")[0]]
+    if isinstance(counts, str | os.PathLike):
+        counts = _read_json(_normal(counts), origin)
+    if isinstance(counts, Mapping):
+        counts = _by_name(counts)
+        if len(patterns) == 1 and _is_root(patterns[0]):
+            return [f"{patterns[0].rstrip('/')}/{name}" for name in counts], list(counts.values())
+    shards = [shard for pattern in patterns for name in _braces(pattern) for shard in _matches(name, origin)]
+    if not shards:
+        raise ShardError("The list of shards is empty. Check the path or pattern that made it.")
+    if isinstance(counts, Mapping):
+        return shards, [_count_of(shard, counts) for shard in shards]
+    if counts is None:
+        return shards, None
+    listed = [whole_number("A shard's count", count, 0) for count in counts]
+    if len(listed) != len(shards):
+        raise ShardError(f"There are {len(shards)} shards but {len(listed)} counts. Give one for each.")
+    return shards, listed
+
+
+def names_for_counts(shards: list[str]) -> list[str]:
+    """Each shard's path from the folder that holds them all."""
+    paths = [shown(shard) for shard in shards]
+    start = os.path.commonprefix(paths).rfind("/") + 1
+    names = [path[start:] for path in paths]
+    if len(set(names)) < len(names):
+        raise ShardError(f"The shard {Counter(paths).most_common(1)[0][0]} is listed twice.")
+    return names
+
+
+def _normal(location: Location) -> str:
+    url = os.fspath(location).removeprefix("file://")
+    if url.startswith("pipe:"):
+        raise ShardError("samestep does not run 'pipe:' commands. Give the URL itself, such as s3://bucket/a.tar.")
+    return url if is_remote(url) else os.path.abspath(os.path.expanduser(url))
+
+
+def _is_root(pattern: str) -> bool:
+    if not is_remote(pattern) and os.path.exists(pattern):
+        return os.path.isdir(pattern)
+    return not shown(pattern).endswith(_SUFFIXES) and not any(mark in pattern for mark in "{*?[")
+
+
+def _braces(pattern: str) -> list[str]:
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    try:
+        names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise ShardError(f"The braces in {shown(pattern)} do not pair up.") from None
+    if len(names) > MAX_SHARDS:
+        raise ShardError(f"{shown(pattern)} names more than {MAX_SHARDS} shards, which is the limit.")
+    return names
+
+
+def _matches(name: str, origin: Origin) -> list[str]:
+    """Sorted, since hosts list a folder in different orders."""
+    remote = is_remote(name)
+    is_glob = glob.has_magic(shown(name)) and (remote or not os.path.exists(name))
+    if is_glob and remote:
+        filesystem, path = origin.filesystem(name)
+        found = [filesystem.unstrip_protocol(match) for match in retried(name, lambda: filesystem.glob(path))]
+    elif is_glob:
+        found = [match for match in glob.glob(name, recursive=True) if os.path.isfile(match)]
+    elif name.endswith("/") or (not remote and not name.endswith(_SUFFIXES) and os.path.isdir(name)):
+        everything = f"{(name if remote else glob.escape(name)).rstrip('/')}/**"
+        found = [match for match in _matches(everything, origin) if match.endswith(_SUFFIXES)]
+    else:
+        return [name]
+    if not found:
+        raise MissingShardError(f"No shard matches {shown(name)}. Check the path.")
+    return sorted(found)
+
+
+def _read_json(url: str, origin: Origin) -> Any:
+    def read() -> bytes:
+        with origin.open(url) as file:
+            return file.read()
+
+    text = retried(url, read)
+    try:
+        counts = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ShardError(f"The counts file {shown(url)} is not valid JSON: {error}") from None
+    if not isinstance(counts, dict | list):
+        raise ShardError(f"The counts file {shown(url)} must map each shard's name to its number of samples.")
+    return counts
+
+
+def _by_name(counts: Mapping[str, Any]) -> dict[str, int]:
+    """Takes {name: count}, or mindone's {part: {tar: count}}."""
+    flat = {}
+    for name, value in counts.items():
+        if not isinstance(value, Mapping):
+            flat[str(name)] = value
+        elif all(str(tar).isdecimal() for tar in value):
+            flat.update({f"part_{name}/{int(tar):05d}.tar": count for tar, count in value.items()})
+        else:
+            raise ShardError(f"The counts of part {name!r} must be keyed by tar number, as in num_samples.json.")
+    if not flat:
+        raise ShardError("The counts list no shard.")
+    return {name: whole_number(f"The count of the shard {name!r}", count, 0) for name, count in flat.items()}
+
+
+def _count_of(shard: str, counts: Mapping[str, int]) -> int:
+    name = shown(shard)
+    while name and name not in counts:
+        name = name.partition("/")[2]
+    if not name:
+        raise ShardError(
+            f"The counts have no entry for the shard {shown(shard)}. Write them again with "
+            "`samestep shards index --write-counts`."
+        )
+    return counts[name]

@@ -1,0 +1,101 @@
+"""Where shards come from: local paths and fsspec URLs."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NamedTuple, TypeVar
+
+from samestep.shards.errors import MissingShardError, ShardError, shown
+
+T = TypeVar("T")
+
+_PAUSES = (0.1, 0.5, 2.0, 5.0, 15.0)  # Seconds before each further attempt.
+_SILENCE_SECONDS = 60
+_BLOCK_BYTES = 16 * 2**20
+_TAGS = ("ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "LastModified", "mtime", "created")
+
+_log = logging.getLogger("samestep")
+
+
+class Version(NamedTuple):
+    # Changes when the shard does.
+    stamp: str
+    size: int | None
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url
+
+
+class Origin:
+    """Opens URLs. File systems are looked up at each use, since one cannot cross a fork."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._options = dict(storage_options or {})
+
+    def filesystem(self, url: str) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        options = self._options if is_remote(url) else {}
+        try:
+            if url.startswith(("http://", "https://")):
+                from aiohttp import ClientTimeout
+
+                # aiohttp's default ends any download after five minutes, and no stalled one sooner.
+                timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+                options = {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+            found: tuple[Any, str] = url_to_fs(url, **options)
+        except (ImportError, ValueError) as error:
+            raise ShardError(
+                f"Cannot open {shown(url)}: {error}. HTTP needs the package aiohttp, and S3 needs s3fs."
+            ) from error
+        return found
+
+    def version(self, url: str) -> Version:
+        if not is_remote(url):
+            status = retried(url, lambda: os.stat(url))
+            # Copies keep the modification time, and tar rounds sizes to 10 KiB.
+            return Version(f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}", status.st_size)
+        filesystem, path = self.filesystem(url)
+
+        def look() -> Any:
+            filesystem.invalidate_cache(path)
+            return filesystem.info(path)
+
+        facts = retried(url, look)
+        tag = next((facts[name] for name in _TAGS if facts.get(name)), "")
+        return Version(f"{facts['size']}/{tag}", facts["size"])
+
+    def open(self, url: str) -> IO[bytes]:
+        """For one read from start to end."""
+        if not is_remote(url):
+            return open(url, "rb")
+        filesystem, path = self.filesystem(url)
+        # 0 makes HTTP one request, which needs no support for ranges.
+        file: IO[bytes] = filesystem.open(path, "rb", block_size=0 if url.startswith("http") else _BLOCK_BYTES)
+        return file
+
+
+def retried(url: str, action: Callable[[], T]) -> T:
+    """Whatever fails in the end is a `ShardError`, which no loader skips."""
+    pauses = iter(_PAUSES if is_remote(url) else ())
+    while True:
+        try:
+            return action()
+        except ShardError:
+            raise
+        except Exception as error:
+            # fsspec reports every HTTP failure, even a refused connection, as a missing file.
+            hidden = url.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__
+            cause = hidden or error
+            status = getattr(cause, "status", None)
+            if isinstance(cause, FileNotFoundError) or status in (404, 410):
+                raise MissingShardError(f"There is no file {shown(url)}. Check the path.") from None
+            reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}"
+            reason = reason.replace(url, shown(url))
+            refused = isinstance(cause, PermissionError) or status in (400, 401, 403)
+            if refused or (pause := next(pauses, None)) is None:
+                raise ShardError(f"Could not read {shown(url)} ({reason}).") from None
+            _log.warning("samestep: reading %s failed (%s). Trying again.", shown(url), reason)
+            time.sleep(pause)
