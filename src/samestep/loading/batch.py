@@ -22,6 +22,7 @@ class Batch:
         step: Counts from 0 across epochs.
         epoch: Counts from 0.
         size: The step's samples over all processes.
+        difficulties: The curriculum's at this step, by metric.
     """
 
     step: int
@@ -33,6 +34,7 @@ class Batch:
     _identity: Mapping[str, object] = field(repr=False)
     # Each `Step` call on this batch takes the next random stream.
     _uses: int = field(default=0, repr=False)
+    difficulties: dict[str, int] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
         return (part.data for part in self._parts)

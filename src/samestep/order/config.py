@@ -14,7 +14,9 @@ class Section:
 
     def __init__(self, values: object, path: str = "") -> None:
         if not isinstance(values, Mapping):
-            raise TypeError(f"{path or 'The config'} must be a mapping of keys to values, not {values!r:.80}.")
+            raise TypeError(
+                f"{path or 'The config'} must be a mapping of keys to values, not {values!r:.80}."
+            )
         self.values: Mapping[str, Any] = values
         self._path = path
 
@@ -59,4 +61,6 @@ class Section:
 
 def whole(name: str, value: object, minimum: int | None = None) -> int:
     """As `whole_number`, but JSON's 1e4 is one too."""
-    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum)
+    return whole_number(
+        name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum
+    )

@@ -145,7 +145,12 @@ def _metric_sections(config: Section) -> tuple[dict[str, Section], list[str]]:
         outer.allow("enabled", "seed", "data_sampling", "data_routing")
         if "data_sampling" in outer.values:
             sampling = outer.section("data_sampling").allow(
-                "enabled", "num_epochs", "num_workers", "pin_memory", "curriculum_learning", "dynamic_batching"
+                "enabled",
+                "num_epochs",
+                "num_workers",
+                "pin_memory",
+                "curriculum_learning",
+                "dynamic_batching",
             )
             if "curriculum_learning" in sampling.values:
                 found.append(sampling.section("curriculum_learning"))

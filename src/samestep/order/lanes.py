@@ -115,7 +115,9 @@ class _Source:
     def _line(self, tour: int) -> tuple[Indices, Indices]:
         """The shards in this pass's order, and the position at which each ends."""
         shards = np.flatnonzero(self.layout.counts)
-        shards = shards[Permutation(len(shards), self.seed, "shards", self.number, tour)[np.arange(len(shards))]]
+        shards = shards[
+            Permutation(len(shards), self.seed, "shards", self.number, tour)[np.arange(len(shards))]
+        ]
         return shards, np.cumsum(self.layout.counts[shards])
 
 
@@ -146,7 +148,9 @@ class _Stretch:
         source, mixed = self._source, []
         for window in self._overlapping(start, stop):
             low, high = self._bounds[window : window + 2]
-            order = Permutation(high - low, source.seed, "window", source.number, self._tour, self._start + low)
+            order = Permutation(
+                high - low, source.seed, "window", source.number, self._tour, self._start + low
+            )
             mixed.append(low + order[np.arange(max(start, low), min(stop, high), dtype=np.int64) - low])
         positions = np.concatenate(mixed)
         pieces = np.searchsorted(self._piece_ends, positions, side="right")
@@ -154,7 +158,8 @@ class _Stretch:
         # Without this, a lane's piece of a shard would be a run of neighbours, which are often alike.
         offsets, counts = positions + self._shifts[pieces], source.layout.counts[shards]
         offsets = shuffle_within(offsets, counts, shards, source.seed, "shard", source.number, self._tour)
-        return source.first_samples[shards] + offsets
+        samples: Indices = source.first_samples[shards] + offsets
+        return samples
 
     def _overlapping(self, start: int, stop: int) -> range:
         return range(bisect_right(self._bounds, start) - 1, bisect_right(self._bounds, stop - 1))

@@ -31,6 +31,9 @@ class Mixture:
         length: Samples in an epoch. The default is the sum of the datasets' lengths.
     """
 
+    _weights: list[int]
+    _sources: "Sources"
+
     def __init__(
         self,
         datasets: Iterable[Any] | Mapping[str, Any],
@@ -126,7 +129,9 @@ def _shares(named: Mapping[Any, Any], weights: Iterable[float] | Mapping[str, fl
         raise ValueError(f"Mixture has {len(named)} datasets but {len(values)} weights. Give one for each.")
     for name, value in zip(named, values, strict=True):
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"The weight of Mixture source {name!r} must be a number from 0 up, not {value!r}.")
+            raise ValueError(
+                f"The weight of Mixture source {name!r} must be a number from 0 up, not {value!r}."
+            )
     if not any(values):
         raise ValueError("Mixture needs at least one dataset with samples and a weight above 0.")
     # The nearest simple ratio, so that 0.1 and 0.7 are 1 to 7 whatever their rounding.

@@ -87,9 +87,11 @@ class PoolPlan(Plan):
     def _samples(self, epoch: int, start: int, stop: int) -> Indices:
         before = epoch * self._epoch_samples
         places = np.concatenate(list(self._places(before + start, before + stop)))
-        samples = self._cells.order[places].astype(np.int64)
+        samples: Indices = self._cells.order[places].astype(np.int64)
         if samples.min() < 0 or samples.max() >= self.length:
-            raise ValueError("The curriculum's index lists samples outside the dataset. Run the analysis again.")
+            raise ValueError(
+                "The curriculum's index lists samples outside the dataset. Run the analysis again."
+            )
         return samples
 
     def _places(self, start: int, stop: int) -> Iterator[Indices]:
@@ -101,7 +103,9 @@ class PoolPlan(Plan):
             end = min(metric.schedule._next_change(state.step + 1) for metric in self._cells.metrics) - 1
             draws = (end - state.step) * self.batch_size
             if start < first + draws:
-                yield from self._phase(state, sizes, draws, max(0, start - first), int(min(stop - first, draws)))
+                yield from self._phase(
+                    state, sizes, draws, max(0, start - first), int(min(stop - first, draws))
+                )
             if stop <= first + draws:
                 return
             state = self._after(state, sizes, int(end))
@@ -133,7 +137,9 @@ class PoolPlan(Plan):
 
     def _draw(self, step: int, tour: int, used: Indices, takes: Indices, start: int, stop: int) -> Indices:
         ends = np.cumsum(takes)
-        mixed = Permutation(int(ends[-1]), self.seed, "phase", step, tour)[np.arange(start, stop, dtype=np.int64)]
+        mixed = Permutation(int(ends[-1]), self.seed, "phase", step, tour)[
+            np.arange(start, stop, dtype=np.int64)
+        ]
         cells = np.searchsorted(ends, mixed, side="right")
         offsets = used[cells] + mixed - (ends[cells] - takes[cells])
         offsets = shuffle_within(offsets, self._cells.sizes[cells], cells, self.seed, "cell", tour)

@@ -20,7 +20,7 @@ _TYPES = dict(enumerate(map(np.dtype, ("u1", "i1", "<i2", "<i4", "<i8", "<u2", "
 class Ranking(NamedTuple):
     # Sample indices, easiest first.
     order: Numbers
-    # The metric's distinct values, ascending, and how many samples have each or less. Percentiles need neither.
+    # The metric's distinct values, ascending, and the samples at or below each. Percentiles need neither.
     values: Numbers | None = None
     ends: Indices | None = None
 
@@ -85,7 +85,9 @@ def read_rows(prefix: str) -> tuple[Numbers, Numbers]:
 
 def write_rows(prefix: str, data: Numbers, lengths: Numbers) -> None:
     if lengths.max() >= 2**31:
-        raise ValueError("The index format holds at most 2**31 - 1 samples with one value. Use a finer metric.")
+        raise ValueError(
+            "The index format holds at most 2**31 - 1 samples with one value. Use a finer metric."
+        )
     low, high = int(data.min()), int(data.max())
     # Signed, since PyTorch, which DeepSpeed reads these with, has few unsigned operations.
     code = next(c for c in (3, 4, 5) if np.iinfo(_TYPES[c]).min <= low and high <= np.iinfo(_TYPES[c]).max)

@@ -34,7 +34,9 @@ class Schedule:
         return Schedule.root(minimum, maximum, steps=steps, degree=1, multiple_of=multiple_of)
 
     @staticmethod
-    def root(minimum: int, maximum: int, *, steps: int, degree: float = 2, multiple_of: int = 1) -> "Schedule":
+    def root(
+        minimum: int, maximum: int, *, steps: int, degree: float = 2, multiple_of: int = 1
+    ) -> "Schedule":
         """As `linear`, along `(step / steps) ** (1 / degree)`, which rises fast at first."""
         limits = _limits(("minimum", "maximum"), minimum, maximum)
         steps, multiple_of = whole("steps", steps, 1), whole("multiple_of", multiple_of, 1)
@@ -70,7 +72,7 @@ class Schedule:
 
     def _levels(self, limit: int) -> list[int]:
         """Every difficulty that it can give, or more than `limit` of them."""
-        levels, step = [], 1.0
+        levels, step = list[int](), 1.0
         while step < math.inf and len(levels) <= limit:
             levels.append(self._at(int(step)))
             step = self._next_change(int(step))
@@ -187,7 +189,7 @@ def read_schedule(section: Section, custom: Callable[[int], int] | None) -> Sche
         if custom is None:
             raise ValueError(
                 f"{section.name('schedule_type')} is 'custom', so it needs a function of the step. Pass "
-                "Schedule.from_config(config, custom=f) or Curriculum.from_config(config, custom={metric: f})."
+                "custom=f to Schedule.from_config, or custom={metric: f} to Curriculum.from_config."
             )
         return _Custom(*limits, custom)
     details = section.section("schedule_config").allow(*_RAMP_KEYS, "difficulty", "max_step")

@@ -1,49 +1,79 @@
 """Stages shards in the background, before they are read."""
 
 import threading
+import weakref
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+from samestep.order.lanes import LanePlan
+from samestep.order.plan import Plan
 from samestep.shards.cache import Cache
+from samestep.shards.dataset import TarShards
 from samestep.shards.errors import ShardError
 
-Wanted = tuple[Cache, str]
+_Shard = tuple[Cache, str]
 
 _THREADS = 4
+_AHEAD_IN_ORDER = 2
 
 
 class Ahead:
+    """Follows a plan over these sources, for the lanes of one process."""
+
+    def __init__(self, sources: Sequence[Any], plan: Plan, lanes: range) -> None:
+        self._plan, self._lanes = plan, lanes
+        self._sources = {n: s for n, s in enumerate(sources) if isinstance(s, TarShards) and s._needs_staging}
+        self._wanted: list[_Shard] = []
+        self._downloads = _Downloads()
+        weakref.finalize(self, self._downloads.queue.clear)
+
+    def advance(self, step: int, until: float) -> None:
+        """Stage what is read from this step on, most urgent first. What is behind may be evicted."""
+        sources = self._sources
+        coming = [(sources[n], shard) for n, shard in self._coming(step, until) if n in sources]
+        wanted = list(dict.fromkeys((source._cache, source._urls[shard]) for source, shard in coming))
+        if wanted != self._wanted:
+            for cache, url in set(self._wanted).difference(wanted):
+                cache.release(url)
+            self._wanted = wanted
+            self._downloads.replace(wanted)
+
+    def _coming(self, step: int, until: float) -> list[tuple[int, int]]:
+        plan = self._plan
+        if isinstance(plan, LanePlan):
+            return plan.shards_ahead(step, self._lanes, until)
+        if type(plan) is not Plan or plan.shuffle:
+            return []  # Any shard may be next, so each is staged when a sample needs it.
+        starts, at = self._sources[0]._starts, step % plan.steps_per_epoch
+        stop = min(plan.length, starts[-1], (at + until - step) * plan.batch_size)
+        first, last = (bisect_right(starts, sample) - 1 for sample in (at * plan.batch_size, stop - 1))
+        return [(0, shard) for shard in range(first, min(first + _AHEAD_IN_ORDER, last) + 1)]
+
+
+class _Downloads:
     """Its threads are daemons, so that a job can end in the middle of a download, and end when idle."""
 
     def __init__(self) -> None:
-        self._wanted: list[Wanted] = []
-        self._queue: deque[Wanted] = deque()
+        self.queue: deque[_Shard] = deque()
         self._lock = threading.Lock()
         self._running = 0
 
-    def want(self, shards: list[Wanted]) -> None:
-        """Stage these, most urgent first. Those no longer listed may be evicted."""
-        if shards == self._wanted:
-            return
-        for cache, url in set(self._wanted).difference(shards):
-            cache.release(url)
-        self._wanted = shards
+    def replace(self, shards: list[_Shard]) -> None:
         with self._lock:
-            self._queue = deque(dict.fromkeys(shards))
-            while self._running < min(_THREADS, len(self._queue)):
+            self.queue.clear()
+            self.queue.extend(shards)
+            while self._running < min(_THREADS, len(shards)):
                 self._running += 1
                 threading.Thread(target=self._work, name="samestep-staging", daemon=True).start()
-
-    def stop(self) -> None:
-        """Start no further download."""
-        self._queue = deque()
-        self._wanted = []
 
     def _work(self) -> None:
         while True:
             with self._lock:
                 try:
-                    cache, url = self._queue.popleft()
+                    cache, url = self.queue.popleft()
                 except IndexError:
                     self._running -= 1
                     return

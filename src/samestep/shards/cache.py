@@ -134,7 +134,9 @@ class Cache:
             except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 copy.truncate(copy.tell())
                 scan(copy, name)  # Names the member, if the damage is inside the tar.
-                raise ShardError(f"The shard {name} is truncated or damaged ({error}). Copy it again.") from None
+                raise ShardError(
+                    f"The shard {name} is truncated or damaged ({error}). Copy it again."
+                ) from None
             copy.truncate(written)
             copy.flush()
             os.fsync(copy.fileno())

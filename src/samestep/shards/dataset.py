@@ -15,7 +15,7 @@ from samestep.order.lanes import Layout
 from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
 from samestep.shards.disk import default_cache
-from samestep.shards.errors import DecodeError, ShardError, shown
+from samestep.shards.errors import DecodeError, ShardError, blames_sample, shown
 from samestep.shards.listing import Counts, Location, list_shards
 from samestep.shards.origin import is_remote
 from samestep.shards.parallel import on_processes, on_threads
@@ -91,12 +91,14 @@ class TarShards:
         key = sample["__key__"]
         try:
             return self.transform(sample)
-        except (MemoryError, ConnectionError, TimeoutError):
-            raise  # The sample is not at fault.
         except Exception as error:
+            name = f"the sample {key!r} of the shard {shown(self._urls[shard])}"
+            if not blames_sample(error):
+                error.add_note(f"The transform raised this on {name}.")
+                raise
             raise DecodeError(
-                f"Could not decode the sample {key!r} of the shard {shown(self._urls[shard])}: "
-                f"{type(error).__name__}: {error}. Loader(on_error='skip') skips and counts such samples."
+                f"Could not decode {name}: {type(error).__name__}: {error}. "
+                "Loader(on_error='skip') skips and counts such samples."
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,7 +124,9 @@ class TarShards:
         known = on_threads(look, self._urls) if self._needs_staging else list(map(look, self._urls))
         summaries = {url: summary for url, summary in zip(self._urls, known, strict=True) if summary}
         missing = [url for url in dict.fromkeys(self._urls) if url not in summaries]
-        summaries.update(zip(missing, on_processes(self._cache.prepare, missing, "Indexing shards"), strict=True))
+        summaries.update(
+            zip(missing, on_processes(self._cache.prepare, missing, "Indexing shards"), strict=True)
+        )
         self._needs_staging |= any(summary.compressed for summary in summaries.values())
         return [summaries[url].samples for url in self._urls]
 
@@ -132,7 +136,8 @@ class TarShards:
         self._readers = dict(kept)
         file, index = self._cache.open(url)
         reader = Reader(file, index, shown(url), staged=file.name != url)
-        self._check_count(shard, index.samples, f" (the last is {index.key(index.samples - 1)!r})" if index.samples else "")
+        last = f" (the last is {index.key(index.samples - 1)!r})" if index.samples else ""
+        self._check_count(shard, index.samples, last)
         self._readers[shard] = reader
         return reader
 

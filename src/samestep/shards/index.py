@@ -135,7 +135,9 @@ def _members(file: IO[bytes], shard: str) -> list[tarfile.TarInfo]:
     except (tarfile.TarError, ValueError, RecursionError, OverflowError, MemoryError):
         pass
     if not members:
-        raise ShardError(f"The shard {shard} is truncated, or is not a tar file, plain or gzipped. Copy it again.")
+        raise ShardError(
+            f"The shard {shard} is truncated, or is not a tar file, plain or gzipped. Copy it again."
+        )
     raise ShardError(
         f"The shard {shard} is truncated or damaged after the member {members[-1].name!r}. Copy it again."
     )

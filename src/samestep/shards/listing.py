@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from samestep.arguments import whole_number
 from samestep.shards.errors import MissingShardError, ShardError, shown
@@ -50,7 +50,7 @@ def list_shards(
 def names_for_counts(shards: list[str]) -> list[str]:
     """Each shard's path from the folder that holds them all."""
     paths = [shown(shard) for shard in shards]
-    start = os.path.commonprefix(paths).rfind("/") + 1
+    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath breaks URLs)
     names = [path[start:] for path in paths]
     if len(set(names)) < len(names):
         raise ShardError(f"The shard {Counter(paths).most_common(1)[0][0]} is listed twice.")
@@ -60,7 +60,9 @@ def names_for_counts(shards: list[str]) -> list[str]:
 def _normal(location: Location) -> str:
     url = os.fspath(location).removeprefix("file://")
     if url.startswith("pipe:"):
-        raise ShardError("samestep does not run 'pipe:' commands. Give the URL itself, such as s3://bucket/a.tar.")
+        raise ShardError(
+            "samestep does not run 'pipe:' commands. Give the URL itself, such as s3://bucket/a.tar."
+        )
     return url if is_remote(url) else os.path.abspath(os.path.expanduser(url))
 
 
@@ -75,7 +77,7 @@ def _braces(pattern: str) -> list[str]:
         return [pattern]
     try:
         names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ShardError(f"The braces in {shown(pattern)} do not pair up.") from None
     if len(names) > MAX_SHARDS:
         raise ShardError(f"{shown(pattern)} names more than {MAX_SHARDS} shards, which is the limit.")
@@ -125,7 +127,9 @@ def _by_name(counts: Mapping[str, Any]) -> dict[str, int]:
         elif all(str(tar).isdecimal() for tar in value):
             flat.update({f"part_{name}/{int(tar):05d}.tar": count for tar, count in value.items()})
         else:
-            raise ShardError(f"The counts of part {name!r} must be keyed by tar number, as in num_samples.json.")
+            raise ShardError(
+                f"The counts of part {name!r} must be keyed by tar number, as in num_samples.json."
+            )
     if not flat:
         raise ShardError("The counts list no shard.")
     return {name: whole_number(f"The count of the shard {name!r}", count, 0) for name, count in flat.items()}

@@ -44,7 +44,10 @@ class Origin:
 
                 # aiohttp's default ends any download after five minutes, and no stalled one sooner.
                 timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-                options = {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+                options = {
+                    **options,
+                    "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})},
+                }
             found: tuple[Any, str] = url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise ShardError(
@@ -73,7 +76,9 @@ class Origin:
             return open(url, "rb")
         filesystem, path = self.filesystem(url)
         # 0 makes HTTP one request, which needs no support for ranges.
-        file: IO[bytes] = filesystem.open(path, "rb", block_size=0 if url.startswith("http") else _BLOCK_BYTES)
+        file: IO[bytes] = filesystem.open(
+            path, "rb", block_size=0 if url.startswith("http") else _BLOCK_BYTES
+        )
         return file
 
 

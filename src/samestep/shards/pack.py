@@ -92,7 +92,9 @@ def _add_labels(samples: dict[str, dict[str, tuple[str, str | bytes]]]) -> list[
     labels = {name: str(number).encode() for number, name in enumerate(names)}
     for key, sample in samples.items():
         if "/" not in key or "cls" in sample:
-            raise ShardError(f"--classes needs each sample inside a class's folder, with no .cls file: see {key!r}.")
+            raise ShardError(
+                f"--classes needs each sample inside a class's folder, with no .cls file: see {key!r}."
+            )
         sample["cls"] = f"{key}.cls", labels[key.partition("/")[0]]
     return names
 

@@ -38,7 +38,9 @@ class Reader:
                     raise OSError("it was truncated while in use")
             except OSError as error:
                 member = f"{sample['__key__']}.{field}"
-                raise ShardError(f"Could not read {member!r} from the shard {self._shard}: {error}.") from None
+                raise ShardError(
+                    f"Could not read {member!r} from the shard {self._shard}: {error}."
+                ) from None
         if self._staged and time.monotonic() > self._renew_at:
             self._renew_at = time.monotonic() + _RENEW_SECONDS
             with suppress(OSError):

@@ -94,7 +94,9 @@ def _inspect(path: str, dtype: DTypeLike | None, header: int) -> _File:
         try:
             array = np.lib.format.open_memmap(path, mode="r")
         except ValueError as error:
-            raise ValueError(f"The token file {path} is truncated or is no array of numbers: {error}") from None
+            raise ValueError(
+                f"The token file {path} is truncated or is no array of numbers: {error}"
+            ) from None
         if array.ndim != 1:
             raise ValueError(f"The token file {path} has the shape {array.shape}. Save it flat.")
         file = _File(path, array.dtype, array.offset, len(array))
