@@ -39,12 +39,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def is_writable(tensor: Tensor) -> bool:
-    """False for sparse, empty and expanded tensors, which training does not change in place."""
-    if tensor.layout != torch.strided or not tensor.numel():
+    """False for sparse and expanded tensors, which training does not change in place."""
+    if tensor.layout != torch.strided:
         return False
     strides = tensor.stride()
     return 0 not in strides or all(
-        stride or size == 1 for stride, size in zip(strides, tensor.shape, strict=True)
+        stride or size <= 1 for stride, size in zip(strides, tensor.shape, strict=True)
     )
 
 

@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.arguments import suggest
 from samestep.step.optimizers import Optimizers
 
+_OPTIONS = ("scheduler", "clip_norm", "precision", "scaler", "max_skips", "shard_optimizer", "reduction")
+
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
@@ -89,22 +91,14 @@ def check_options(
 ) -> None:
     if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
         raise TypeError(
-            f"loss_fn must be a function of (model, micro_batch) that runs the model, not {type(loss_fn).__name__}."
+            "loss_fn must be a function of (model, micro_batch) that runs the model, not "
+            f"{type(loss_fn).__name__}."
         )
     if clip_norm is not None and not clip_norm > 0:
         raise ValueError(f"clip_norm must be positive, not {clip_norm!r}. Pass None for no clipping.")
     for name in ddp_options:
         if name not in inspect.signature(DistributedDataParallel).parameters:
-            own = [
-                "scheduler",
-                "clip_norm",
-                "precision",
-                "scaler",
-                "max_skips",
-                "shard_optimizer",
-                "reduction",
-            ]
-            raise TypeError(f"Step has no argument {name!r}. {suggest(name, own)}")
+            raise TypeError(f"Step has no argument {name!r}. {suggest(name, _OPTIONS)}")
         if reduction != "ddp":
             raise TypeError(
                 f'{name} is an option of reduction="ddp". The exact reduction needs none: drop it.'

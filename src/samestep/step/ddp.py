@@ -41,7 +41,7 @@ class DdpReduction:
         self.wrapped = DistributedDataParallel(model, **options) if dist.is_initialized() else model
         if group.rank == 0:
             logging.getLogger("samestep").warning(
-                'samestep: with reduction="ddp", the same bits on another number of processes are not promised.'
+                'samestep: reduction="ddp" does not promise the same bits on another number of processes.'
             )
 
     def sum_gradients(self, call: str, forward: Forward) -> Summed:
@@ -105,7 +105,6 @@ class DdpReduction:
         if min(counts) == 0 < max(counts):
             lender = counts.index(max(counts))
             lent = map_tensors(spare if self._group.rank == lender else [], lambda leaf: leaf.to("cpu"))
-            spare = spare or map_tensors(
-                self._group.gather(call, lent)[lender], lambda leaf: leaf.to(self._device)
-            )
+            borrowed = self._group.gather(call, lent)[lender]
+            spare = spare or map_tensors(borrowed, lambda leaf: leaf.to(self._device))
         return parts + spare * (max(counts) - len(parts))

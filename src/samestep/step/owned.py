@@ -25,7 +25,7 @@ def is_known_to_shard(optimizer: optim.Optimizer) -> bool:
 
 
 class OwnedOptimizer:
-    """The optimizer sees a *target* for each piece: the parameter, a view of a chunk, or fp32 master weights."""
+    """The optimizer sees a *target* for each piece: the parameter, a chunk of it, or fp32 master weights."""
 
     def __init__(self, optimizer: optim.Optimizer, rank: int | None, processes: int) -> None:
         """With `rank` None, this process updates every piece."""

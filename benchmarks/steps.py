@@ -1,0 +1,140 @@
+"""Step time and peak memory beside the peers: `python benchmarks/steps.py [ROW ...]`.
+
+samestep and one other contender at a time take turns. A speed is the median, over the turns, of the
+other's time divided by samestep's, so drift in the machine's speed cancels.
+"""
+
+import argparse
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from contenders import LIMIT, ONE_BATCH, OURS, PEERS, PLAIN
+from contestant import Contestant
+from works import WORKS
+
+TWO_HOSTS = Path(__file__).parents[1] / "tests/cluster/two-hosts"
+EVERYONE = (LIMIT, *PEERS, ONE_BATCH)
+WARM_UP_TURNS = 2
+
+
+class Race(NamedTuple):
+    work: str
+    where: str
+    others: tuple[str, ...]
+    target: float
+    processes: int = 2
+    namespaces: bool = False
+
+
+RACES = {
+    "mlp": Race("mlp", "2 processes", EVERYONE, 2.0),
+    "encoder": Race("encoder", "2 processes", EVERYONE, 1.1),
+    "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE, 1.0),
+    "resnet18": Race("resnet18", "2 processes", EVERYONE, 1.0),
+    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), 1.0, namespaces=True),
+    "alone": Race("encoder", "1 process", (PLAIN,), 0.97, processes=1),
+}
+
+
+@contextmanager
+def two_hosts():
+    name = f"bench{os.getpid()}-"
+    subprocess.run([TWO_HOSTS, "up", name], check=True, stdout=subprocess.DEVNULL)
+    try:
+        yield [f"{name}0", f"{name}1"]
+    finally:
+        subprocess.run([TWO_HOSTS, "down", name], check=True)
+
+
+def warmed(contestant):
+    for _ in range(WARM_UP_TURNS):
+        contestant.turn()
+    return contestant
+
+
+def spread(values, digits):
+    low, middle, high = quantiles(values, n=4)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def print_row(name, turns, speeds=None):
+    times = [1000 * turn.seconds for turn in turns]
+    time = spread(times, 2 if median(times) < 100 else 0)
+    speed = spread(speeds, 2) if speeds else ""
+    print(f"| {name} | {time} | {speed} | {turns[-1].peak_bytes / 2**20:,.0f} |", flush=True)
+
+
+def run_race(race, hosts, turns, only):
+    print(f"\n{WORKS[race.work].title}; {race.where}\n")
+    print("| Contender | Step, ms | samestep's speed, times this | Peak MiB |\n| --- | --- | --- | --- |")
+    own_turns, speeds = [], {}
+    with Contestant(OURS, race.work, hosts) as ours:
+        warmed(ours)
+        for name in [name for name in race.others if not only or name in only]:
+            with Contestant(name, race.work, hosts) as other:
+                warmed(other)
+                pairs = [(ours.turn(), other.turn()) for _ in range(turns)]
+            own_turns += [own for own, _ in pairs]
+            speeds[name] = [theirs.seconds / own.seconds for own, theirs in pairs]
+            print_row(name, [theirs for _, theirs in pairs], speeds[name])
+    print_row(OURS, own_turns)
+    if peers := {name: median(speeds[name]) for name in (*PEERS, PLAIN) if name in speeds}:
+        fastest = min(peers, key=peers.get)
+        verdict = "met" if peers[fastest] >= race.target else "MISSED"
+        print(
+            f"\n{peers[fastest]:.2f}x the fastest peer ({fastest}); the target of {race.target}x is {verdict}."
+        )
+    if LIMIT in speeds:
+        print(f"{1 / median(speeds[LIMIT]) - 1:+.1%} over the time of forward and backward alone.")
+
+
+def last_turn(name, work, hosts, micro_batches=4):
+    with Contestant(name, work, hosts, micro_batches) as contestant:
+        return warmed(contestant).turn()
+
+
+def link_bytes(work):
+    """A step's bytes between 2 hosts of 2 processes, for samestep and DDP."""
+    with two_hosts() as (first, second):
+        return [last_turn(name, work, [first, first, second, second]).link_bytes for name in (OURS, "DDP")]
+
+
+def print_link():
+    ours, theirs = link_bytes("encoder")
+    print(f"\nEncoder, 2 hosts of 2 processes: {ours / 2**20:.1f} MiB a step on the link,", end=" ")
+    print(f"{ours / theirs:.2f}x DDP's {theirs / 2**20:.1f} MiB (target: at most 1.1x).")
+
+
+def print_memory():
+    print("\nEncoder, 2 processes\n\n| Micro-batches a process | samestep, peak MiB | DDP, peak MiB |")
+    print("| --- | --- | --- |")
+    for held in (1, 2, 4, 8):
+        peaks = (last_turn(name, "encoder", [None] * 2, 2 * held).peak_bytes for name in (OURS, "DDP"))
+        print(f"| {held} |", *(f"{peak / 2**20:,.0f} |" for peak in peaks), flush=True)
+
+
+def main():
+    rows = [*RACES, "link", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=rows, help=f"any of {', '.join(rows)}")
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--only", nargs="+", choices=[*EVERYONE, PLAIN], help="the other contenders")
+    args = parser.parse_args()
+    for row in args.rows:
+        if row in ("namespaces", "link") and os.geteuid() != 0:
+            print(f"\n{row}: not run, because network namespaces need root.")
+        elif row in ("link", "memory"):
+            print_link() if row == "link" else print_memory()
+        elif RACES[row].namespaces:
+            with two_hosts() as hosts:
+                run_race(RACES[row], hosts, args.turns, args.only)
+        else:
+            run_race(RACES[row], [None] * RACES[row].processes, args.turns, args.only)
+
+
+if __name__ == "__main__":
+    main()
