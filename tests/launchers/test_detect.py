@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from samestep import detect
+from samestep.launchers.placement import LaunchError
+
+DATA = Path(__file__).parents[1] / "data"
+CASES = {
+    case["name"]: case for case in json.loads((DATA / "launcher_environments.json").read_text())["cases"]
+}
+NODELISTS = json.loads((DATA / "nodelists.json").read_text())
+
+TORCHRUN, SRUN, OPENMPI, MPICH = (
+    CASES[name]["env"]
+    for name in ("torchrun-2-rank1", "srun-N2-n4-rank2", "openmpi-2-rank1", "mpich-2-rank1")
+)
+PADDLE = {
+    "PADDLE_GLOBAL_RANK": "3",
+    "PADDLE_TRAINER_ID": "3",
+    "PADDLE_GLOBAL_SIZE": "4",
+    "PADDLE_TRAINERS_NUM": "4",
+    "PADDLE_LOCAL_RANK": "1",
+    "PADDLE_LOCAL_SIZE": "2",
+    "PADDLE_MASTER": "10.0.0.1:6170",
+    "PADDLE_TRAINER_ENDPOINTS": "10.0.0.1:6171,10.0.0.1:6172,10.0.0.2:6171,10.0.0.2:6172",
+    "FLAGS_selected_gpus": "5",
+}
+MSRUN = {
+    "MS_ROLE": "MS_WORKER",
+    "MS_NODE_ID": "3",
+    "RANK_ID": "3",
+    "MS_WORKER_NUM": "4",
+    "RANK_SIZE": "4",
+    "DEVICE_ID": "1",
+    "MS_SCHED_HOST": "10.0.0.1",
+    "MS_SCHED_PORT": "8118",
+    "RANK_TABLE_FILE": "absent.json",
+}
+BY_HAND = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
+
+
+def place(placement):
+    names = ("launcher", "rank", "world_size", "local_rank", "local_world_size")
+    return tuple(getattr(placement, name) for name in names)
+
+
+def address(placement):
+    return placement.master_addr, placement.master_port
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_recorded_environments(name):
+    placement = detect(CASES[name]["env"])
+    assert {field: getattr(placement, field) for field in CASES[name]["expect"]} == CASES[name]["expect"]
+
+
+@pytest.mark.parametrize("case", NODELISTS["cases"], ids=lambda case: case["nodelist"])
+def test_slurm_meets_on_the_steps_first_node(case):
+    assert detect({**SRUN, "SLURM_STEP_NODELIST": case["nodelist"]}).master_addr == case["hosts"][0]
+
+
+def test_the_port_is_shared_by_a_step_and_by_no_other():
+    assert address(detect(SRUN)) == address(detect(CASES["srun-N2-n4-rank3"]["env"]))
+    others = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(5) for step in range(5)]
+    assert len({detect({**SRUN, **other}).master_port for other in others}) == len(others)
+    assert detect(OPENMPI).master_port != detect({**OPENMPI, "PMIX_NAMESPACE": "7"}).master_port
+
+
+@pytest.mark.parametrize("env", [SRUN, OPENMPI, MPICH, PADDLE])
+def test_the_users_address_comes_first(env):
+    assert address(detect({**env, "MASTER_ADDR": "head", "MASTER_PORT": "1234"})) == ("head", 1234)
+
+
+def test_mpi_knows_an_address_only_on_one_host():
+    assert detect(MPICH).master_addr == "127.0.0.1"
+    assert detect(CASES["mpich-in-sbatch-rank3"]["env"]).master_addr is None
+
+
+def test_an_allocation_without_srun_gets_a_hint():
+    batch = CASES["sbatch-n4-no-srun-rank0"]["env"]
+    assert "srun" in detect(batch).hint
+    assert detect({**batch, "SLURM_NTASKS": "1"}).hint is None
+    assert detect({**SRUN, "SLURM_STEP_ID": "4294967290"}).launcher == "none"  # salloc's shell.
+
+
+def test_paddle():
+    placement = detect({**SRUN, **PADDLE})
+    assert place(placement) == ("paddle", 3, 4, 1, 2)
+    assert (*address(placement), placement.device_index) == ("10.0.0.1", 6170, 5)
+    placement = detect({**PADDLE, "PADDLE_MASTER": "", "FLAGS_selected_gpus": "2,3"})
+    assert (*address(placement), placement.device_index) == ("10.0.0.1", 6171, 2)
+
+
+def test_msrun_and_its_scheduler():
+    placement = detect({**OPENMPI, **MSRUN})
+    assert place(placement) == ("msrun", 3, 4, 1, None)
+    assert (*address(placement), placement.device_index) == ("10.0.0.1", 8118, 1)
+    scheduler = detect({**MSRUN, "MS_ROLE": "MS_SCHED", "RANK_ID": "0"})
+    assert not scheduler.is_worker
+    assert scheduler.rank != 0
+
+
+def test_variables_set_by_hand_need_no_local_ones():
+    assert place(detect(BY_HAND)) == ("torchrun", 1, 2, 0, None)
+    assert detect({**BY_HAND, "MASTER_PORT": " 1234\r"}).master_port == 1234
+    assert detect({**SRUN, "WORLD_SIZE": "4", "RANK": ""}).launcher == "slurm"
+
+
+@pytest.mark.parametrize(
+    ("forced", "env", "expected"),
+    [
+        ("pytorch", TORCHRUN, "torchrun"),
+        ("slurm", {**SRUN, **TORCHRUN}, "slurm"),
+        ("mpi", {**OPENMPI, **TORCHRUN}, "openmpi"),
+        ("mpi", {**MPICH, **TORCHRUN}, "mpich"),
+        ("none", TORCHRUN, "none"),
+    ],
+)
+def test_forcing_a_launcher(forced, env, expected):
+    assert detect(env, forced).launcher == expected
+
+
+def test_forcing_a_launcher_that_is_absent_or_unknown():
+    with pytest.raises(LaunchError, match=r"launcher='slurm'.*SLURM_PROCID"):
+        detect(TORCHRUN, "slurm")
+    with pytest.raises(ValueError, match="Did you mean 'torchrun'"):
+        detect({}, "torchrn")
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "value"),
+    [
+        *(
+            (TORCHRUN, name, "")
+            for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+        ),
+        *((TORCHRUN, "RANK", value) for value in ("one", "-1", "1.0", "2", "1_0", "9" * 5000)),
+        (BY_HAND, "RANK", ""),
+        (BY_HAND, "WORLD_SIZE", ""),
+        ({**SRUN, **BY_HAND, "WORLD_SIZE": "4"}, "RANK", "0"),
+        (TORCHRUN, "WORLD_SIZE", "0"),
+        (TORCHRUN, "LOCAL_RANK", "2"),
+        (TORCHRUN, "LOCAL_WORLD_SIZE", "3"),
+        (TORCHRUN, "MASTER_PORT", "65536"),
+        (SRUN, "SLURM_PROCID", "4"),
+        (SRUN, "SLURM_LOCALID", "3"),
+        (SRUN, "SLURM_NODEID", "2"),
+        *((SRUN, "SLURM_STEP_TASKS_PER_NODE", value) for value in ("3(x", "3,2")),
+        *((SRUN, "SLURM_STEP_NODELIST", value) for value in ("n[3-1]", "n[1-", "n[]", "n[0-99999999999]")),
+        (OPENMPI, "OMPI_COMM_WORLD_SIZE", ""),
+        (OPENMPI, "OMPI_COMM_WORLD_LOCAL_RANK", "x"),
+        (MPICH, "PMI_SIZE", "1"),
+        (MPICH, "MPI_LOCALRANKID", ""),
+        (PADDLE, "PADDLE_TRAINER_ID", "2"),
+        *((PADDLE, "PADDLE_MASTER", value) for value in ("head", "head:http")),
+        (PADDLE, "FLAGS_selected_gpus", "all"),
+        (MSRUN, "MS_NODE_ID", ""),
+        (MSRUN, "MS_ROLE", "MS_PSERVER"),
+        (MSRUN, "RANK_SIZE", "8"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_a_bad_variable_is_named(env, name, value):
+    with pytest.raises(LaunchError, match=name):
+        detect({**env, name: value})
+
+
+@given(st.sampled_from([TORCHRUN, SRUN, OPENMPI, MPICH, PADDLE, MSRUN]), st.data())
+def test_any_damage_gives_a_sound_placement_or_a_launch_error(env, data):
+    values = st.text("0123456789[],-(x): n", max_size=6)
+    damage = data.draw(st.dictionaries(st.sampled_from(sorted(env)), values, max_size=3))
+    try:
+        placement = detect({**env, **damage})
+    except LaunchError:
+        return
+    assert 0 <= placement.rank < placement.world_size
+    assert placement.local_world_size is None or placement.local_rank < placement.local_world_size
+
+
+def test_detecting_imports_neither_torch_nor_mpi():
+    code = f"import sys, samestep; samestep.detect({MPICH}); print({{'torch', 'mpi4py'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
