@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch import Fetcher, Task
+from samestep.runtime.signals import shield_worker
 
 
 class Workers:
@@ -37,7 +38,8 @@ class Workers:
 
 def data_loader(source: Any, **options: Any) -> DataLoader[Any]:
     # Without a generator of its own, starting the workers would draw from the user's stream.
-    return DataLoader(source, batch_size=None, collate_fn=_unchanged, generator=torch.Generator(), **options)
+    options = {"generator": torch.Generator(), "worker_init_fn": shield_worker, **options}
+    return DataLoader(source, batch_size=None, collate_fn=_unchanged, **options)
 
 
 class _Tasks:

@@ -23,9 +23,10 @@ from samestep.runtime.shared_memory import Barrier
 T = TypeVar("T")
 Message = tuple[torch.Tensor, int]  # A tensor, and the rank at the other end.
 
-# A frame is the call's name, the length of its value, and as much of the value as fits. Frames are of one
-# size whatever the call, so that the backend can deliver two different calls to be told apart.
-_HEADER = struct.Struct("<56sQ")
+# A frame is the call's name, the sender's alerts, the length of its value, and as much of the value as fits.
+# Frames are of one size whatever the call, so that the backend can deliver two different calls to be told
+# apart.
+_HEADER = struct.Struct("<52sIQ")
 _BACKEND_FRAME = 1024
 _SHARED_FRAME = 64 * 1024
 
@@ -38,6 +39,8 @@ class Group:
     def __init__(self, device: torch.device, timeout: float, *, threads: int, share_memory: bool) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.activity = Activity()
+        # Every process's calls of `alert`, as of the latest joint call.
+        self.alerts = self._own_alerts = 0
         self._device = device
         self._timeout = timeout
         self._barrier: Barrier | None = None
@@ -65,13 +68,14 @@ class Group:
         self.activity.call = call
         self.activity.calls += 1
         body = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        frame = _HEADER.pack(call.encode(), len(body)) + body
+        frame = _HEADER.pack(call.encode(), self._own_alerts, len(body)) + body
         capacity = _SHARED_FRAME if self._mailboxes else _BACKEND_FRAME
         collect = self._post(frame[:capacity]) if self._mailboxes else self._all_gather(frame, capacity)
 
         def finish() -> list[T]:
             frames = collect()
-            calls, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+            calls, alerts, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+            self.alerts = sum(alerts)
             if len(set(calls)) > 1:
                 raise different_calls([name.rstrip(b"\0").decode(errors="replace") for name in calls])
             if _HEADER.size + max(lengths) > capacity:
@@ -81,6 +85,12 @@ class Group:
             return values
 
         return finish
+
+    def alert(self) -> None:
+        """Change `alerts` everywhere at the next joint call. Safe in a signal handler or another thread."""
+        self._own_alerts += 1
+        if self.size == 1:
+            self.alerts = self._own_alerts
 
     def agree(self, call: str, facts: Mapping[str, object], remedy: str) -> None:
         """Raise on every process, naming the first difference, unless all hold the same facts."""
