@@ -2,9 +2,11 @@
 
 python examples/digits.py
 samestep launch -n 3 examples/digits.py
+samestep launch -n 2 examples/digits.py --checkpoints runs/digits   # kill it, and run it again on any -n
 """
 
 import argparse
+from contextlib import nullcontext
 
 import torch
 from sklearn.datasets import load_digits
@@ -56,6 +58,8 @@ def score(model, micro_batch):
 def main():
     parser = argparse.ArgumentParser(description="Train a small network on scikit-learn's digits.")
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--checkpoints", metavar="FOLDER", help="Save here, and resume from here.")
+    parser.add_argument("--every", type=int, default=50, help="Steps between saves.")
     args = parser.parse_args()
 
     with ss.init(seed=42) as run:
@@ -65,10 +69,16 @@ def main():
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
         loader = ss.Loader(train, batch_size=64, micro_batches=8, post_process=shift)
         step = ss.Step(model, optimizer, loss_fn, scheduler=scheduler, clip_norm=1.0)
-        for batch in loader.repeat(steps=args.steps):
-            result = step(batch)
-            if batch.step % 100 == 0:
-                run.print(f"step {batch.step} loss {result.loss:.4f}")
+        checkpoints = args.checkpoints and ss.Checkpoints(args.checkpoints, step, loader, every=args.every)
+        with checkpoints or nullcontext():
+            if loader.step:
+                run.print(f"resumed at step {loader.step}")
+            for batch in loader.repeat(steps=args.steps):
+                result = step(batch)
+                if batch.step % 100 == 0:
+                    run.print(f"step {batch.step} loss {result.loss:.4f}")
+                if checkpoints:
+                    checkpoints.maybe_save()
 
         metrics = ss.evaluate(model, ss.Loader(held_out, batch_size=128, micro_batches=8), score)
         run.print(f"accuracy {metrics['accuracy']:.4f}")

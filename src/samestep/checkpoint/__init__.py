@@ -1,0 +1,1 @@
+"""Saving and resuming: the format, atomic writing and resharding."""

@@ -1,0 +1,92 @@
+"""One job to a folder.
+
+A lock turns a second job away at once, and the kernel frees it however its holder dies. An object store has
+no such lock, and a lease would delay every resume, so there the later job takes over and the earlier one
+stops before it writes again.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from samestep.checkpoint.errors import CheckpointError
+from samestep.checkpoint.folder import Folder
+
+_LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
+# For a killed job to let go, and for a network file system to show a new file.
+PATIENCE = 5.0
+_locked_here: set[Path] = set()
+
+
+def claim(folder: Folder, cleanup: ExitStack) -> bytes:
+    """Take the folder until `cleanup` closes. The result is this job's token."""
+    if folder.local:
+        _lock(folder, folder.local, cleanup)
+    owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    token = json.dumps(owner).encode()
+    folder.publish(_OWNER, token)
+    return token
+
+
+def can_see(folder: Folder, token: bytes) -> bool:
+    # Listing a folder makes an NFS client forget that a name was absent.
+    return _eventually(lambda: _OWNER in folder.names() and _owner(folder) == token)
+
+
+def confirm(folder: Folder, token: bytes) -> None:
+    if (owner := _owner(folder)) is None:
+        raise CheckpointError(f"{folder} was removed or unmounted while this job was using it.")
+    if owner != token:
+        raise _in_use(folder)
+
+
+def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
+    """With `lockf`, since loader workers would inherit an `flock` and hold it after a kill."""
+    path.mkdir(parents=True, exist_ok=True)
+    if (path := path.resolve()) in _locked_here:
+        raise _in_use(folder)
+    file = cleanup.enter_context((path / _LOCK).open("ab"))
+
+    def acquire() -> bool:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Any other code means no locks here, and the token has to do.
+            return error.errno not in (errno.EACCES, errno.EAGAIN)
+        return True
+
+    if not _eventually(acquire):
+        raise _in_use(folder)
+    _locked_here.add(path)
+    cleanup.callback(_locked_here.discard, path)
+
+
+def _owner(folder: Folder) -> bytes | None:
+    try:
+        return folder.read(_OWNER)
+    except FileNotFoundError:
+        return None
+
+
+def _in_use(folder: Folder) -> CheckpointError:
+    who = ""
+    with suppress(ValueError, LookupError):
+        who = " (process {pid!r} on {host!r})".format_map(json.loads(_owner(folder) or b""))
+    return CheckpointError(
+        f"Another job{who} is using {folder}. Stop one of the two, or give each a folder of its own."
+    )
+
+
+def _eventually(holds: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

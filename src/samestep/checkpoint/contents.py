@@ -1,0 +1,202 @@
+"""The objects of a `Checkpoints`: their names, what they save, and how they take it back."""
+
+import heapq
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.values import Encoder, decode
+from samestep.loading.loader import Loader
+from samestep.runtime.run import Run
+from samestep.runtime.streams import _default_generator
+from samestep.step.checks import as_list
+from samestep.step.step import Step
+
+_CPU = torch.device("cpu")
+# How the facts about a model's tensors start, in a Step's identity.
+MODEL_FACT = "the model's "
+
+
+@dataclass
+class Share:
+    """One process's contribution to a manifest."""
+
+    # From rank 0 only.
+    objects: dict[str, dict[str, Any]]
+    # Optimizer state, by Step and then by piece.
+    owned: dict[str, dict[str, Any]]
+    random: Any
+    # The models' tensors, which every process must see alike, since each writes some.
+    dealt: list[str]
+
+
+class Contents:
+    """Objects are named by class, with a number from the second of a class on."""
+
+    def __init__(self, run: Run, stateful: Sequence[object]) -> None:
+        self._run = run
+        self.objects: dict[str, Any] = {}
+        # A Step saves these itself, and its optimizer's own state_dict holds one process's share only.
+        seen = {id(part) for step in stateful if isinstance(step, Step) for part in _parts_of(step)}
+        counts: Counter[str] = Counter()
+        for item in stateful:
+            if not all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict")):
+                raise TypeError(
+                    f"Checkpoints cannot save a {type(item).__name__}. After the folder, list a Step, a "
+                    "Loader and any other objects that have state_dict and load_state_dict."
+                )
+            if id(item) not in seen:
+                seen.add(id(item))
+                kind = next((k for k in (Step, Loader) if isinstance(item, k)), type(item)).__name__
+                counts[kind] += 1
+                self.objects[kind if counts[kind] == 1 else f"{kind}-{counts[kind]}"] = item
+        if not self.objects:
+            raise TypeError("Checkpoints has nothing to save. Write Checkpoints(folder, step, loader, ...).")
+        self.steps = {name: item for name, item in self.objects.items() if isinstance(item, Step)}
+        self.loaders = {name: item for name, item in self.objects.items() if isinstance(item, Loader)}
+
+    def identity(self, name: str) -> dict[str, object]:
+        """What a checkpoint must have in common with this object to be the same run."""
+        if name in self.steps:
+            return {"seed": self._run.seed, **self.steps[name]._identity}
+        return dict(self.loaders[name]._identity) if name in self.loaders else {}
+
+    def environment(self) -> dict[str, object]:
+        """What decides the bits besides the script."""
+        device = self._run.device
+        module = torch.get_device_module(device)
+        model = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
+        return {
+            "torch": str(torch.__version__),
+            "device": f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else model,
+            "threads": self._run._settings.threads,
+            "mode": self._run._settings.mode,
+        }
+
+    def capture(self, instead: Mapping[str, Any]) -> tuple[Share, dict[str, Tensor]]:
+        """This process's share, and the live tensors that it must write. `instead` replaces states."""
+        rank, encoder = self._run.rank, Encoder()
+        # On every process, since a user's state_dict may be a joint call.
+        states = {
+            name: item._state.shared() if name in self.steps else item.state_dict()
+            for name, item in self.objects.items()
+        }
+        states.update(instead)
+        for name in self.steps:
+            encoder.encode(states[name]["model"], f"{name}/model")
+        writers = _deal(encoder.tensors, self._run.world_size)
+        objects = {
+            name: {
+                "identity": encoder.encode(self.identity(name), f"{name}/identity"),
+                "state": encoder.encode(state, name),
+            }
+            for name, state in (states.items() if rank == 0 else ())
+        }
+        owned = {
+            name: {
+                key: encoder.encode(state, f"{name}/optimizer/{key}")
+                for key, state in step._state.owned().items()
+            }
+            for name, step in self.steps.items()
+        }
+        streams = encoder.encode(_streams(self._run.device), f"random/{rank}")
+        tensors = {
+            name: tensor for name, tensor in encoder.tensors.items() if writers.get(name, rank) == rank
+        }
+        return Share(objects, owned, streams, list(writers)), tensors
+
+    def restore(self, manifest: Manifest, read: Callable[[str], Tensor]) -> None:
+        """Load what the checkpoint has for each object. The caller has refused or allowed any change."""
+        device = self._run.device
+        for name, item in self.objects.items():
+            if (saved := manifest.objects.get(name)) is None:
+                continue
+            if name in self.steps:
+                _restore_step(item, saved, read, device)
+            else:
+                item.load_state_dict(decode(saved["state"], read, device))
+        # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
+        _restore_streams(
+            decode(manifest.random[min(self._run.rank, manifest.processes - 1)], read, _CPU), device
+        )
+
+
+class _Lazy(Mapping[str, Any]):
+    """Optimizer state that is read when asked for, so that a process reads only what it owns."""
+
+    def __init__(self, encoded: Mapping[str, Any], load: Callable[[Any], Any]) -> None:
+        self._encoded, self._load = encoded, load
+
+    def __getitem__(self, key: str) -> Any:
+        return self._load(self._encoded[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+
+def _restore_step(
+    step: Step, saved: Mapping[str, Any], read: Callable[[str], Tensor], device: torch.device
+) -> None:
+    # The weights stay on the host until they are copied in, or the device would hold them twice.
+    shared = {
+        key: decode(value, read, _CPU if key == "model" else device) for key, value in saved["state"].items()
+    }
+    owned, then, now = saved["owned"], saved["identity"], step._identity
+    changed = {fact for fact in then.keys() | now.keys() if then.get(fact) != now.get(fact)}
+    if reshaped := {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}:
+        weights, fresh = shared["model"], step.model.state_dict()
+        for name, value in fresh.items():
+            if name in weights and getattr(weights[name], "shape", None) == getattr(value, "shape", None):
+                fresh[name] = weights[name]
+        shared["model"] = fresh
+        owned = {key: state for key, state in owned.items() if key.partition("#")[0] not in reshaped}
+    if "optimizers" in changed:
+        current = step._state.shared()
+        shared |= {key: current[key] for key in ("param_groups", "schedulers")}
+        owned = {}
+    step._state.load(shared, _Lazy(owned, lambda state: decode(state, read, device)))
+
+
+def _parts_of(step: Step) -> list[object]:
+    return [step.model, step.scaler, *as_list(step.optimizer), *as_list(step.scheduler)]
+
+
+def _deal(tensors: Mapping[str, Tensor], processes: int) -> dict[str, int]:
+    """A writer for each tensor: the largest first, to the rank that has least."""
+    loads = [(0, rank) for rank in range(processes)]
+    writers = {}
+    for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):
+        load, writers[name] = loads[0]
+        heapq.heapreplace(loads, (load + tensors[name].nbytes, writers[name]))
+    return writers
+
+
+def _streams(device: torch.device) -> dict[str, Any]:
+    """The global generators, as the user's own loop draws from them."""
+    version, words, gauss = random.getstate()
+    streams = {
+        "python": (version, np.array(words, dtype=np.uint32), gauss),
+        "numpy": np.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state(),
+    }
+    generator = _default_generator(device)
+    return streams if generator is None else streams | {device.type: generator.get_state()}
+
+
+def _restore_streams(streams: Mapping[str, Any], device: torch.device) -> None:
+    version, words, gauss = streams["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(streams["numpy"])
+    torch.set_rng_state(streams["cpu"])
+    if (generator := _default_generator(device)) is not None and device.type in streams:
+        generator.set_state(streams[device.type])

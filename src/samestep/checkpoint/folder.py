@@ -1,0 +1,152 @@
+"""A folder of checkpoints, on a file system or behind an fsspec URL."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+MANIFEST = "manifest.json"
+_SLOT = re.compile(r"step-([0-9]{9,})(?:\.([1-9][0-9]*))?")
+_WRITTEN_BY_US = re.compile(r"part-[0-9]{5,}\.safetensors|manifest\.json\.partial")
+_BLOCK = 16 * 2**20
+
+
+class Slot(NamedTuple):
+    """A checkpoint's place. A step that is saved again takes the next revision, so nothing is overwritten."""
+
+    step: int
+    revision: int = 0
+
+    def __str__(self) -> str:
+        return f"step-{self.step:09d}" + (f".{self.revision}" if self.revision else "")
+
+    @staticmethod
+    def parse(name: str) -> "Slot | None":
+        match = _SLOT.fullmatch(name)
+        slot = Slot(int(match[1]), int(match[2] or 0)) if match else None
+        return slot if str(slot) == name else None
+
+
+def part_name(rank: int) -> str:
+    return f"part-{rank:05d}.safetensors"
+
+
+class Folder:
+    """Names are relative to the folder, with `/` between their parts."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.fspath(location)
+        if "://" in self.location:
+            self._files, self._root = fsspec.url_to_fs(self.location)
+        else:
+            self._files, self._root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.location))
+        self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
+
+    def __str__(self) -> str:
+        return self.location
+
+    def show(self, name: object) -> str:
+        """A name as the user would type it."""
+        return posixpath.join(self.location, str(name))
+
+    def names(self, inside: object = "") -> list[str]:
+        self._files.invalidate_cache()
+        try:
+            if self.local:
+                return sorted(os.listdir(self._path(inside)))
+            paths = self._files.ls(self._path(inside), detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+
+    def slots(self) -> dict[Slot, bool]:
+        """Oldest first, each with whether it was published."""
+        slots = sorted(filter(None, map(Slot.parse, self.names())))
+        return {slot: MANIFEST in self.names(slot) for slot in slots}
+
+    def published(self) -> list[Slot]:
+        return [slot for slot, published in self.slots().items() if published]
+
+    def open(self, name: str) -> IO[bytes]:
+        """For reading. A read fetches the bytes asked for and no more."""
+        self._files.invalidate_cache()
+        file: IO[bytes] = self._files.open(self._path(name), "rb", cache_type="none")
+        return file
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def measure(self, name: str) -> tuple[int, str]:
+        """A file's size and SHA-256."""
+        hasher, size = hashlib.sha256(), 0
+        with self.open(name) as file:
+            while block := file.read(_BLOCK):
+                hasher.update(block)
+                size += len(block)
+        return size, hasher.hexdigest()
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        """Returns once the data would survive a power cut."""
+        with self._create(name) as file:
+            for start in range(0, len(data), _BLOCK):
+                file.write(data[start : start + _BLOCK])
+
+    def publish(self, name: str, data: bytes | memoryview) -> None:
+        """Write a file that readers see whole or not at all. An object store does that by itself."""
+        if self.local is None:
+            return self.write(name, data)
+        path = self.local / name
+        self.write(f"{name}.partial", data)
+        _sync_folder(path.parent)
+        os.replace(f"{path}.partial", path)
+        for folder in {path.parent, self.local}:
+            _sync_folder(folder)
+        return None
+
+    def remove(self, slot: Slot) -> None:
+        """Delete a checkpoint, its manifest first. Other files in it stay, and so does a link's target."""
+        if self.local and (self.local / str(slot)).is_symlink():
+            return
+        names = self.names(slot)
+        for name in [MANIFEST] * (MANIFEST in names) + list(filter(_WRITTEN_BY_US.fullmatch, names)):
+            with suppress(FileNotFoundError):
+                self._files.rm_file(self._path(f"{slot}/{name}"))
+        if self.local:
+            with suppress(OSError):
+                os.rmdir(self._path(slot))
+
+    @contextmanager
+    def _create(self, name: str) -> Iterator[IO[bytes]]:
+        if self.local is None:
+            # Stores such as SFTP have real folders. On S3 this would try to create the bucket.
+            if not self._files.async_impl:
+                self._files.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
+            with self._files.open(self._path(name), "wb") as file:
+                yield file
+            return
+        path = self.local / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _path(self, name: object) -> str:
+        return posixpath.join(self._root, str(name))
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,78 @@
+"""The JSON file that describes a checkpoint, and whose presence publishes it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from samestep.checkpoint.errors import CheckpointError, Damaged
+from samestep.checkpoint.folder import MANIFEST, Folder, Slot
+
+FORMAT = "samestep-checkpoint"
+VERSION = 1
+
+
+class Part(TypedDict):
+    """One process's safetensors file."""
+
+    bytes: int
+    sha256: str
+    tensors: list[str]
+
+
+@dataclass
+class Manifest:
+    """docs/checkpoint-format.md describes the fields."""
+
+    step: int
+    saved_at: str
+    processes: int
+    environment: dict[str, Any]
+    objects: dict[str, dict[str, Any]]
+    random: list[Any]
+    files: dict[str, Part]
+
+    def to_bytes(self) -> bytes:
+        document = {"format": FORMAT, "version": VERSION, **vars(self)}
+        return _compact(document | {"sha256": _checksum(document)}) + b"\n"
+
+
+def read_manifest(folder: Folder, slot: Slot) -> Manifest:
+    name = f"{slot}/{MANIFEST}"
+    try:
+        document = json.loads(folder.read(name))
+        kind, version = document["format"], int(document["version"])
+    except FileNotFoundError:
+        raise Damaged(f"{folder.show(name)} is missing") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise Damaged(f"{folder.show(name)} is cut short or is no manifest") from None
+    if kind == FORMAT and version > VERSION:
+        raise CheckpointError(
+            f"{folder.show(slot)} has format version {version}, and this samestep reads up to version "
+            f"{VERSION}. Upgrade samestep."
+        )
+    if document.pop("sha256", None) != _checksum(document):
+        raise Damaged(f"{folder.show(name)} does not match its checksum")
+    return Manifest(**{field: document[field] for field in Manifest.__annotations__})
+
+
+def check_files(folder: Folder, slot: Slot, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        path, written = folder.show(f"{slot}/{name}"), manifest.files[name]
+        try:
+            size, checksum = folder.measure(f"{slot}/{name}")
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        if size != written["bytes"]:
+            raise Damaged(f"{path} has {size} bytes, and {written['bytes']} were written")
+        if checksum != written["sha256"]:
+            raise Damaged(f"{path} does not match its checksum")
+
+
+def _compact(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return hashlib.sha256(_compact(document)).hexdigest()

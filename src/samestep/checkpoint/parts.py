@@ -1,0 +1,111 @@
+"""A checkpoint's safetensors files.
+
+The safetensors library wants a local path, or holds a second copy of the file. Here the snapshot *is* the
+file, ready to be hashed and sent anywhere, and a reader fetches only its own tensors from a URL.
+"""
+
+import json
+import mmap
+import struct
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from samestep.checkpoint.folder import Folder, Slot
+from samestep.checkpoint.manifest import Manifest
+
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
+_LENGTH = struct.Struct("<Q")
+
+
+class Stage:
+    """Host memory for one file. It is kept between saves, since new pages cost more than the copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @torch.no_grad()
+    def snapshot(self, tensors: Mapping[str, Tensor]) -> memoryview:
+        """The bytes of a safetensors file, valid until the next snapshot."""
+        # Wider types go first, which aligns every tensor without the gaps that the format forbids.
+        entries, size = {}, 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+            offsets = [size, size := size + tensor.nbytes]
+            entries[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        start = _LENGTH.size + len(header)
+        if len(self._memory) < start + size:
+            self._allocate(start + size)
+        file = memoryview(self._memory.numpy())[: start + size]
+        file[:start] = _LENGTH.pack(len(header)) + header
+        for name, tensor in tensors.items():
+            first, last = entries[name]["data_offsets"]  # type: ignore[misc]
+            place = self._memory[start + first : start + last].view(tensor.dtype).view(tensor.shape)
+            place.copy_(tensor, non_blocking=True)
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()
+        return file
+
+    def _allocate(self, size: int) -> None:
+        self._memory = self._memory.new_empty(0)
+        size += size // 64  # Room for state that grows a little.
+        if self._device.type in ("cuda", "xpu"):
+            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # A kernel without huge pages.
+                region.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = torch.frombuffer(region, dtype=torch.uint8)
+
+
+class Parts(ExitStack):
+    """Reads a checkpoint's tensors by name, whichever process wrote them. Tied tensors come back tied."""
+
+    def __init__(self, folder: Folder, slot: Slot, manifest: Manifest) -> None:
+        super().__init__()
+        self._folder, self._slot = folder, slot
+        self._homes = {name: file for file, part in manifest.files.items() for name in part["tensors"]}
+        self._opened: dict[str, tuple[IO[bytes], int, dict[str, Any]]] = {}
+        self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+
+    def read(self, name: str) -> Tensor:
+        if (tensor := self._alive.get(name)) is None:
+            file, start, entries = self._open(self._homes[name])
+            entry = entries[name]
+            tensor = torch.empty(entry["shape"], dtype=_BY_CODE[entry["dtype"]], device="cpu")
+            file.seek(start + entry["data_offsets"][0])
+            if tensor.numel():
+                file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
+            self._alive[name] = tensor
+        return tensor
+
+    def _open(self, part: str) -> tuple[IO[bytes], int, dict[str, Any]]:
+        if part not in self._opened:
+            file = self.enter_context(self._folder.open(f"{self._slot}/{part}"))
+            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            self._opened[part] = file, _LENGTH.size + length, json.loads(file.read(length))
+        return self._opened[part]
