@@ -24,6 +24,7 @@ _HOMES = {
     "Step": "step.step",
     "StepResult": "step.result",
     "TarShards": "shards.dataset",
+    "Throughput": "loading.throughput",
     "TokenWindows": "shards.tokens",
     "Trainer": "trainer.trainer",
     "detect": "launchers.detect",

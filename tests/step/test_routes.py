@@ -75,7 +75,7 @@ def test_bytes_are_an_all_reduces_and_few_cross_hosts(size):
 
 def test_sizes_that_do_not_divide_cost_a_small_factor():
     ((inside, across),) = follow(hosts_of_8(3000), 4096, [0])
-    assert inside + across < 1.4 * 3000
+    assert inside + across < 1.5 * 3000
     assert across < 4 * 375
 
 

@@ -1,18 +1,31 @@
 """Makes kernels repeatable."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 
-def make_deterministic(device: torch.device, threads: int) -> None:
+def make_deterministic(device: torch.device, threads: int) -> Callable[[], None]:
+    """Returns a function that puts the earlier settings back."""
     if device.type == "cpu" and threads == 1:
-        return  # One thread has no races to order.
+        return lambda: None  # One thread has no races to order.
+    memory: Any = torch.utils.deterministic
+    benchmark, fill = torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+
+    def undo() -> None:
+        torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory = benchmark, fill
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = False
     torch.use_deterministic_algorithms(True)
     # Filling every new tensor only helps code that reads memory it never wrote.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    memory.fill_uninitialized_memory = False
+    return undo
 
 
 def explain_nondeterminism(error: RuntimeError) -> None:
