@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from samestep.arguments import one_of, suggest
 from samestep.order.config import Section
-from samestep.order.ranking import Ranking
+from samestep.order.ranking import Ranking, index_prefixes
 from samestep.order.schedule import Schedule, read_schedule
 from samestep.order.seeds import fingerprint
 
@@ -54,7 +55,8 @@ class Curriculum:
 
     Args:
         schedule: The difficulty at each step.
-        values: The metric, as one number for each sample. Without it, no sample is filtered.
+        values: The metric, as one number for each sample, or its folder from `samestep curriculum analyze`
+            or DataAnalyzer. Without it, no sample is filtered.
         by: "value" admits the samples whose metric is at most the difficulty. "percentile" admits the
             easiest `difficulty` parts in `schedule.maximum`.
         name: The key of this difficulty in the state that `post_process` gets.
@@ -65,7 +67,7 @@ class Curriculum:
     def __init__(
         self,
         schedule: Schedule,
-        values: ArrayLike | None = None,
+        values: ArrayLike | os.PathLike[str] | None = None,
         *,
         by: str = "value",
         name: str = "difficulty",
@@ -76,7 +78,10 @@ class Curriculum:
                 f"Curriculum needs a Schedule, not {type(schedule).__name__}. For a DeepSpeed config, call "
                 "Curriculum.from_config."
             )
-        ranking = None if values is None else Ranking.of(values)
+        if isinstance(values, str | os.PathLike):
+            ranking: Ranking | None = Ranking.read(*index_prefixes(Path(values)))
+        else:
+            ranking = None if values is None else Ranking.of(values)
         self._adopt([Metric(name, schedule, ranking, one_of("by", by, _KINDS), _fields(truncate))])
 
     @classmethod

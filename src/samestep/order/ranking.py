@@ -58,7 +58,13 @@ class Ranking(NamedTuple):
     def write(self, samples_prefix: str, values_prefix: str) -> None:
         assert self.values is not None and self.ends is not None
         write_rows(samples_prefix, self.order, np.diff(self.ends, prepend=0))
-        write_rows(values_prefix, self.values, np.ones(len(self.values)))
+        write_rows(values_prefix, self.values, np.ones(len(self.values), np.int32))
+
+
+def index_prefixes(folder: Path) -> tuple[str, str]:
+    """Where an analysis keeps a metric's samples and values, in the folder named after the metric."""
+    start = folder / folder.absolute().name
+    return f"{start}_index_to_sample", f"{start}_index_to_metric"
 
 
 def read_rows(prefix: str) -> tuple[Numbers, Numbers]:

@@ -15,6 +15,7 @@ _KEYS = ("min_difficulty", "max_difficulty", "schedule_type", "schedule_config")
 _METRIC_KEYS = ("index_to_sample_path", "index_to_metric_path", "difficulty_type", "clustering_type")
 _LEGACY_KEYS = ("enabled", "curriculum_type")
 _LOOK_AHEAD = 1024
+_FOLLOWED = 10**6
 _RAMP_KEYS = ("total_curriculum_step", "difficulty_step", "root_degree")
 
 
@@ -78,6 +79,10 @@ class Schedule:
             step = self._next_change(int(step))
         return levels
 
+    def _settles(self) -> int:
+        """The step from which the difficulty stays as it is."""
+        raise NotImplementedError
+
     def _lowest(self) -> tuple[int, int]:
         """The step and value of the lowest difficulty that is known before training."""
         return 1, self._at(1)
@@ -108,6 +113,9 @@ class _Ramp(Schedule):
                 return math.inf
         return step + bisect_left(range(step, step + reach), level + 1, key=self._at)
 
+    def _settles(self) -> int:
+        return 1 + bisect_left(range(1, 2**60), self._at(2**60), key=self._at)
+
     def __repr__(self) -> str:
         return (
             f"Schedule.root({self.minimum}, {self.maximum}, steps={self._steps}, "
@@ -131,6 +139,9 @@ class _Discrete(Schedule):
     def _lowest(self) -> tuple[int, int]:
         stage = self._stages.index(min(self._stages))
         return [0, *self._ends][stage] + 1, self._stages[stage]
+
+    def _settles(self) -> int:
+        return [0, *self._ends][-1] + 1
 
     def __repr__(self) -> str:
         return f"Schedule.discrete({self._stages}, until={self._ends})"
@@ -174,6 +185,10 @@ class _Custom(Schedule):
 
     def _levels(self, limit: int) -> list[int]:
         return list(range(self.minimum, self.maximum + 1)[: limit + 1])
+
+    def _settles(self) -> int:
+        self._at(_FOLLOWED)  # It may never reach its maximum.
+        return [0, *self._ends][-1] + 1
 
     def __repr__(self) -> str:
         early = [self._at(step) for step in (1, 10, 100, 1000)]

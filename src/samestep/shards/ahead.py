@@ -9,10 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 from samestep.order.lanes import LanePlan
-from samestep.order.plan import Plan
+from samestep.order.plan import Plan, share
 from samestep.shards.cache import Cache
 from samestep.shards.dataset import TarShards
 from samestep.shards.errors import ShardError
+from samestep.shards.parallel import on_processes
 
 _Shard = tuple[Cache, str]
 
@@ -51,6 +52,27 @@ class Ahead:
         stop = min(plan.length, starts[-1], (at + until - step) * plan.batch_size)
         first, last = (bisect_right(starts, sample) - 1 for sample in (at * plan.batch_size, stop - 1))
         return [(0, shard) for shard in range(first, min(first + _AHEAD_IN_ORDER, last) + 1)]
+
+
+def shards_of_host(dataset: TarShards, host: int, hosts: int, epoch: int, **order: Any) -> list[int]:
+    """What one of several equal hosts reads in an epoch."""
+    layout = dataset._layout()
+    assert layout is not None
+    plan = LanePlan(len(dataset), [layout], **order)
+    return plan.shards_of_epoch(epoch, share(host, hosts, plan.micro_batches))
+
+
+def stage_now(dataset: TarShards, shards: list[int]) -> None:
+    """Stage all of these, or say that they do not fit."""
+    cache, urls = dataset._cache, [dataset._urls[shard] for shard in shards]
+    summaries = on_processes(cache.prepare, urls, "Staging shards")
+    for shard, summary in zip(shards, summaries, strict=True):
+        dataset._check_count(shard, summary.samples)
+    if evicted := len(urls) - sum(map(cache.holds, urls, summaries)):
+        raise ShardError(
+            f"{evicted} of the {len(urls)} shards did not fit in the budget. Raise it, or leave the rest to "
+            "the loader, which stages shards as it goes."
+        )
 
 
 class _Downloads:

@@ -44,6 +44,10 @@ class Cache:
         file, _ = self._open(url, urgent=True)
         return file, retried(os.fspath(self._index_path(url)), lambda: Index.read(self._index_path(url)))
 
+    def holds(self, url: str, summary: Summary) -> bool:
+        """Whether a shard that was prepared can still be read without staging it again."""
+        return not (is_remote(url) or summary.compressed) or self._staged_path(url, summary.stamp).exists()
+
     def release(self, url: str) -> None:
         """Put a staged shard first in line for eviction."""
         if (summary := Summary.read(self._index_path(url))) is not None:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tarfile
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
@@ -14,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from samestep.shards.errors import ShardError
+from samestep.shards.headers import list_members
 
 VERSION = "1"
 MAX_MEMBER_BYTES = 2 * 10**9  # What one read can return.
 _METADATA_FOLDER = re.compile(r"__[^/]*__($|/)")
-_END_MARKER = bytes(tarfile.BLOCKSIZE)
 
 
 class Summary(NamedTuple):
@@ -77,67 +76,45 @@ def split_name(name: str) -> tuple[str, str] | None:
     """A member's key and field, which part at the first dot of its base name. None if it is no sample's."""
     folder, slash, base = name.rpartition("/")
     stem, dot, field = base.partition(".")
-    if not stem or not dot or _METADATA_FOLDER.match(name):
+    if not stem or not dot or (name[0] == "_" and _METADATA_FOLDER.match(name)):
         return None
     return folder + slash + stem, field.lower()
 
 
 def scan(file: IO[bytes], shard: str) -> Index:
     """Index an uncompressed tar file from its headers. Samples keep the order of their first members."""
-    samples: dict[str, dict[str, tuple[int, int]]] = {}
-    for member in _members(file, shard):
-        if not member.isreg() or (parts := split_name(member.name)) is None:
-            continue
-        key, field = parts
-        sample = samples.setdefault(key, {})
-        if field in sample or field == "__key__":
-            raise ShardError(
-                f"The shard {shard} has a duplicate member {member.name!r}: sample {key!r} already has "
-                f"the field {field!r}. Write the shard again with unique names."
-            )
-        if member.issparse() or member.size > MAX_MEMBER_BYTES:
-            raise ShardError(
-                f"The member {member.name!r} of the shard {shard} is sparse or above the limit of 2 GB. "
-                "Write the shard again without it, or without tar's --sparse."
-            )
-        sample[field] = member.offset_data, member.size
+    keys: dict[str, int] = {}
     fields: dict[str, int] = {}
-    members = [(fields.setdefault(f, len(fields)), *span) for s in samples.values() for f, span in s.items()]
-    keys = [key.encode(errors="surrogateescape") for key in samples]
+    rows: list[int] = []
+    names = []
+    for name, offset, size in list_members(file, shard):
+        if (parts := split_name(name)) is not None:
+            rows += (
+                keys.setdefault(parts[0], len(keys)),
+                fields.setdefault(parts[1], len(fields)),
+                offset,
+                size,
+            )
+            names.append(name)
+    table = np.array(rows, np.int64).reshape(-1, 4)
+    samples, kinds, _, sizes = table.T
+    repeated = np.ones(len(table), bool)
+    repeated[np.unique(samples * len(fields) + kinds, return_index=True)[1]] = False
+    for row in np.flatnonzero(repeated | (kinds == fields.get("__key__", -1)))[:1]:
+        raise ShardError(
+            f"The shard {shard} has a duplicate member {names[row]!r}: its sample already has the field "
+            f"{list(fields)[kinds[row]]!r}. Write the shard again with unique names."
+        )
+    for row in np.flatnonzero((sizes < 0) | (sizes > MAX_MEMBER_BYTES))[:1]:
+        raise ShardError(
+            f"The member {names[row]!r} of the shard {shard} is sparse or above the limit of 2 GB. "
+            "Write the shard again without it, or without tar's --sparse."
+        )
+    encoded = [key.encode("utf-8", "surrogateescape") for key in keys]
     return Index(
         list(fields),
-        np.array([0, *accumulate(map(len, samples.values()))], np.int64),
-        np.array([0, *accumulate(map(len, keys))], np.int64),
-        np.frombuffer(b"".join(keys), np.uint8),
-        np.array(members, np.int64).reshape(-1),
-    )
-
-
-def _members(file: IO[bytes], shard: str) -> list[tarfile.TarInfo]:
-    """Every header. tarfile takes a damaged one for the archive's end, so the end is checked too."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    members: list[tarfile.TarInfo] = []
-    try:
-        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
-            for member in archive:
-                members.append(member)
-                if member.size < 0 or archive.offset > size:
-                    raise ShardError(
-                        f"The shard {shard} is truncated inside the member {member.name!r}, "
-                        f"at {size} bytes. Copy it again."
-                    )
-            file.seek(archive.offset)
-            if file.read(len(_END_MARKER)) == _END_MARKER:
-                return members
-    except ShardError:
-        raise
-    except (tarfile.TarError, ValueError, RecursionError, OverflowError, MemoryError):
-        pass
-    if not members:
-        raise ShardError(
-            f"The shard {shard} is truncated, or is not a tar file, plain or gzipped. Copy it again."
-        )
-    raise ShardError(
-        f"The shard {shard} is truncated or damaged after the member {members[-1].name!r}. Copy it again."
+        np.append(0, np.cumsum(np.bincount(samples))),
+        np.array([0, *accumulate(map(len, encoded))], np.int64),
+        np.frombuffer(b"".join(encoded), np.uint8),
+        table[np.argsort(samples, kind="stable"), 1:].reshape(-1),
     )

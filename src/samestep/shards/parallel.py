@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from samestep.shards.progress import tracked
 
@@ -14,24 +14,26 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _MOST_PROCESSES = 16
+# A forked worker inherits it, so it need not be picklable.
+_inherited: Callable[[Any], Any]
 
 
 def on_processes(
-    function: Callable[[Item], T], items: Sequence[Item], description: str, workers: int | None = None
+    function: Callable[[Item], T],
+    items: Sequence[Item],
+    description: str,
+    workers: int | None = None,
+    done: int = 0,
 ) -> list[T]:
-    """Processes, since tarfile holds the interpreter's lock."""
+    """Processes, since the work holds the interpreter's lock. The bar counts `done` earlier items too."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     workers = min(len(items), workers or min(max(2, cores), _MOST_PROCESSES))
-    if workers <= 1:
-        return list(tracked(map(function, items), description, len(items))) if items else []
-    pool: Executor
-    # Any other way to start a process would run a script without a __main__ guard again.
-    if sys.platform == "linux" and not multiprocessing.current_process().daemon:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _end_with_parent)
-    else:
-        pool = ThreadPoolExecutor(workers)
+    # Any way but a fork to start a process would run a script without a __main__ guard again.
+    if workers <= 1 or sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return list(tracked(map(function, items), description, done + len(items), done)) if items else []
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     try:
-        return list(tracked(pool.map(function, items), description, len(items)))
+        return list(tracked(pool.map(_call_inherited, items), description, done + len(items), done))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -45,7 +47,9 @@ def on_threads(function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
+    """Have this worker end as soon as its parent does, even while it is stuck in a read."""
+
     def watch() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -53,3 +57,13 @@ def _end_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _inherited
+    _inherited = function
+    end_with_parent()
+
+
+def _call_inherited(item: Any) -> Any:
+    return _inherited(item)
