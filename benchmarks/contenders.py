@@ -5,7 +5,6 @@ indexing operation, as samestep does.
 """
 
 import os
-import tempfile
 from contextlib import nullcontext
 from itertools import count
 
@@ -51,13 +50,12 @@ def turns_of(work):
 
 def samestep(work, cleanup):
     """With stall reports, which are always on, and the step record."""
-    run = cleanup.enter_context(ss.init(device="cpu"))
+    cleanup.enter_context(ss.init(device="cpu"))
     model = work.build()
     size = work.micro_batch * work.micro_batches
     loader = ss.Loader(work.data(), batch_size=size, micro_batches=work.micro_batches)
     step = ss.Step(model, adamw(model), loss_fn)
-    folder = run.broadcast(cleanup.enter_context(tempfile.TemporaryDirectory()))
-    checkpoints = cleanup.enter_context(ss.Checkpoints(folder, step, loader, every=10**9))
+    checkpoints = cleanup.enter_context(ss.Checkpoints("checkpoints", step, loader, every=10**9))
     batches = loader.repeat()
 
     def take():

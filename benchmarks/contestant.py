@@ -25,7 +25,8 @@ class Contestant:
         """`hosts` has each rank's network namespace, or None for this one."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(prefix="samestep-bench-")
+        self._log = Path(self._folder.name, "log").open("w+")  # noqa: SIM115
         self._connections, self._processes = [], []
         for rank, host in enumerate(hosts):
             ours, theirs = Pipe()
@@ -33,6 +34,7 @@ class Contestant:
             process = subprocess.Popen(
                 ["ip", "netns", "exec", host, *command] if host else command,
                 env=os.environ | _variables(rank, hosts, port),
+                cwd=self._folder.name,
                 pass_fds=[theirs.fileno()],
                 stdout=self._log,
                 stderr=self._log,
@@ -49,6 +51,7 @@ class Contestant:
             process.kill()
             process.wait()
         self._log.close()
+        self._folder.cleanup()
 
     def turn(self):
         try:

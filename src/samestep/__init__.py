@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 # Loaded on first use, so that the command and the data order start without torch.
 _HOMES = {
     "Batch": "loading.batch",
+    "CheckpointError": "checkpoint.errors",
     "Checkpoints": "checkpoint.checkpoints",
     "Curriculum": "order.curriculum",
     "Hook": "trainer.hook",

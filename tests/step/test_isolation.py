@@ -105,3 +105,18 @@ def train_after_another_run(earlier):
 
 def test_a_notebook_cell_that_runs_again_gives_the_same_bits():
     assert agreed_on(2, train_after_another_run, 1) == agreed_on(1, train_after_another_run, 0)
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_numpys_whole_state_comes_back(run, kind):
+    step, loader = build("vision")
+    original = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(3))
+    try:
+        for batch in loader.repeat(steps=4):
+            np.random.randn(311)  # An odd number leaves a spare value every other time.
+            before = np.random.get_state(legacy=False)
+            step(batch)
+            np.testing.assert_equal(np.random.get_state(legacy=False), before)
+    finally:
+        np.random.set_bit_generator(original)

@@ -1,6 +1,9 @@
 """The global random generators of torch, NumPy and Python, keyed by what is being drawn."""
 
+import ctypes
 import random
+from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -15,6 +18,8 @@ _CPU = torch.device("cpu")
 # and take 8 bytes each.
 _TWISTER_WORDS = 624
 _TWISTER_OFFSET = 24
+# NumPy's has 4 bytes for each word, and 4 for the position.
+_NUMPY_TWISTER_BYTES = 4 * (_TWISTER_WORDS + 1)
 
 
 def seed_everything(seed: int) -> None:
@@ -39,7 +44,7 @@ class Streams:
 
     def __enter__(self) -> Self:
         self._saved_python = random.getstate()
-        self._saved_numpy = np.random.get_state(legacy=False)
+        self._restore_numpy = _save_numpy()
         self._saved_torch = [generator.get_state() for generator in self._generators]
         return self
 
@@ -59,9 +64,32 @@ class Streams:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         random.setstate(self._saved_python)
-        np.random.set_state(self._saved_numpy)
+        self._restore_numpy()
         for generator, state in zip(self._generators, self._saved_torch, strict=True):
             generator.set_state(state)
+
+
+def _save_numpy() -> Callable[[], None]:
+    """Returns what restores the global generator.
+
+    `get_state` and `set_state` go word by word, which costs a small model a tenth of its step.
+    """
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    address = generator.ctypes.state_address
+    words = ctypes.string_at(address, _NUMPY_TWISTER_BYTES)
+    # Normal values come in pairs. One that takes no words was the second of the user's last pair.
+    spare = np.random.standard_normal()
+    has_spare = ctypes.string_at(address, _NUMPY_TWISTER_BYTES) == words
+
+    def restore() -> None:
+        ctypes.memmove(address, words, len(words))
+        np.random.set_bit_generator(generator)  # Forgets any spare value.
+        if has_spare:
+            np.random.set_state({**generator.state, "has_gauss": 1, "gauss": spare})
+
+    return restore
 
 
 def _default_generator(device: torch.device) -> torch.Generator | None:

@@ -22,21 +22,26 @@ class Buffers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(modules)
+        self._tables = [module._buffers for module in self._modules]
         self._shared_shapes: Shapes = []
 
     def snapshot(self) -> Snapshot:
+        if not any(self._tables):
+            return {}
         current = dict(self._current())
         copies = [torch.empty_like(tensor) for tensor in current.values()]
         copy_all(copies, [tensor.detach() for tensor in current.values()])
         return dict(zip(current, copies, strict=True))
 
     def restore(self, snapshot: Snapshot) -> None:
+        if not snapshot and not any(self._tables):
+            return
         for place, _ in list(self._current()):
             if place not in snapshot and self._persists(place):
-                self._modules[place[0]]._buffers[place[1]] = None
+                self._tables[place[0]][place[1]] = None
         targets, sources = [], []
         for place, saved in snapshot.items():
-            buffers, name = self._modules[place[0]]._buffers, place[1]
+            buffers, name = self._tables[place[0]], place[1]
             tensor = buffers.get(name)
             if tensor is not None and tensor.shape == saved.shape and tensor.dtype == saved.dtype:
                 if tensor.grad_fn is not None:
@@ -63,12 +68,13 @@ class Buffers:
                 place: torch.empty(shape, dtype=kind, device=device)
                 for place, kind, shape in self._shared_shapes
             }
-        broadcast(group, "buffers", kept.values())
+        if kept:
+            broadcast(group, "buffers", kept.values())
         self.restore(kept)
 
     def _current(self) -> Iterator[tuple[_Place, Tensor]]:
-        for number, module in enumerate(self._modules):
-            for name, tensor in module._buffers.items():
+        for number, table in enumerate(self._tables):
+            for name, tensor in table.items():
                 if tensor is not None and is_writable(tensor):
                     yield (number, name), tensor
 
