@@ -11,11 +11,12 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
+from samestep.checkpoint import redirect
 from samestep.checkpoint.claim import can_see, claim
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder, Slot
-from samestep.checkpoint.options import Options, overrides
+from samestep.checkpoint.options import Options
 from samestep.checkpoint.parts import Stage
 from samestep.checkpoint.progress import Progress
 from samestep.checkpoint.record import Record
@@ -73,8 +74,8 @@ class Checkpoints:
             raise TypeError(f"Checkpoints takes a folder or URL first, not {folder!r}.")
         allowed = [allow_changes] if isinstance(allow_changes, str) else sorted(allow_changes)
         self._options = Options(Folder(folder), every, minutes, keep, resume, allowed)
-        for override in overrides:
-            self._options = override(self._options)
+        if redirect.adjust is not None:
+            self._options = redirect.adjust(self, self._options)
         self._folder = self._options.folder
         self._contents = Contents(self._run, stateful)
         self._writer: Writer | None = None

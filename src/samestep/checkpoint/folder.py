@@ -4,9 +4,11 @@ import hashlib
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 import fsspec
@@ -99,17 +101,31 @@ class Folder:
             for start in range(0, len(data), _BLOCK):
                 file.write(data[start : start + _BLOCK])
 
-    def publish(self, name: str, data: bytes | memoryview) -> None:
-        """Write a file that readers see whole or not at all. An object store does that by itself."""
+    def publish(self, name: str, data: bytes) -> None:
+        """Write a file that readers see whole or not at all."""
+        with self.publishing(name) as path:
+            path.write_bytes(data)
+
+    @contextmanager
+    def publishing(self, name: str) -> Iterator[Path]:
+        """A local path to write to. The file then takes its place by a rename, or by one upload."""
         if self.local is None:
-            return self.write(name, data)
-        path = self.local / name
-        self.write(f"{name}.partial", data)
-        _sync_folder(path.parent)
-        os.replace(f"{path}.partial", path)
+            with TemporaryDirectory(prefix="samestep-") as scratch:
+                yield (path := Path(scratch, "upload"))
+                with path.open("rb") as source, self._create(name) as file:
+                    shutil.copyfileobj(source, file, _BLOCK)
+            return
+        path = self.local / f"{name}.partial"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield path
+            _sync(path)
+            _sync(path.parent)
+            path.replace(self.local / name)
+        finally:
+            path.unlink(missing_ok=True)
         for folder in {path.parent, self.local}:
-            _sync_folder(folder)
-        return None
+            _sync(folder)
 
     def remove(self, slot: Slot) -> None:
         """Delete a checkpoint, its manifest first. Other files in it stay, and so does a link's target."""
@@ -143,10 +159,12 @@ class Folder:
         return posixpath.join(self._root, str(name))
 
 
-def _sync_folder(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError):  # Some network file systems cannot sync a folder.
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)

@@ -1,6 +1,6 @@
-"""The arguments of `Checkpoints`, and the way that `verify` and `replay` replace them."""
+"""The arguments of `Checkpoints`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from samestep.arguments import whole_number
@@ -26,7 +26,3 @@ class Options:
             raise ValueError(f"minutes must be a positive number, not {self.minutes!r}.")
         if not isinstance(self.resume, bool):
             raise TypeError(f"resume must be True or False, not {self.resume!r}.")
-
-
-# Applied to the options of every `Checkpoints` built from now on.
-overrides: list[Callable[[Options], Options]] = []

@@ -1,5 +1,6 @@
 """Signals that ask a job to save and stop."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -60,13 +61,23 @@ def _note(number: int, _: object) -> None:
 def shield_worker(_: int = 0) -> None:
     """Keeps a loader worker alive for the last step, when a scheduler signals the whole job.
 
-    Its parent can still end it with SIGTERM, and it leaves by itself once the parent is gone.
+    Its parent can still end it with SIGTERM, and it leaves as soon as the parent is gone.
     """
+    if (parent := multiprocessing.parent_process()) is None:
+        return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_obey_only, args=(parent.pid,), daemon=True).start()
+    # After the mask is set, so that this thread has it too.
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+
+
+def _leave_with(parent: multiprocessing.process.BaseProcess) -> None:
+    """torch looks only every 5 s, and never if a dataset hangs, while the parent's sockets stay open."""
+    parent.join()
+    os._exit(1)
 
 
 def _obey_only(parent: int) -> None:

@@ -1,0 +1,1 @@
+"""Runs a user's unmodified script under observation, for `verify` and `replay`."""

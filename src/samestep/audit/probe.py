@@ -1,0 +1,38 @@
+"""What the observers of `verify` and `replay` share."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NoReturn
+
+from samestep.checkpoint import redirect
+from samestep.checkpoint.checkpoints import Checkpoints
+from samestep.checkpoint.options import Options
+from samestep.step import observers
+
+
+class Probe(observers.Observer, ABC):
+    def __init__(self, trace: str, scratch: str) -> None:
+        self._trace, self._scratch = Path(trace), Path(scratch)
+        self._checkpoints: list[Checkpoints] = []
+
+    def install(self) -> None:
+        observers.for_every_step.append(self)
+        redirect.scratch, redirect.adjust = self._scratch, self._meet
+
+    @abstractmethod
+    def adjust(self, options: Options) -> Options:
+        """The options that one of the script's `Checkpoints` gets instead of its own."""
+
+    def emit(self, kind: str, **facts: object) -> None:
+        with self._trace.open("a") as file:
+            file.write(json.dumps({"kind": kind, **facts}) + "\n")
+
+    def leave(self) -> NoReturn:
+        """Without unwinding, or a `finally` in the script could overwrite a real model with this one."""
+        os._exit(0)
+
+    def _meet(self, checkpoints: Checkpoints, options: Options) -> Options:
+        self._checkpoints.append(checkpoints)
+        return self.adjust(options)
