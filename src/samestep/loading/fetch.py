@@ -14,7 +14,7 @@ from samestep.loading.batch import MicroBatch
 from samestep.loading.stages import Stage, truncate
 from samestep.order.permutation import Indices
 from samestep.runtime.streams import Streams
-from samestep.shards.errors import blames_sample
+from samestep.shards.errors import DecodeError, blames_sample
 
 _log = logging.getLogger("samestep")
 
@@ -93,6 +93,8 @@ class Fetcher:
             except Exception as error:
                 if not (self._skip and blames_sample(error)):
                     error.add_note(f"The dataset raised this while reading the sample at index {index}.")
+                    if isinstance(error, DecodeError):
+                        error.add_note("Loader(on_error='skip') skips and counts such samples.")
                     raise
                 _log.warning("samestep: skipped the sample at index %d: %r", index, error)
         return indices if len(kept) == len(indices) else np.array(kept, dtype=np.int64), samples

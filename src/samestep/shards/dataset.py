@@ -96,10 +96,7 @@ class TarShards:
             if not blames_sample(error):
                 error.add_note(f"The transform raised this on {name}.")
                 raise
-            raise DecodeError(
-                f"Could not decode {name}: {type(error).__name__}: {error}. "
-                "Loader(on_error='skip') skips and counts such samples."
-            ) from error
+            raise DecodeError(f"Could not decode {name}: {type(error).__name__}: {error}") from error
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_readers": {}}

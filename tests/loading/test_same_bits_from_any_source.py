@@ -1,0 +1,119 @@
+"""Every source and order trains to the same bits on any number of processes, and across a resume."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import samestep as ss
+from support import workloads
+from support.processes import agreed_on
+from support.shards import write_shards
+
+STEPS, CUT = 9, 5
+
+
+def decode(item):
+    return (torch.tensor(list(item["bin"])) + torch.randint(40, (8,))), torch.tensor([int(item["cls"])] * 8)
+
+
+def decode_some(item):
+    """Loses single samples, whole micro-batches and, without shuffling, the whole second step."""
+    assert not (int(item["__key__"]) % 5 == 0 or 8 <= int(item["__key__"]) < 26)
+    return decode(item)
+
+
+def as_pairs(windows):
+    tokens = torch.from_numpy(np.stack(windows))
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+class Stream:
+    def __iter__(self):
+        pairs = list(workloads.sentences(41))
+        random.shuffle(pairs)
+        return iter(pairs)
+
+
+def sources(folder):
+    shards, sentences = ss.TarShards(folder, transform=decode, window=2), workloads.sentences(50)
+    lengths = ss.Curriculum(ss.Schedule.linear(2, 8, steps=7), name="length", truncate=True)
+    rarity = ss.Curriculum(ss.Schedule.root(2, 25, steps=8), np.arange(50) * 7 % 50, by="percentile")
+    return {
+        "shards": (shards, {}),
+        "skipping": (ss.TarShards(folder, transform=decode_some), {"on_error": "skip", "shuffle": False}),
+        "mixture": (ss.Mixture([sentences, workloads.sentences(7)], [2, 1], length=40), {}),
+        "mixed shards": (ss.Mixture([shards, sentences], [3, 1], length=41), {}),
+        "tokens": (ss.TokenWindows(folder / "tokens.npy", 9, stride=8), {"collate_fn": as_pairs}),
+        "stream": (Stream(), {"curriculum": lengths}),
+        "curriculum": (sentences, {"curriculum": lengths & rarity}),
+    }
+
+
+def train(folder, steps, workers=0, states=None):
+    """For each source, the digest and the loader's state, and the whole state to go on from."""
+    outcomes, saved = {}, {}
+    with ss.init(seed=5, device="cpu"):
+        for name, (dataset, options) in sources(folder).items():
+            model = workloads.Language()
+            step = ss.Step(model, torch.optim.SGD(model.parameters(), lr=0.1), workloads.token_loss)
+            loader = ss.Loader(dataset, batch_size=12, micro_batches=4, num_workers=workers, **options)
+            if states is not None:
+                step.load_state_dict(torch.load(states / name))
+                loader.load_state_dict(torch.load(states / f"{name} loader"))
+            for batch in loader.repeat(steps=steps):
+                step(batch)
+            outcomes[name] = ss.digest(model), loader.state_dict()
+            saved.update({name: step.state_dict(), f"{name} loader": loader.state_dict()})
+        if steps == CUT and torch.distributed.get_rank() == 0:
+            for name, state in saved.items():
+                torch.save(state, folder / name)
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    write_shards(folder, [11, 0, 23, 7], size=8)
+    np.save(folder / "tokens.npy", np.arange(333, dtype=np.uint16) % 300)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SAMESTEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    outcomes = agreed_on(1, train, folder, STEPS)
+    assert outcomes["skipping"][1]["skipped"] == 2 * 23 + 6
+    return outcomes
+
+
+@pytest.mark.parametrize(("hosts", "workers"), [("aa", 2), ("abab", 0)])
+def test_any_number_of_processes_hosts_and_workers(folder, alone, hosts, workers):
+    assert agreed_on(len(hosts), train, folder, STEPS, workers, hosts=hosts) == alone
+
+
+def test_a_resume_on_another_number_of_processes(folder, alone):
+    assert agreed_on(2, train, folder, CUT) != alone
+    assert agreed_on(3, train, folder, STEPS, states=folder) == alone
+
+
+def test_whatever_changes_the_order_changes_the_identity(folder):
+    def identity(dataset, curriculum=None):
+        return repr(ss.Loader(dataset, batch_size=4, micro_batches=2, curriculum=curriculum)._identity)
+
+    plain, schedule = range(41), ss.Schedule.linear(9, 50, steps=5)
+    identities = [
+        *(
+            identity(ss.TarShards(folder, **o))
+            for o in ({}, {"window": 2}, {"window": None}, {"sticky": True})
+        ),
+        identity(ss.TarShards(sorted(folder.glob("*.tar"), reverse=True))),
+        *(identity(ss.Mixture([range(n), range(41 - n)], [1, w])) for n, w in ((9, 1), (9, 2), (8, 1))),
+        *(identity(ss.TokenWindows(folder / "tokens.npy", length, stride=8)) for length in (8, 9)),
+        *(identity(plain, ss.Curriculum(schedule, values)) for values in (None, plain, plain[::-1])),
+        identity(plain, ss.Curriculum(ss.Schedule.linear(9, 50, steps=6), plain)),
+        identity(plain),
+    ]
+    assert len(set(identities)) == len(identities)
