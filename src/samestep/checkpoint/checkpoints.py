@@ -58,6 +58,9 @@ class Checkpoints:
         resumed_from: The step that the run resumed at, or None if it started afresh.
     """
 
+    # False where the objects are known to be ahead of the folder, as in a trainer's second `fit`.
+    _loads = True
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -168,7 +171,9 @@ class Checkpoints:
         if token:
             self._check_visible(token)
         resumed = (
-            resume_newest(self._run, folder, slots, self._contents, options.allow_changes) if slots else None
+            resume_newest(self._run, folder, slots, self._contents, options.allow_changes)
+            if slots and self._loads
+            else None
         )
         self.resumed_from = resumed.step if resumed else None
         if not token:
