@@ -54,7 +54,7 @@ def train(model, optimizer, backward=None, scaler=None, culprit=-1):
 
 
 def assert_trained_as_without_scaling(model):
-    """Every replica sees the same data, so one plain process that leaves out the bad step is the reference."""
+    """Replicas see the same data, so one plain process that leaves out the bad step is the reference."""
     reference = network()
     optimizer = sgd(reference)
     for inputs in [*DATA[:BAD_STEP], *DATA[BAD_STEP + 1 :]]:
