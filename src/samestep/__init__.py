@@ -1,6 +1,6 @@
 """Data-parallel training with the same weights, bit for bit, on any number of processes.
 
-The names below are the public API. Every submodule is private.
+The names below are the public API. Every submodule but `hooks` is private.
 """
 
 from importlib import import_module
@@ -32,6 +32,7 @@ _HOMES = {
     "digest": "step.digest",
     "evaluate": "step.evaluate",
     "init": "runtime.start",
+    "predict": "trainer.predict",
     "register_hook": "trainer.registry",
     "seed_everything": "runtime.streams",
 }
@@ -40,6 +41,8 @@ __all__ = list(_HOMES)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "hooks":
+            return import_module("samestep.hooks")
         if name not in _HOMES:
             raise AttributeError(f"module 'samestep' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"samestep.{_HOMES[name]}"), name)

@@ -1,0 +1,149 @@
+"""Saving the run, and saving its best weights."""
+
+import os
+import posixpath
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from samestep.arguments import whole_number
+from samestep.checkpoint.checkpoints import Checkpoints
+from samestep.checkpoint.redirect import output_path
+from samestep.checkpoint.weights import load_weights, save_weights
+from samestep.step.broadcast import broadcast, is_writable
+from samestep.trainer.builtin.ema import EMAHook
+from samestep.trainer.builtin.options import flag, location, number
+from samestep.trainer.builtin.watchers import Watcher
+from samestep.trainer.hook import Hook, Priority
+
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import Trainer
+
+
+class CheckpointHook(Hook):
+    """Keeps `Checkpoints` of the step, the loader and every hook. `fit` resumes from the newest.
+
+    It saves between steps, when all other hooks have run, and always saves the last step.
+
+    Args:
+        save_dir: A folder or URL.
+        interval: Epochs or steps between saves.
+        by_epoch: False counts steps.
+        max_checkpoint_num: How many stay. None keeps all.
+        minutes: The longest time between saves.
+        resume: False refuses a folder that already has a checkpoint.
+        allow_changes: As in `Checkpoints`.
+        extra: Further objects with `state_dict` and `load_state_dict`.
+    """
+
+    # So that other hooks' `before_run` sees the resumed run.
+    priority = Priority.VERY_HIGH
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        interval: int = 1,
+        by_epoch: bool = True,
+        max_checkpoint_num: int | None = 3,
+        *,
+        minutes: float | None = None,
+        resume: bool = True,
+        allow_changes: Collection[str] = (),
+        extra: Sequence[object] = (),
+    ) -> None:
+        self.save_dir = location("save_dir", save_dir)
+        self.interval, self.by_epoch = whole_number("interval", interval, 1), flag("by_epoch", by_epoch)
+        keep = max_checkpoint_num
+        self._keep = None if keep is None else whole_number("max_checkpoint_num", keep, 1)
+        self._minutes = None if minutes is None else number("minutes", minutes, 0)
+        self._resume, self._allow_changes, self._extra = flag("resume", resume), allow_changes, extra
+        self._opened_for: Trainer | None = None
+        self._ended_cleanly = False
+
+    def before_run(self, trainer: "Trainer") -> None:
+        again = self._opened_for is trainer
+        checkpoints = (_Continued if again and self._ended_cleanly else Checkpoints)(
+            self.save_dir,
+            *(trainer.step, trainer.loader, trainer, *self._extra),
+            every=None if self.by_epoch else self.interval,
+            minutes=self._minutes,
+            keep=self._keep,
+            resume=self._resume or again,
+            allow_changes=self._allow_changes,
+        )
+        self._checkpoints = trainer._cleanup.enter_context(checkpoints)
+        self._opened_for, self._ended_cleanly = trainer, False
+
+    def after_run(self, trainer: "Trainer") -> None:
+        self._ended_cleanly = True
+
+    def _between_steps(self, trainer: "Trainer") -> None:
+        due = self.by_epoch and trainer.inner_iter == 0 and trainer.epoch % self.interval == 0
+        if not self._checkpoints.maybe_save() and due:
+            self._checkpoints.save()
+
+
+class _Continued(Checkpoints):
+    """For a second `fit`. Loading would undo what the script changed since, such as the learning rate."""
+
+    _loads = False
+
+
+class BestCkptSaverHook(Watcher):
+    """Keeps the weights that scored best in `<save_dir>/best.safetensors`, which `load_state_dict` takes.
+
+    Args:
+        save_dir: A folder or URL. The default is the `CheckpointHook`'s.
+        metric_key: The metric's name.
+        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        restore_best: Put those weights in the model when `fit` ends. The last checkpoint keeps the last ones.
+
+    Attributes:
+        best: The best value so far, or None.
+        best_step: The steps that the run had taken by then.
+    """
+
+    priority = Priority.LOW
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str] | None = None,
+        metric_key: str = "loss",
+        rule: str | None = None,
+        restore_best: bool = False,
+    ) -> None:
+        super().__init__(metric_key, rule)
+        self.save_dir = None if save_dir is None else location("save_dir", save_dir)
+        self.restore_best = flag("restore_best", restore_best)
+        self.best_step: int | None = None
+
+    def after_init(self, trainer: "Trainer") -> None:
+        beside = (hook.save_dir for hook in trainer.hooks if isinstance(hook, CheckpointHook))
+        if (folder := self.save_dir or next(beside, None)) is None:
+            raise ValueError("BestCkptSaverHook needs a save_dir, or a CheckpointHook to take it from.")
+        self._path = posixpath.join(folder, "best.safetensors")
+        if sum(getattr(hook, "_path", None) == self._path for hook in trainer.hooks) > 1:
+            raise ValueError(f"Two BestCkptSaverHooks would write {self._path}. Give each its own save_dir.")
+
+    def after_run(self, trainer: "Trainer") -> None:
+        if not self.restore_best or self.best is None:
+            return
+        model = trainer.model
+        self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
+        tensors = filter(is_writable, chain(model.parameters(), model.buffers()))
+        broadcast(trainer.run._group, "restore_best", tensors)
+        for hook in trainer.hooks:
+            if isinstance(hook, EMAHook):
+                hook.average.clear()  # Or `evaluate` would put the last average in their place.
+
+    def state_dict(self) -> dict[str, object]:
+        return super().state_dict() | {"best_step": self.best_step}
+
+    def _see(self, trainer: "Trainer", value: float) -> None:
+        if self._improves(value):
+            self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict()))
+            self.best, self.best_step = value, trainer.loader.step
+
+    def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], object]) -> None:
+        trainer._on_main(f"{doing} {self._path} failed", lambda: work(output_path(self._path)))

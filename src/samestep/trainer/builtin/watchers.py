@@ -1,0 +1,198 @@
+"""Hooks that steer training by a metric."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import lr_scheduler
+
+from samestep.arguments import one_of, suggest, whole_number
+from samestep.step.checks import as_list
+from samestep.step.evaluate import Evaluation
+from samestep.trainer.builtin.options import flag, number
+from samestep.trainer.hook import Hook, Priority
+
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import Trainer
+
+
+class Watcher(Hook):
+    """Sees one metric of each evaluation that `fit` makes."""
+
+    def __init__(self, metric_key: str, rule: str | None) -> None:
+        if not isinstance(metric_key, str):
+            raise TypeError(f"metric_key must be a metric's name, not {metric_key!r}.")
+        self.metric_key = metric_key
+        guess = "min" if "loss" in metric_key.lower() else "max"
+        self.rule = one_of("rule", guess if rule is None else str(rule), ("min", "max"))
+        self.best: float | None = None
+        self._checked = False
+
+    def after_val(self, trainer: "Trainer") -> None:
+        if trainer._in_loop:
+            self._see(trainer, self._read(trainer, trainer.metrics))
+
+    def _see(self, trainer: "Trainer", value: float) -> None:
+        raise NotImplementedError
+
+    def _improves(self, value: float, by_more_than: float = 0.0) -> bool:
+        if self.best is None or not math.isfinite(value):
+            return math.isfinite(value)
+        return (value - self.best if self.rule == "max" else self.best - value) > by_more_than
+
+    def _read(self, trainer: "Trainer", metrics: Mapping[str, float]) -> float:
+        """Rank 0's value, since a hook may have added it there alone."""
+        known = trainer.run._group.gather("reading a metric", dict(metrics))[0]
+        if self.metric_key not in known:
+            raise ValueError(
+                f"{type(self).__name__} watches the unknown metric {self.metric_key!r}. "
+                f"{suggest(self.metric_key, known)}"
+            )
+        return float(known[self.metric_key])
+
+    def _check(self, trainer: "Trainer") -> None:
+        """One batch shows most names. Only a whole evaluation shows those that hooks add."""
+        if trainer.val_loader is None:
+            raise ValueError(f"{type(self).__name__} needs metrics. Pass Trainer(val_loader=...).")
+        if self._checked:
+            return
+        trial = Evaluation(trainer.model, trainer.val_loader, trainer.step._precision.name)
+        trial.count(next(trial.batches()), trainer._val_fn)
+        if self.metric_key not in trial.means():
+            with trainer._setting(metrics=trainer.metrics):
+                self._read(trainer, trainer.evaluate())
+        self._checked = True
+
+    def _watched(self) -> str:
+        return f"{self.rule} {self.metric_key}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"watched": self._watched(), "best": self.best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # Another metric's record would be nonsense for this one.
+        if state["watched"] == self._watched():
+            vars(self).update({name: value for name, value in state.items() if name != "watched"})
+
+
+class EarlyStopHook(Watcher):
+    """Stops when a metric no longer improves. A run that it has stopped stays stopped when resumed.
+
+    Args:
+        metric_key: The metric's name.
+        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        patience: The evaluations in a row without a gain that stop the run.
+        min_delta: A gain must be larger than this.
+        check_finite: Stop at once at inf or NaN.
+    """
+
+    priority = Priority.VERY_LOW
+
+    def __init__(
+        self,
+        metric_key: str = "loss",
+        rule: str | None = None,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        check_finite: bool = True,
+    ) -> None:
+        super().__init__(metric_key, rule)
+        self.patience = whole_number("patience", patience, 1)
+        self.min_delta = number("min_delta", min_delta, 0)
+        self.check_finite = flag("check_finite", check_finite)
+        self.misses, self.finite = 0, True
+
+    def before_run(self, trainer: "Trainer") -> None:
+        self._stop_if_due(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"misses": self.misses, "finite": self.finite}
+
+    def _see(self, trainer: "Trainer", value: float) -> None:
+        self.finite = math.isfinite(value)
+        self.best, self.misses = (
+            (value, 0) if self._improves(value, self.min_delta) else (self.best, self.misses + 1)
+        )
+        self._stop_if_due(trainer)
+
+    def _stop_if_due(self, trainer: "Trainer") -> None:
+        if self.check_finite and not self.finite:
+            trainer.stop(f"{self.metric_key} is not finite")
+        elif self.misses >= self.patience:
+            trainer.stop(f"{self.metric_key} did not improve in {self.misses} evaluation(s)")
+
+
+class PlateauLrSchedulerHook(Watcher):
+    """Lowers the learning rate by `torch.optim.lr_scheduler.ReduceLROnPlateau`, beside any other scheduler.
+
+    Args:
+        metric_key: The metric's name.
+        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        factor: Multiplies the rate.
+        patience: The evaluations without a gain that pass before the next one lowers it.
+        threshold: A gain must be larger than this share of the best value.
+        cooldown: Evaluations that do not count after a reduction.
+        min_lr: The lowest rate that a reduction gives.
+    """
+
+    priority = Priority.LOW
+
+    def __init__(
+        self,
+        metric_key: str = "loss",
+        rule: str | None = None,
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        super().__init__(metric_key, rule)
+        self._options: dict[str, Any] = {
+            "mode": self.rule,
+            "factor": number("factor", factor, 0, 1),
+            "patience": whole_number("patience", patience, 0),
+            "threshold": number("threshold", threshold, 0),
+            "cooldown": whole_number("cooldown", cooldown, 0),
+            "min_lr": number("min_lr", min_lr, 0),
+        }
+        self.progress: dict[str, float] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"watched": self._watched(), "progress": dict(self.progress)}
+
+    def _check(self, trainer: "Trainer") -> None:
+        for scheduler in _schedulers(trainer.step.scheduler):
+            if isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
+                raise ValueError(
+                    f"{type(scheduler).__name__} would undo each reduction of PlateauLrSchedulerHook. Use "
+                    "one or the other."
+                )
+        super()._check(trainer)
+
+    def _see(self, trainer: "Trainer", value: float) -> None:
+        progress = self.progress
+        for optimizer in as_list(trainer.step.optimizer):
+            before = [float(group["lr"]) for group in optimizer.param_groups]
+            plateau = lr_scheduler.ReduceLROnPlateau(optimizer, **self._options)
+            vars(plateau).update(progress)
+            plateau.step(value)
+            self.progress = {
+                key: vars(plateau)[key] for key in ("best", "num_bad_epochs", "cooldown_counter")
+            }
+            # Schedulers such as LambdaLR compute each rate anew from a base, so the base falls too.
+            for scheduler in _schedulers(trainer.step.scheduler):
+                if hasattr(scheduler, "base_lrs") and scheduler.optimizer is optimizer:
+                    scheduler.base_lrs = [
+                        base * (float(group["lr"]) / old) if old else base
+                        for base, group, old in zip(
+                            scheduler.base_lrs, optimizer.param_groups, before, strict=False
+                        )
+                    ]
+
+
+def _schedulers(schedulers: Any) -> Iterator[Any]:
+    """With those inside SequentialLR and ChainedScheduler."""
+    for scheduler in as_list(schedulers):
+        yield scheduler
+        yield from _schedulers(getattr(scheduler, "_schedulers", None))

@@ -1,0 +1,277 @@
+"""`Trainer`: the plain loop, with hooks."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from samestep.arguments import whole_number
+from samestep.loading.batch import Batch
+from samestep.loading.loader import Loader
+from samestep.step.checks import as_list
+from samestep.step.evaluate import Evaluation
+from samestep.step.result import StepResult
+from samestep.step.step import Step
+from samestep.trainer.builtin.evaluation import EvaluationHook
+from samestep.trainer.builtin.progress import TextLoggerHook
+from samestep.trainer.builtin.timing import IterTimerHook
+from samestep.trainer.hook import Hook
+from samestep.trainer.predict import predict
+from samestep.trainer.registry import Hooks, build_hooks
+from samestep.trainer.stages import BETWEEN_STEPS, Stages
+
+
+class _Counters(NamedTuple):
+    iter: int
+    epoch: int
+    inner_iter: int
+
+
+class Trainer:
+    """Runs `for batch in loader: step(batch)`, to the same bits, and calls hooks around it.
+
+    Every process builds it and makes the same calls on it, but for `stop`.
+
+    Args:
+        step: Trains on each batch.
+        loader: The training data. Its position is the trainer's.
+        val_loader: Evaluated after each epoch, unless `hooks` has an `EvaluationHook` that says otherwise.
+        hooks: A list of `Hook`s and `{"type": ...}` entries, a dict with that list under `hooks` or
+            `train.hooks`, or the path of a JSON, YAML or TOML file that holds either.
+        val_fn: As `fn` in `samestep.evaluate`. The default gives the step's loss and metrics.
+        progress: Add a `TextLoggerHook`, unless `hooks` has one.
+
+    Attributes:
+        run: The `Run`.
+        model: The step's model.
+        hooks: In running order.
+        batch: The current batch, or the latest.
+        result: The latest step's.
+        scalars: What the loggers write for the latest step. Hooks may add to it.
+        metrics: The latest evaluation's. Hooks may add to it.
+        evaluating: Whether an evaluation is under way.
+        max_steps: As given to `fit`.
+        max_epochs: As given to `fit`.
+        stop_reason: Why the latest `fit` ended early, if it did.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        loader: Loader,
+        *,
+        val_loader: Loader | None = None,
+        hooks: Hooks = (),
+        val_fn: Callable[[Any, Any], Any] | None = None,
+        progress: bool = True,
+    ) -> None:
+        _check_parts(step, loader, val_loader, val_fn)
+        self.step, self.loader, self.val_loader = step, loader, val_loader
+        self.run, self.model = step._run, step.model
+        self.batch: Batch | None = None
+        self.result: StepResult | None = None
+        self.scalars: dict[str, float] = {}
+        self.metrics: dict[str, float] = {}
+        self.evaluating = False
+        self.max_steps: int | None = None
+        self.max_epochs: int | None = None
+        self.stop_reason: str | None = None
+        self._val_fn = val_fn or self._loss_and_metrics
+        # From the first step of a `fit` to its last. Only evaluations in there steer training, or are logged.
+        self._in_loop = False
+        self._held: _Counters | None = None
+        # What hooks opened for the `fit` or evaluation under way.
+        self._cleanup = ExitStack()
+
+        listed = build_hooks(hooks)
+        defaults = {EvaluationHook: val_loader is not None, IterTimerHook: True, TextLoggerHook: progress}
+        for kind, wanted in defaults.items():
+            if wanted and not any(isinstance(hook, kind) for hook in listed):
+                listed.append(kind())
+        self._stages = Stages(listed)
+        self.hooks: tuple[Hook, ...] = self._stages.hooks
+        self._fire("after_init")
+
+    @property
+    def iter(self) -> int:
+        """The run's step, from 0. Like the other counters, it advances after its `after_` stage."""
+        return self._counters().iter
+
+    @property
+    def epoch(self) -> int:
+        """From 0."""
+        return self._counters().epoch
+
+    @property
+    def inner_iter(self) -> int:
+        """The step within the epoch, or the batch within an evaluation, from 0."""
+        return self._counters().inner_iter
+
+    def fit(self, *, epochs: int | None = None, steps: int | None = None) -> None:
+        """Train until the run has had `epochs` epochs or `steps` steps in all, whichever comes first."""
+        if epochs is None and steps is None:
+            raise TypeError("fit needs an end: pass epochs=N or steps=N.")
+        self.max_steps = None if steps is None else whole_number("steps", steps, 0)
+        self.max_epochs = None if epochs is None else whole_number("epochs", epochs, 0)
+        self.stop_reason = None
+        self.run._group.agree("fit()", {"epochs": epochs, "steps": steps}, "Call fit alike on every process.")
+        for hook in self.hooks:
+            hook._check(self)
+        with ExitStack() as self._cleanup:
+            self._fire("before_run")
+            with self._setting(_in_loop=True):
+                self._train(self.loader.repeat(steps=steps, epochs=epochs))
+        self._fire("after_run")
+
+    def stop(self, reason: str = "a hook asked") -> None:
+        """End `fit` on every process after the current step. Any one process may call it."""
+        self.stop_reason = self.stop_reason or str(reason or "a hook asked")
+
+    def evaluate(self, loader: Loader | None = None) -> dict[str, float]:
+        """The metrics of the current weights, on `val_loader` or another loader. It needs no `fit`."""
+        if self.evaluating:
+            raise RuntimeError(
+                "evaluate was called inside an evaluation. There, use predict or samestep.evaluate."
+            )
+        source = self._loader_or_default(loader)
+        # Another loader's metrics are not those that hooks watch.
+        in_loop = self._in_loop and source is self.val_loader
+        inside = {"evaluating": True, "batch": self.batch, "val_loader": source, "_held": self._held}
+        with (
+            self._evaluated_weights() as cleanup,
+            self._setting(**inside, _in_loop=in_loop, _cleanup=cleanup),
+        ):
+            self._fire("before_val")
+            evaluation = Evaluation(self.model, source, self.step._precision.name)
+            self._fire("before_val_epoch")
+            for self.batch in evaluation.batches():
+                self._held = self._counters()._replace(inner_iter=self.batch.step)
+                self._fire("before_val_iter")
+                evaluation.count(self.batch, self._val_fn)
+                self._fire("after_val_iter")
+            self.metrics = evaluation.means()
+            self._fire("after_val_epoch")
+            self._fire("after_val")
+        return dict(self.metrics)
+
+    def predict(self, fn: Callable[[Any, Any], Any], loader: Loader | None = None) -> Any:
+        """`samestep.predict` on `val_loader` or another loader, with the weights that `evaluate` uses."""
+        with self._evaluated_weights():
+            return predict(
+                self.model, self._loader_or_default(loader), fn, precision=self.step._precision.name
+            )
+
+    def describe_hooks(self) -> str:
+        """Each stage's hooks in running order, with their priorities."""
+        return self._stages.describe()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The hooks' states. The step and the loader have their own."""
+        return {"version": 1, "hooks": self._stages.state_dict(), "metrics": dict(self.metrics)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back a `state_dict`. Hooks that were added since start afresh."""
+        if state["version"] != 1:
+            raise ValueError(f"The trainer's state has version {state['version']!r}. Upgrade samestep.")
+        self._stages.load_state_dict(state["hooks"])
+        self.metrics = dict(state["metrics"])
+
+    def _train(self, batches: Iterator[Batch]) -> None:
+        stopping = self._agree_to_stop()
+        while not stopping and not self._is_finished():
+            if self.inner_iter == 0:
+                self._fire("before_train_epoch")
+            now = self._counters()
+            self.batch = next(batches)
+            with self._setting(_held=now):
+                self._fire("before_train_iter")
+                self._take_step(self.batch)
+                self._fire("after_train_iter")
+                if self.loader.epoch > now.epoch:
+                    self._held = _Counters(now.iter + 1, now.epoch, now.inner_iter + 1)
+                    self._fire("after_train_epoch")
+            stopping = self._agree_to_stop()
+            self._fire(BETWEEN_STEPS)
+
+    def _take_step(self, batch: Batch) -> None:
+        used = {"lr": float(as_list(self.step.optimizer)[0].param_groups[0].get("lr") or 0.0)}
+        if self.step.scaler is not None:
+            used["loss_scale"] = self.step.scaler.get_scale()
+        self.result = result = self.step(batch)
+        self.scalars = {"loss": result.loss, **result.metrics, "grad_norm": result.grad_norm, **used}
+        if skipped := batch.step + 1 - self.step.updates:
+            self.scalars["skipped"] = skipped
+
+    def _agree_to_stop(self) -> bool:
+        if reason := next(filter(None, self.run._group.gather("fit's next step", self.stop_reason)), None):
+            self.stop_reason = reason
+        return bool(reason)
+
+    def _is_finished(self) -> bool:
+        steps, epochs = (math.inf if end is None else end for end in (self.max_steps, self.max_epochs))
+        return self.loader.step >= steps or self.loader.epoch >= epochs
+
+    def _counters(self) -> _Counters:
+        """The loader moves on as it delivers a batch, so during a step the counters are held."""
+        if self._held is not None:
+            return self._held
+        loader = self.loader
+        began = loader._position.epoch_step if loader._is_stream else loader.epoch * len(loader)
+        return _Counters(loader.step, loader.epoch, loader.step - began)
+
+    def _fire(self, stage: str) -> None:
+        self._stages.fire(stage, self)
+
+    def _on_main(self, failure: str, work: Callable[[], object]) -> None:
+        """Rank 0 does the work, and if it fails, every process raises."""
+        problem, cause = None, None
+        try:
+            if self.run.is_main:
+                work()
+        except Exception as error:
+            problem, cause = f"{failure}: {error}", error
+        if problem := self.run._group.gather("a hook's file", problem)[0]:
+            raise OSError(problem) from cause
+
+    def _loader_or_default(self, loader: Loader | None) -> Loader:
+        if (chosen := self.val_loader if loader is None else loader) is None:
+            raise ValueError("There is nothing to evaluate on. Pass a loader, or Trainer(val_loader=...).")
+        return chosen
+
+    def _loss_and_metrics(self, model: Any, micro_batch: Any) -> dict[str, Any]:
+        output = self.step.loss_fn(model, micro_batch)
+        if type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping):
+            return {"loss": output[0], **output[1]}
+        return {"loss": output}
+
+    @contextmanager
+    def _evaluated_weights(self) -> Iterator[ExitStack]:
+        with ExitStack() as cleanup:
+            for hook in self.hooks:
+                cleanup.enter_context(hook._evaluated_weights())
+            yield cleanup
+
+    @contextmanager
+    def _setting(self, **values: object) -> Iterator[None]:
+        """Attributes for the length of a block."""
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+def _check_parts(step: object, loader: object, val_loader: object, val_fn: object) -> None:
+    if not isinstance(step, Step):
+        raise TypeError(
+            f"Trainer takes a samestep.Step first, not {type(step).__name__}. Build one with "
+            "Step(model, optimizer, loss_fn)."
+        )
+    for name, value in {"loader": loader, "val_loader": loader if val_loader is None else val_loader}.items():
+        if not isinstance(value, Loader):
+            raise TypeError(
+                f"{name} must be a samestep.Loader, not {type(value).__name__}. Give it the dataset."
+            )
+    if val_fn is not None and not callable(val_fn):
+        raise TypeError(f"val_fn must be a function of (model, micro_batch), not {type(val_fn).__name__}.")
