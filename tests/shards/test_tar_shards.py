@@ -87,7 +87,7 @@ def test_the_quick_scan_agrees_with_tarfile_or_declines(members, format, mtime, 
         with path.open("r+b") as file:
             if damage is not None:
                 os.pwrite(file.fileno(), b"7", damage)
-            quick = plain_members(file.fileno())
+            quick = plain_members(file)
             if quick is None:
                 assert damage is not None or any("é" in name for name, _ in members)
             else:

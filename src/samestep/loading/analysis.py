@@ -22,15 +22,19 @@ _MOST_CHUNKS, _LEAST_CHUNK = 10_000, 256
 _PROBED_CHUNKS, _PROBED_SAMPLES = 8, 4
 
 
+class AnalysisError(ValueError):
+    """The analysis cannot go on, through no exception in the user's own code."""
+
+
 def analyze(dataset: Any, metrics: Metrics, folder: Path, workers: int | None) -> dict[str, Ranking]:
     """Write `folder/NAME/NAME_*` for each metric. Finished chunks are kept, so that a rerun resumes."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
-        raise ValueError(
+        raise AnalysisError(
             f"The analysis needs a map-style dataset with samples, not this {type(dataset).__name__}."
         )
     for name in metrics:
         if not re.fullmatch(r"\w[\w-]*", name):
-            raise ValueError(
+            raise AnalysisError(
                 f"A metric's name becomes a folder's, so {name!r} will not do. Write NAME=file.py:f."
             )
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +45,7 @@ def analyze(dataset: Any, metrics: Metrics, folder: Path, workers: int | None) -
             rankings = {name: _write(folder / name, row) for name, row in zip(metrics, scores, strict=True)}
             shutil.rmtree(chunks.folder)
     except Timeout:
-        raise ValueError(f"Another analysis is writing to {folder}. Wait for it to end.") from None
+        raise AnalysisError(f"Another analysis is writing to {folder}. Wait for it to end.") from None
     return rankings
 
 
@@ -59,7 +63,7 @@ class _Chunks:
         for start in done[:: max(1, len(done) // _PROBED_CHUNKS)]:
             probe = self._score(start, _PROBED_SAMPLES)
             if not np.array_equal(probe, self._load(start)[: len(probe)]):
-                raise ValueError(
+                raise AnalysisError(
                     f"The dataset or a metric has changed since the analysis was interrupted. Delete "
                     f"{self.folder} to start again."
                 )
@@ -94,7 +98,7 @@ def _whole(name: str, value: Any, index: int) -> int:
     try:
         return int(np.int64(operator.index(value)))
     except (TypeError, OverflowError):
-        raise ValueError(
+        raise AnalysisError(
             f"The metric {name!r} gave {value!r:.80} for the sample at index {index}, and the index files "
             "hold 64-bit whole numbers. Scale and round it, as in round(100 * value)."
         ) from None

@@ -41,6 +41,7 @@ class Meter:
     """A clock that runs while a loop over the loader is open."""
 
     def __init__(self) -> None:
+        self._now = time.perf_counter  # A loop left open closes at exit, when modules are already gone.
         self.samples, self.waiting = 0, 0.0
         self._seconds, self._since, self._loops = 0.0, 0.0, 0
 
@@ -55,7 +56,7 @@ class Meter:
         return Throughput(self.samples, self._seconds, self.waiting)
 
     def _count(self, opened: int) -> None:
-        now = time.perf_counter()
+        now = self._now()
         if self._loops:
             self._seconds += now - self._since
         self._since, self._loops = now, self._loops + opened

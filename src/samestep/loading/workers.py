@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch import Fetcher, Task
 from samestep.runtime.signals import shield_worker
-from samestep.shards.parallel import end_with_parent
 
 
 class Workers:
@@ -43,7 +42,7 @@ def data_loader(source: Any, **options: Any) -> DataLoader[Any]:
         batch_size=None,
         collate_fn=_unchanged,
         generator=torch.Generator(),  # Or starting the workers would draw from the user's stream.
-        worker_init_fn=_start_worker,
+        worker_init_fn=shield_worker,
         **options,
     )
 
@@ -56,11 +55,6 @@ class _Tasks:
     def __iter__(self) -> Iterator[Task]:
         steps = takewhile(lambda step: step < self.until, count(self.first_step))
         return (task for step in steps for task in self._tasks_of(step))
-
-
-def _start_worker(number: int) -> None:
-    shield_worker(number)
-    end_with_parent()
 
 
 def _unchanged(part: Any) -> Any:

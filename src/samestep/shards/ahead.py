@@ -13,6 +13,7 @@ from samestep.order.plan import Plan, share
 from samestep.shards.cache import Cache
 from samestep.shards.dataset import TarShards
 from samestep.shards.errors import ShardError
+from samestep.shards.origin import is_remote
 from samestep.shards.parallel import on_processes
 
 _Shard = tuple[Cache, str]
@@ -84,10 +85,12 @@ class _Downloads:
         self._running = 0
 
     def replace(self, shards: list[_Shard]) -> None:
+        # Plain local shards need only an index, and threads would just fight over the interpreter's lock.
+        threads = sum(is_remote(url) or not url.endswith(".tar") for _, url in shards) or min(1, len(shards))
         with self._lock:
             self.queue.clear()
             self.queue.extend(shards)
-            while self._running < min(_THREADS, len(shards)):
+            while self._running < min(_THREADS, threads):
                 self._running += 1
                 threading.Thread(target=self._work, name="samestep-staging", daemon=True).start()
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 from samestep.order.seeds import fingerprint
 from samestep.shards.disk import Disk
 from samestep.shards.errors import ShardError, shown
+from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Index, Summary, scan
 from samestep.shards.origin import Origin, Version, is_remote, retried
 
@@ -104,7 +105,7 @@ class Cache:
                 undo.callback(partial.unlink, missing_ok=True)
                 self._disk.folder.mkdir(exist_ok=True)
                 compressed = retried(url, lambda: self._download(url, version.size, partial, urgent))
-                file = undo.enter_context(partial.open("rb"))
+                file = undo.enter_context(partial.open("rb", BUFFER_BYTES))
             summary = earlier
             if summary is None or summary.stamp != version.stamp:
                 index = scan(file, shown(url))

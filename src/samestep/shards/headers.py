@@ -12,51 +12,54 @@ from samestep.shards.errors import ShardError
 # The name, the offset of the data, and its size, which is -1 for a sparse file.
 Member = tuple[str, int, int]
 
+# Open a file with this buffer, so that one read holds the headers of several small members.
+BUFFER_BYTES = 2**15
 _BLOCK = tarfile.BLOCKSIZE
 _END_MARKER = bytes(_BLOCK)
 _FILE, _FOLDER, _PAX = b"05x"
-_ONLY_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)+")
+_ONLY_TIMES = re.compile(rb"(?:\d+ [acm]time=[\d.]+\n)*+")
 _OCTAL = 8 ** np.arange(5, -1, -1)
 _CHECKED_AT_ONCE = 4096
 
 
 def list_members(file: IO[bytes], shard: str) -> list[Member]:
     size = file.seek(0, os.SEEK_END)
-    return plain_members(file.fileno()) or any_members(file, size, shard)
+    return plain_members(file) or any_members(file, size, shard)
 
 
-def plain_members(descriptor: int) -> list[Member] | None:
+def plain_members(file: IO[bytes]) -> list[Member] | None:
     """Many times faster than tarfile, and a batch may be waiting. None for anything unusual or damaged."""
     members: list[Member] = []
-    headers, at, read = [], 0, os.pread
-    while (header := read(descriptor, _BLOCK, at)) != _END_MARKER:
-        try:
-            size, kind, has_prefix = int(header[124:135], 8), header[156], header[345]
-        except (ValueError, IndexError):
-            return None
-        if has_prefix or size < 0 or len(header) < _BLOCK:
-            return None
-        at += _BLOCK
-        if kind == _FILE:
-            members.append((header[:100].partition(b"\0")[0].decode("utf-8", "surrogateescape"), at, size))
-        elif kind == _PAX and size < _BLOCK:
-            if not _ONLY_TIMES.fullmatch(read(descriptor, size, at)):
+    headers, extras, read, seek = [], [], file.read, file.seek
+    at = seek(0)
+    try:
+        while (header := read(_BLOCK)) != _END_MARKER:
+            size, kind = int(header[124:135], 8), header[156]
+            headers.append(header)
+            at += _BLOCK
+            if kind == _FILE and size >= 0:
+                members.append((header[: header.index(0)].decode("utf-8", "surrogateescape"), at, size))
+            elif kind == _PAX and 0 < size < _BLOCK:
+                extras.append(read(size))
+            elif kind != _FOLDER or size:
                 return None
-        elif kind != _FOLDER or size:
-            return None
-        at += size + -size % _BLOCK
-        headers.append(header)
-        if len(headers) == _CHECKED_AT_ONCE and not _drain_intact(headers):
-            return None
-    return members if _drain_intact(headers) else None
+            at = seek(at + size + -size % _BLOCK)
+            if len(headers) == _CHECKED_AT_ONCE:
+                if not _are_plain(headers, extras):
+                    return None
+                headers, extras = [], []
+        return members if _are_plain(headers, extras) else None
+    except (ValueError, IndexError):
+        return None
 
 
-def _drain_intact(headers: list[bytes]) -> bool:
-    """Empty the list, and say whether every checksum was right and every size had 11 digits."""
+def _are_plain(headers: list[bytes], extras: list[bytes]) -> bool:
     rows = np.frombuffer(b"".join(headers), np.uint8).reshape(-1, _BLOCK)
-    headers.clear()
-    sums = rows.sum(1, dtype=np.int32) - rows[:, 148:156].sum(1, dtype=np.int32) + 8 * ord(" ")
-    return bool((sums == (rows[:, 148:154] - ord("0")) @ _OCTAL).all() and (rows[:, 135] <= ord(" ")).all())
+    sums = rows.sum(1, dtype=np.uint32) - rows[:, 148:156].sum(1, dtype=np.uint32) + 8 * ord(" ")
+    intact = sums == (rows[:, 148:154] - ord("0")) @ _OCTAL
+    # The name and the size end within their fields, and the name has no prefix.
+    short = (rows[:, 99] == 0) & (rows[:, 135] <= ord(" ")) & (rows[:, 345] == 0)
+    return bool((intact & short).all() and _ONLY_TIMES.fullmatch(b"".join(extras)))
 
 
 def any_members(file: IO[bytes], size: int, shard: str) -> list[Member]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple, TypeVar
 
 from samestep.shards.errors import MissingShardError, ShardError, shown
+from samestep.shards.headers import BUFFER_BYTES
 
 T = TypeVar("T")
 
@@ -73,7 +74,7 @@ class Origin:
     def open(self, url: str) -> IO[bytes]:
         """For one read from start to end."""
         if not is_remote(url):
-            return open(url, "rb")
+            return open(url, "rb", BUFFER_BYTES)
         filesystem, path = self.filesystem(url)
         # 0 makes HTTP one request, which needs no support for ranges.
         file: IO[bytes] = filesystem.open(

@@ -47,22 +47,17 @@ def on_threads(function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def end_with_parent() -> None:
-    """Have this worker end as soon as its parent does, even while it is stuck in a read."""
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _inherited
+    _inherited = function
 
-    def watch() -> None:
+    def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _start_worker(function: Callable[[Any], Any]) -> None:
-    global _inherited
-    _inherited = function
-    end_with_parent()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _call_inherited(item: Any) -> Any:

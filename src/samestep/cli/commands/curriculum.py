@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from samestep.arguments import one_of
-from samestep.cli.commands.shards import plain_errors
+from samestep.cli.display import plain, reporting, say
 
 curriculum = typer.Typer(no_args_is_help=True, help="Score a dataset, and preview a curriculum.")
 
@@ -30,7 +30,7 @@ def analyze(
     """Score every sample and write DataAnalyzer's index files. Run it again to resume."""
     from samestep.loading import analysis
 
-    with plain_errors():
+    with reporting(ValueError, OSError):
         named = {
             (spec.partition("=")[0] if "=" in spec else spec.rpartition(":")[2]): spec for spec in metrics
         }
@@ -40,11 +40,11 @@ def analyze(
         source = _find(dataset)
     if isinstance(source, type) or (callable(source) and not hasattr(source, "__getitem__")):
         source = source()
-    with plain_errors():
+    with reporting(analysis.AnalysisError):
         rankings = analysis.analyze(source, functions, output, processes)
     for name, (order, values, _) in rankings.items():
         assert values is not None
-        typer.echo(f"{name}: {len(order):,} samples, from {values[0]} to {values[-1]}, in {output / name}")
+        say(f"{name}: {len(order):,} samples, from {values[0]} to {values[-1]}, in {output / name}")
 
 
 @curriculum.command()
@@ -64,14 +64,14 @@ def show(
     from samestep.order.curriculum import Curriculum
     from samestep.order.pool import Cells
 
-    with plain_errors():
+    with reporting(ValueError, TypeError, OSError):
         functions = {name: _find(spec) for name, _, spec in (text.partition("=") for text in custom or ())}
         loaded = Curriculum.from_config(config, custom=functions)
         cells = Cells(loaded._filters) if loaded._filters else None
         last = steps or max((metric.schedule._settles() for metric in loaded._metrics), default=1)
         table = Table(box=None)
         for title in ["step", *(metric.name for metric in loaded._metrics), "eligible"]:
-            table.add_column(Text(repr(title)[1:-1]), justify="right")
+            table.add_column(Text(plain(title)), justify="right")
             table.add_column(no_wrap=True)
         width = max(4, 36 // (len(loaded._metrics) + 1))
         for step in sorted({1 + row * (last - 1) // (rows - 1) for row in range(rows)}):
@@ -109,8 +109,7 @@ def _run(path: str) -> dict[str, Any]:
     try:
         return runpy.run_path(path)
     except Exception as error:
-        error.add_note(f"This was raised while importing {path}.")
-        raise
+        raise ImportError(f"Could not import {path}.") from error  # With the traceback of the user's code.
 
 
 def register(app: typer.Typer) -> None:

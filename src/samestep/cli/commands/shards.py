@@ -1,11 +1,11 @@
 """`samestep shards`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from samestep.cli.display import reporting, say
 
 shards = typer.Typer(no_args_is_help=True, help="Pack, index and stage WebDataset tar files.")
 
@@ -34,7 +34,7 @@ def pack(
     from samestep.shards import pack as packing
     from samestep.shards.sizes import byte_count
 
-    with plain_errors():
+    with reporting(ValueError, OSError):
         counts, left_out = packing.pack(
             source,
             target,
@@ -45,8 +45,8 @@ def pack(
             classes=classes,
         )
     if left_out:
-        typer.echo(f"Left out {len(left_out):,} hidden, linked or extensionless: {left_out[:5]}", err=True)
-    typer.echo(f"Packed {sum(counts.values()):,} samples into {len(counts):,} shards in {target}.")
+        say(f"Left out {len(left_out):,} hidden, linked or extensionless: {left_out[:5]}", error=True)
+    say(f"Packed {sum(counts.values()):,} samples into {len(counts):,} shards in {target}.")
 
 
 @shards.command()
@@ -62,7 +62,7 @@ def index(
     from samestep.shards.listing import names_for_counts
     from samestep.shards.pack import write_json
 
-    with plain_errors():
+    with reporting(ValueError, OSError):
         dataset = TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked)
         counts = dataset._index()
         if write_counts is not None:
@@ -70,7 +70,7 @@ def index(
         else:
             for shard, found in enumerate(counts):
                 dataset._check_count(shard, found)
-    typer.echo(f"Indexed {sum(counts):,} samples in {len(counts):,} shards.")
+    say(f"Indexed {sum(counts):,} samples in {len(counts):,} shards.")
 
 
 @shards.command()
@@ -90,7 +90,7 @@ def stage(
     from samestep.shards.ahead import shards_of_host, stage_now
     from samestep.shards.dataset import TarShards
 
-    with plain_errors():
+    with reporting(ValueError, OSError):
         if host >= hosts:
             raise ValueError(f"--host counts from 0, so it must be below --hosts, which is {hosts}.")
         if hosts > 1 and not (batch_size and micro_batches and hosts <= micro_batches):
@@ -103,20 +103,7 @@ def stage(
             order = {"batch_size": batch_size, "micro_batches": micro_batches, "seed": seed}
             wanted = shards_of_host(dataset, host, hosts, epoch, **order)
         stage_now(dataset, wanted)
-    typer.echo(f"{len(wanted):,} of {len(dataset._urls):,} shards are ready in {dataset._cache.folder}.")
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Bad input ends the command with its message. An error from the user's own code keeps its traceback."""
-    try:
-        yield
-    except (ValueError, TypeError, OSError) as error:
-        if hasattr(error, "__notes__"):
-            raise
-        text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(error))
-        typer.echo(f"Error: {text}", err=True)
-        raise typer.Exit(1) from None
+    say(f"{len(wanted):,} of {len(dataset._urls):,} shards are ready in {dataset._cache.folder}.")
 
 
 def register(app: typer.Typer) -> None:
