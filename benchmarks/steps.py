@@ -85,9 +85,7 @@ def run_race(race, hosts, turns, only):
     if peers := {name: median(speeds[name]) for name in (*PEERS, PLAIN) if name in speeds}:
         fastest = min(peers, key=peers.get)
         verdict = "met" if peers[fastest] >= race.target else "MISSED"
-        print(
-            f"\n{peers[fastest]:.2f}x the fastest peer ({fastest}); the target of {race.target}x is {verdict}."
-        )
+        print(f"\n{peers[fastest]:.2f}x the fastest peer ({fastest}); target {race.target}x: {verdict}.")
     if LIMIT in speeds:
         print(f"{1 / median(speeds[LIMIT]) - 1:+.1%} over the time of forward and backward alone.")
 

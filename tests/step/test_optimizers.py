@@ -41,8 +41,8 @@ def groups(parameters):
 
 
 TORCH_OPTIMIZERS = {
-    **{name: getattr(optim, name) for name in "ASGD Adadelta Adafactor Adagrad Adam AdamW".split()},
-    **{name: getattr(optim, name) for name in "Adamax NAdam RAdam RMSprop Rprop".split()},
+    **{name: getattr(optim, name) for name in ["ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW"]},
+    **{name: getattr(optim, name) for name in ["Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]},
     "SGD": lambda parameters: optim.SGD(parameters, momentum=0.9, nesterov=True),
     "foreach": lambda parameters: optim.Adam(parameters, amsgrad=True, foreach=True),
     "Muon with AdamW": muon_with_adamw,

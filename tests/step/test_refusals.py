@@ -58,7 +58,7 @@ def test_refused(run, message):
 
 def test_a_batch_from_another_loader(run):
     model = mlp()
-    with pytest.raises(TypeError, match="whole batch from samestep.Loader"):
+    with pytest.raises(TypeError, match="takes a whole batch"):
         ss.Step(model, optim.SGD(model.parameters()), classification_loss)(points()[:4])
 
 

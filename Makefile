@@ -1,0 +1,56 @@
+# Each target installs what it needs into .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint test-cluster test-vendor test-gpu soak bench bench-gpu docs
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs root, on Debian or Ubuntu.
+test-cluster: $(VENV)/.dev
+	tests/cluster/install
+	$(BIN)/pytest -m cluster
+
+test-vendor: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/pytest -m vendor -rs
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu -rs tests/gpu
+
+soak: $(VENV)/.dev
+	$(BIN)/python benchmarks/soak.py
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/samestep launch -n 2 benchmarks/growth.py
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/scaler.py
+	$(BIN)/python benchmarks/data.py
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+# torch comes first, because DeepSpeed's build looks for it.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@

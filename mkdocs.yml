@@ -1,0 +1,49 @@
+site_name: samestep
+strict: true
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+hooks: [docs/collect_errors.py]
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - Start: index.md
+  - The promise: promise.md
+  - Choosing micro_batches: micro-batches.md
+  - Moving a script: migrating.md
+  - Training:
+      - The step: step.md
+      - Precision, modes and GPUs: precision.md
+      - Scaler: scaler.md
+      - Trainer and hooks: hooks.md
+  - Data:
+      - Loading: data.md
+      - Shards: shards.md
+      - Curriculum: curriculum.md
+  - Running:
+      - Launchers: launchers.md
+      - Failures: failures.md
+      - Checkpoints: checkpoints.md
+      - Verify and replay: verify.md
+  - Troubleshooting: troubleshooting.md
+  - Reference:
+      - API: api.md
+      - Checkpoint format: checkpoint-format.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
