@@ -34,6 +34,7 @@ REFUSED = {
     "a mean for some micro-batches": lambda: one_step(loss_fn=mean_or_total),
     "function of .model, micro_batch.": lambda: one_step(loss_fn=nn.CrossEntropyLoss()),
     '0 is a SyncBatchNorm.*reduction="ddp"': lambda: one_step(nn.Sequential(nn.SyncBatchNorm(8))),
+    "has max_norm.*renorm_": lambda: one_step(nn.Embedding(8, 4, max_norm=1)),
     "no values yet": lambda: one_step(nn.LazyLinear(4)),
     "wrapped in DataParallel": lambda: one_step(nn.DataParallel(mlp())),
     "nothing would train": lambda: one_step(mlp().requires_grad_(False)),
@@ -54,6 +55,16 @@ REFUSED = {
 def test_refused(run, message):
     with pytest.raises((TypeError, ValueError), match=message):
         REFUSED[message]()
+
+
+@pytest.mark.parametrize("compiled", ["model", "part", "loss_fn"])
+def test_the_users_own_compile_gets_a_warning(run, compiled):
+    model = torch.compile(mlp()) if compiled == "model" else mlp()
+    loss_fn = torch.compile(classification_loss) if compiled == "loss_fn" else classification_loss
+    if compiled == "part":
+        model[0].compile()
+    with pytest.warns(UserWarning, match="mode='graph'"):
+        ss.Step(model, optim.SGD(model.parameters()), loss_fn)
 
 
 def test_a_batch_from_another_loader(run):

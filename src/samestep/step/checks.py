@@ -1,6 +1,7 @@
 """What `Step` refuses before it trains, and what processes must have in common."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -32,6 +33,11 @@ def check_model(model: object, reduction: str) -> None:
                 f"{name or 'The model'} is a SyncBatchNorm, whose statistics follow the number of processes. "
                 'Use BatchNorm or GroupNorm, or pass reduction="ddp", which does not promise equal bits.'
             )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{name or 'The model'} has max_norm, which rewrites the rows that each process happens to "
+                "see. Drop it, and call weight.renorm_(2, 0, max_norm) under no_grad after each step."
+            )
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
@@ -43,6 +49,17 @@ def check_model(model: object, reduction: str) -> None:
                 f"{name} is a DTensor, but Step needs the whole model on each process. With FSDP or tensor "
                 "parallelism, keep your own loop, and use samestep's Loader and Scaler in it."
             )
+
+
+def warn_if_compiled(model: nn.Module, loss_fn: object) -> None:
+    if hasattr(loss_fn, "_torchdynamo_orig_callable") or any(
+        "_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules()
+    ):
+        warnings.warn(
+            "torch.compile chooses kernels by the order in which a process meets shapes, so the bits may "
+            "follow the number of processes. Leave compiling to samestep.init(mode='graph').",
+            stacklevel=3,
+        )
 
 
 def check_optimizers(optimizers: Sequence[object]) -> None:

@@ -77,6 +77,7 @@ class Step:
         self._group = run._group
         optimizers, schedulers = checks.as_list(optimizer), checks.as_list(scheduler)
         checks.check_model(model, one_of("reduction", reduction, ("exact", "ddp")))
+        checks.warn_if_compiled(model, loss_fn)
         checks.check_optimizers(optimizers)
         checks.check_schedulers(schedulers)
         checks.check_options(loss_fn, clip_norm, reduction, ddp_options)
