@@ -189,6 +189,7 @@ class Loader:
         parts = [MicroBatch(n, indices, self._transfer(data)) for n, indices, data in fetched if len(indices)]
         size = self._count_kept(parts, planned) if self._skips else planned
         activity.phase = "user code"
+        activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
         batch = Batch(position.step, epoch, size, parts, self.micro_batches, self._identity)
         batch.difficulties = course.stages.difficulties(position.step)

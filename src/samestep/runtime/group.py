@@ -9,7 +9,7 @@ import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from samestep.runtime import shared_memory
 from samestep.runtime.activity import Activity
 from samestep.runtime.disagreement import JobError, different_calls, different_facts
-from samestep.runtime.host import has_ended, this_member
+from samestep.runtime.host import this_member
 from samestep.runtime.shared_memory import Barrier
 
 T = TypeVar("T")
@@ -33,21 +33,30 @@ _SHARED_FRAME = 64 * 1024
 _log = logging.getLogger("samestep")
 
 
+class Watcher(Protocol):
+    """Knows of failures in other processes. Both methods raise SystemExit once the job has failed."""
+
+    def check(self) -> None: ...
+
+    def explain(self, error: BaseException) -> None: ...
+
+
 class Group:
     """The processes of the job. A group of one needs no process group."""
 
-    def __init__(self, device: torch.device, timeout: float, *, threads: int, share_memory: bool) -> None:
+    def __init__(self, timeout: float, *, threads: int, share_memory: bool) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.activity = Activity()
         # Every process's calls of `alert`, as of the latest joint call.
         self.alerts = self._own_alerts = 0
-        self._device = device
+        self.watcher: Watcher | None = None
         self._timeout = timeout
         self._barrier: Barrier | None = None
         self._mailboxes: list[list[memoryview]] = []
         self._backends: list[Any] = []
         if self.size > 1:
-            self._open_backends()
+            # A group of our own, which a collective in the user's code can never pair with.
+            self._backends.append(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
         self.members = self.gather("init", this_member())
         by_host: dict[object, list[int]] = {}
         for rank, member in enumerate(self.members):
@@ -103,7 +112,7 @@ class Group:
             return
         if self._mailboxes and data.is_cpu and len(data) <= _SHARED_FRAME - _BACKEND_FRAME:
             sent = self.gather(call, data.numpy().tobytes() if self.rank == source else b"")[source]
-            memoryview(data.numpy())[:] = sent
+            data.numpy().data[:] = sent
             return
         self.gather(call)
         backend, staged = self._route(data)
@@ -122,7 +131,11 @@ class Group:
         for tensor, peer in sends:
             backend, staged = self._route(tensor)
             operations.append(dist.P2POp(dist.isend, staged, peer, backend))
-        works = dist.batch_isend_irecv(operations) if operations else []
+        try:
+            works = dist.batch_isend_irecv(operations) if operations else []
+        except RuntimeError as error:
+            self._explain(error)
+            raise
 
         def finish() -> None:
             for work in works:
@@ -139,6 +152,9 @@ class Group:
         started = activity.waiting_since = time.monotonic()
         try:
             block()
+        except RuntimeError as error:
+            self._explain(error)
+            raise
         finally:
             activity.waiting_since = None
             activity.seconds_waiting += time.monotonic() - started
@@ -146,26 +162,25 @@ class Group:
     def host_barrier(self) -> None:
         """Wait for this host's processes, and see what they wrote to a region from `share`."""
         if (barrier := self._barrier) is not None:
-            self.wait(lambda: barrier.wait(self._check_neighbours))
+            self.wait(lambda: barrier.wait(self._check_job))
 
     def share(self, size: int) -> mmap.mmap | None:
         """A zeroed region for this host's processes, or None if they must use the backend. Joint."""
         return self._map(size if self._barrier is not None else 0)
 
     def close(self) -> None:
-        for backend in self._backends:
+        for backend in self._backends if dist.is_initialized() else ():
             dist.destroy_process_group(backend)
-        self._backends, self._mailboxes, self._barrier = [], [], None
+        self._backends, self._mailboxes, self._barrier, self.watcher = [], [], None, None
 
-    def _open_backends(self) -> None:
-        """Groups of our own, which a collective in the user's code can never pair with."""
-        timeout = timedelta(seconds=self._timeout)
-        self._backends.append(dist.new_group(backend="gloo", timeout=timeout))
-        native = dist.get_default_backend_for_device(self._device)
-        if native != "gloo" and native in dist.get_backend_config():
-            self._backends.append(dist.new_group(backend=native, timeout=timeout))
+    def open_device_backend(self, device: torch.device, backend: str) -> None:
+        """From now on, tensors on the device travel through its own backend. Joint."""
+        if self.size > 1:
+            # NCCL's watchdog aborts a process that has waited too long, so the report must come first.
+            timeout = timedelta(seconds=self._timeout + 15)
+            self._backends.append(dist.new_group(backend=backend, timeout=timeout))
             # NCCL wants every rank in a group's first operation.
-            dist.all_reduce(torch.zeros(1, device=self._device), group=self._backends[-1])
+            dist.all_reduce(torch.zeros(1, device=device), group=self._backends[-1])
 
     def _route(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """The backend for a tensor, and the tensor in memory that this backend can reach."""
@@ -236,13 +251,12 @@ class Group:
             )
         return None if problem else region
 
-    def _check_neighbours(self) -> None:
-        call = self.activity.call
-        for rank in self.neighbours:
-            if has_ended(self.members[rank].pid):
-                raise JobError(f"Rank {rank} ended while rank {self.rank} was waiting for it in {call}.")
-        if time.monotonic() - (self.activity.waiting_since or 0.0) > self._timeout:
-            raise JobError(
-                f"Rank {self.rank} waited {self._timeout:g} s for its host's other processes in {call}. "
-                "If that is expected, raise init(timeout=...)."
-            )
+    def _explain(self, error: RuntimeError) -> None:
+        if self.watcher is not None:
+            self.watcher.explain(error)
+
+    def _check_job(self) -> None:
+        if self.watcher is not None:
+            self.watcher.check()
+        elif time.monotonic() - (self.activity.waiting_since or 0.0) > self._timeout:
+            raise JobError(f"Rank {self.rank} waited {self._timeout:g} s in init() for its host's processes.")

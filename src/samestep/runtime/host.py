@@ -36,11 +36,3 @@ def _core_quota() -> float:
         return int(quota) / int(period)
     except (OSError, ValueError):  # No such controller, or a quota of "max".
         return float("inf")
-
-
-def has_ended(pid: int) -> bool:
-    """Whether a process of this Linux host is gone. A zombie is."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
-    except (FileNotFoundError, ProcessLookupError):
-        return True

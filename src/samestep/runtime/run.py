@@ -1,14 +1,25 @@
 """The handle that `init` returns."""
 
-from contextlib import ExitStack
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
-from samestep.launchers.detect import Placement
+from samestep.arguments import whole_number
+from samestep.launchers.placement import Placement
+from samestep.order.seeds import derive_seed
 from samestep.runtime.group import Group
+from samestep.runtime.log import RankLog
+from samestep.runtime.watch.monitor import Monitor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,22 +34,48 @@ class Settings:
 
 
 class Run:
-    """This process's part in the job. Leaving its `with` block, or exiting, closes it."""
+    """This process's part in the job. Leaving its `with` block, or exiting, closes it.
+
+    Attributes:
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        local_rank: This process's number on its host.
+        local_world_size: The number of processes on its host.
+        launcher: The launcher's name, or "none".
+        device: This process's device.
+        seed: The seed given to `init`.
+        rank_seed: A 64-bit seed that differs by rank, for a generator of your own. What it decides depends
+            on the number of processes, so keep it away from the weights.
+        log: A logger that passes on everything from rank 0, and warnings and errors from every rank.
+    """
 
     def __init__(
-        self, placement: Placement, device: torch.device, settings: Settings, group: Group, cleanup: ExitStack
+        self,
+        placement: Placement,
+        device: torch.device,
+        settings: Settings,
+        group: Group,
+        monitor: Monitor | None,
+        cleanup: ExitStack,
     ) -> None:
         global _current
         self.rank = placement.rank
         self.world_size = placement.world_size
         self.local_rank = placement.local_rank
-        self.local_world_size = placement.local_world_size
+        self.local_world_size = placement.local_world_size or 1
         self.launcher = placement.launcher
         self.device = device
         self.seed = settings.seed
+        self.rank_seed = derive_seed(settings.seed, "rank", self.rank)
+        self.log = RankLog(self.rank)
         self._settings = settings
         self._group = group
+        self._monitor = monitor
         self._cleanup = cleanup
+        self._pid = os.getpid()
+        self._earlier_error = getattr(sys, "last_value", None)
+        # Unlike `atexit`, this also runs in a process that `multiprocessing` started, and never in a fork.
+        cleanup.callback(Finalize(None, self._close_at_exit, exitpriority=100).cancel)
         _current = self
 
     @property
@@ -51,12 +88,63 @@ class Run:
         if self.is_main:
             print(*values, **{"flush": True, **options})
 
+    def barrier(self) -> None:
+        """Return once every process has called this."""
+        self._group.gather("run.barrier()")
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank, on every process. Values are pickled."""
+        return self._group.gather("run.gather()", value)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of rank `source`, on every process. It is pickled, and the others' are ignored."""
+        if whole_number("source", source, 0) >= self.world_size:
+            raise ValueError(f"source must be a rank below {self.world_size}, not {source}.")
+        if self.world_size == 1:
+            return value
+        call = f"run.broadcast(source={source})"
+        data = bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == source else b"")
+        size = self._group.gather(call, len(data))[source]
+        data = data or bytearray(size)
+        self._group.broadcast(call, torch.frombuffer(data, dtype=torch.uint8), source)
+        return value if self.rank == source else pickle.loads(data)
+
+    @contextmanager
+    def main_first(self, *, per_host: bool = False) -> Iterator[None]:
+        """Rank 0 runs the block, and only then the others: for a download, or for filling a cache.
+
+        Args:
+            per_host: Local rank 0 of every host goes first, for hosts that share no files.
+        """
+        first = (self.local_rank if per_host else self.rank) == 0
+        if not first:
+            self._group.gather("run.main_first()")
+        yield
+        if first:
+            self._group.gather("run.main_first()")
+
     def close(self) -> None:
         """Leave the job. A process group that the user made stays."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
         global _current
+        if os.getpid() != self._pid:
+            return
         if _current is self:
             _current = None
+        monitor, self._monitor = self._monitor, None
+        if monitor is not None and not monitor.leave(error):
+            return  # The job has failed, and taking its backends down could hang.
         self._cleanup.close()
+
+    def _close_at_exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None)
+        try:
+            self._close(sys.exception() or (uncaught if uncaught is not self._earlier_error else None))
+        except SystemExit:
+            sys.stdout.flush()
+            os._exit(1)  # The status can no longer be set by raising.
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +152,7 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.close()
+        self._close(error)
 
     def __repr__(self) -> str:
         return f"Run(launcher={self.launcher!r}, rank={self.rank} of {self.world_size}, device={self.device})"

@@ -47,8 +47,7 @@ def attach(ticket: Ticket) -> mmap.mmap:
     if os.stat(path).st_ino != ticket.inode:
         raise OSError(f"{path} belongs to another process")
     with open(path, "r+b") as file:
-        region = mmap.mmap(file.fileno(), ticket.size)
-    return region
+        return mmap.mmap(file.fileno(), ticket.size)
 
 
 class _Timespec(ctypes.Structure):

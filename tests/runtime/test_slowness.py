@@ -1,0 +1,39 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import samestep as ss
+from samestep.runtime.watch import monitor, slowness
+from support.processes import outcomes_on
+
+
+def train(slow_in, micro_batches=2):
+    """A micro-batch takes 20 ms, and 60 ms more on rank 1. Time passes ten times as fast for the watcher."""
+    slowness._WINDOW_SECONDS /= 10
+    monitor._BEAT_SECONDS /= 10
+
+    def spend(place, value):
+        time.sleep(0.02 * (place == "compute") + 0.06 * (place == slow_in and run.rank == 1))
+        return value
+
+    with ss.init(device="cpu") as run:
+        model = torch.nn.Linear(4, 1)
+        options = {"batch_size": 6, "micro_batches": micro_batches}
+        loader = ss.Loader(torch.ones(60, 4), post_process=lambda x, state: spend("data", x), **options)
+        step = ss.Step(model, torch.optim.SGD(model.parameters()), lambda m, x: spend("compute", m(x).mean()))
+        for batch in loader.repeat(steps=45):
+            spend("the script's own code", step(batch))
+
+
+def test_a_slow_process_is_named_with_the_cause_and_one_with_more_work_is_not():
+    with ThreadPoolExecutor(4) as pool:
+        causes = ("data", "compute", "the script's own code")
+        jobs = {cause: pool.submit(outcomes_on, 2, train, cause) for cause in causes}
+        uneven = pool.submit(outcomes_on, 2, train, None, micro_batches=3)
+    for cause, job in jobs.items():
+        output = "".join(outcome.output for outcome in job.result())
+        assert output.count("has been slow") == 1, output
+        assert "rank 1 (host " in output
+        assert f"The cause is {cause}" in output
+    assert all(outcome.status == 0 and "slow" not in outcome.output for outcome in uneven.result())
