@@ -13,6 +13,8 @@ _HOMES = {
     "Checkpoints": "checkpoint.checkpoints",
     "Curriculum": "order.curriculum",
     "Hook": "trainer.hook",
+    "JobError": "runtime.disagreement",
+    "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
     "Loss": "step.loss",
     "Mixture": "order.mixture",

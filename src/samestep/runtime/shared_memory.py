@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_FOLDER = "/dev/shm"
+FOLDER = "/dev/shm"
 # Above sizeof(sem_t) everywhere, and a cache line of its own.
 _SEMAPHORE_BYTES = 128
 _SPIN_SECONDS = 0.002
@@ -32,7 +32,7 @@ def create(size: int) -> Ticket:
     if sys.platform != "linux":
         raise OSError("shared memory needs Linux")
     # The file never has a name, so not even SIGKILL can leave it behind.
-    descriptor = os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
+    descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
     try:
         # Reserved now, since touching a page that a full tmpfs cannot supply is a SIGBUS.
         os.posix_fallocate(descriptor, 0, size)
