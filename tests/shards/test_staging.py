@@ -6,7 +6,7 @@ import pytest
 import samestep as ss
 from samestep.shards import origin
 from support.processes import Job, run_on
-from support.servers import FileServer, s3  # noqa: F401
+from support.servers import CuttingProxy, FileServer, s3  # noqa: F401
 from support.shards import sample, write_shards
 
 COUNTS = [10, 14, 6, 10] * 4
@@ -166,3 +166,21 @@ def test_s3_by_glob_and_from_workers(s3, tmp_path, monkeypatch):  # noqa: F811
     assert list(ss.TarShards(f"{s3.url}/data/", cache=tmp_path / "other")) == SAMPLES[:30]
     with pytest.raises(FileNotFoundError, match=r"data/absent\.tar"):
         ss.TarShards(f"{s3.url}/data/absent.tar")
+
+
+def test_dropped_s3_connections_are_retried(s3, tmp_path):  # noqa: F811
+    s3.client.upload_file(*write_shards(tmp_path, [40]), s3.bucket, "00.tar")
+    with CuttingProxy(s3.endpoint, after=20_000, cuts=2) as proxy:
+        shards = ss.TarShards(f"{s3.url}/00.tar", cache=tmp_path, storage_options={"endpoint_url": proxy.url})
+        assert (list(shards), proxy.cuts) == (SAMPLES[:40], 0)
+
+
+def fork_while_staging(url):
+    loaders = [loader_over(remote(url), num_workers=1, seed=seed) for seed in range(3)]
+    steps = zip(*loaders, strict=True)  # The later ones fork while the first one's threads download.
+    return len(set(keys_of(batch for batches in steps for batch in batches)))
+
+
+def test_workers_can_start_while_another_loader_stages(server):
+    assert run_on(1, fork_while_staging, server.url) == [160]
+    assert set(server.downloads().values()) == {1}

@@ -4,6 +4,9 @@ from support.servers import s3  # noqa: F401
 """
 
 import logging
+import select
+import socket
+import socketserver
 import threading
 import uuid
 from collections import Counter
@@ -76,6 +79,7 @@ class FileServer(ThreadingHTTPServer):
     """
 
     daemon_threads = True
+    request_queue_size = 128  # Beyond it, a client waits seconds to connect.
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -142,3 +146,34 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", f'"{status.st_mtime_ns}"')
         self.end_headers()
         return file
+
+
+class CuttingProxy(socketserver.ThreadingTCPServer):
+    """Relays to a loopback server, and hangs up on the next `cuts` connections that pass `after` bytes."""
+
+    daemon_threads = True
+
+    def __init__(self, endpoint, *, after, cuts):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.port, self.after, self.cuts = urlsplit(endpoint).port, after, cuts
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.port)) as upstream:
+            other, sent = {self.request: upstream, upstream: self.request}, 0
+            while data := (source := select.select(list(other), [], [])[0][0]).recv(4096):
+                sent += len(data) * (source is upstream)
+                if sent > self.server.after and self.server.cuts:
+                    self.server.cuts -= 1
+                    return
+                other[source].sendall(data)

@@ -38,6 +38,10 @@ class Ahead:
         coming = [(sources[n], shard) for n, shard in self._coming(step, until) if n in sources]
         wanted = list(dict.fromkeys((source._cache, source._urls[shard]) for source, shard in coming))
         if wanted != self._wanted:
+            for cache, url in () if self._wanted else dict(reversed(wanted)).items():
+                # Clients import on first use, and a worker forked during a thread's import would hang.
+                with suppress(ShardError):
+                    cache.origin.version(url)
             for cache, url in set(self._wanted).difference(wanted):
                 cache.release(url)
             self._wanted = wanted

@@ -9,6 +9,7 @@ from samestep.shards.errors import ShardError
 from samestep.shards.index import Index
 
 _RENEW_SECONDS = 1.0
+_IDLE_SECONDS = 60.0
 
 
 class Reader:
@@ -41,12 +42,14 @@ class Reader:
                 raise ShardError(
                     f"Could not read {member!r} from the shard {self._shard}: {error}."
                 ) from None
-        if self._staged and time.monotonic() > self._renew_at:
+        if time.monotonic() > self._renew_at:
             self._renew_at = time.monotonic() + _RENEW_SECONDS
-            with suppress(OSError):
-                os.utime(self._descriptor)  # Tells eviction that it is in use.
+            if self._staged:
+                with suppress(OSError):
+                    os.utime(self._descriptor)  # Tells eviction that it is in use.
         return sample
 
     def is_stale(self) -> bool:
-        """Whether it keeps an evicted shard's disk space for no use."""
-        return self._staged and time.monotonic() > self._renew_at and not os.fstat(self._descriptor).st_nlink
+        """Whether it keeps an index in memory, or an evicted shard's disk space, for no use."""
+        idle = time.monotonic() - self._renew_at
+        return idle > _IDLE_SECONDS or (idle > 0 and self._staged and not os.fstat(self._descriptor).st_nlink)
