@@ -74,7 +74,7 @@ def _save_numpy() -> Callable[[], None]:
 
     `get_state` and `set_state` go word by word, which costs a small model a tenth of its step.
     """
-    generator = np.random.get_bit_generator()
+    generator = np.random.mtrand.get_bit_generator()
     if type(generator) is not np.random.MT19937:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     address = generator.ctypes.state_address
@@ -85,7 +85,7 @@ def _save_numpy() -> Callable[[], None]:
 
     def restore() -> None:
         ctypes.memmove(address, words, len(words))
-        np.random.set_bit_generator(generator)  # Forgets any spare value.
+        np.random.mtrand.set_bit_generator(generator)  # Forgets any spare value.
         if has_spare:
             np.random.set_state({**generator.state, "has_gauss": 1, "gauss": spare})
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.step.layout import Layout, as_real
+from samestep.step.layout import Layout, Segment, as_real, views
 from samestep.step.loss import Seed
 from samestep.step.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.tree import Move
@@ -22,7 +22,9 @@ Watcher = Callable[[Tensor, Tensor], None]  # Sees a parameter and its gradient,
 
 
 class Accumulator:
-    def __init__(self, layout: Layout, slots: Sequence[Tensor], send: Callable[[int], None] | None) -> None:
+    def __init__(
+        self, layout: Layout, slots: Sequence[dict[Segment, Tensor]], send: Callable[[int], None] | None
+    ) -> None:
         """`send(bucket)` is called, in order, as the last micro-batch's backward completes each."""
         pieces: dict[Tensor, list[Piece]] = {}
         for piece in layout.pieces:
@@ -30,8 +32,8 @@ class Accumulator:
         self.parameters = list(pieces)
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self._views = [
-            [[as_real(views[piece]) for piece in parts] for parts in pieces.values()]
-            for views in map(layout.views, slots)
+            [[as_real(shaped[piece]) for piece in parts] for parts in pieces.values()]
+            for shaped in map(views, slots)
         ]
         self._buckets = [
             list({self._index[id(piece.parameter)] for segment in bucket for piece in segment.offsets})
@@ -118,21 +120,21 @@ class Accumulator:
 
     def _fold(self, indices: list[int]) -> None:
         slot, fresh, carries = self._move
-        views = self._views[slot]
+        held = self._views[slot]
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for index in indices:
             parameter = self.parameters[index]
             gradient = parameter.grad
             if gradient is None:
-                for view in views[index] if fresh else ():
+                for view in held[index] if fresh else ():
                     view.fill_(ABSENT)
                 continue
             parameter.grad = None
             self.unused.discard(index)
             gradient = self._prepare(parameter, gradient)
-            targets += views[index]
-            sources += [gradient] if len(views[index]) == 1 else gradient.reshape(-1).split(CHUNK)
+            targets += held[index]
+            sources += [gradient] if len(held[index]) == 1 else gradient.reshape(-1).split(CHUNK)
         if targets:
             (torch._foreach_copy_ if fresh else torch._foreach_add_)(targets, sources)
         for top in range(slot, slot - carries, -1) if indices else ():

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from samestep.runtime.group import Group, Message
-from samestep.step.layout import Layout, Segment, as_real
+from samestep.step.layout import Layout, Segment, as_real, views
+from samestep.step.memory import private_buffer, shared_buffers
 from samestep.step.pieces import Piece
 from samestep.step.routes import Hop, Routes
 from samestep.step.tree import Node, moves
@@ -42,7 +43,7 @@ class Exchange:
 
     Attributes:
         moves: This process's move for each micro-batch that it holds.
-        slots: The byte buffers that those moves fill.
+        slots: What those moves fill: in each, a buffer for every segment.
         totals: Each owned piece's whole gradient, flat, once `finish_sums` returns.
         overlaps: Whether it pays to send buckets while other work goes on.
     """
@@ -54,13 +55,14 @@ class Exchange:
         self._routes = routes = Routes(group.hosts, micro_batches)
         held = routes.held(group.rank)
         self.moves = dict(zip(held, moves(routes.root, held), strict=True))
-        self._shared = self._share_slots(layout.bytes)
-        self.slots = list(self._shared.get(group.rank, {}).values())
-        while len(self.slots) <= max(move.slot for move in self.moves.values()):
-            self.slots.append(torch.zeros(layout.bytes, dtype=torch.uint8, device=device))
+        self._nodes = routes.nodes(group.rank)
+        can_share = device.type == "cpu" and group.size > 1
+        self._shared = shared_buffers(group, routes, layout.segments) if can_share else {}
+        depth = 1 + max(move.slot for move in self.moves.values())
+        self.slots = [{s: self._buffer(s, slot) for s in layout.segments} for slot in range(depth)]
         self.totals: dict[Piece, Tensor] = {}
         self._buckets = [self._wire(segments) for segments in layout.buckets]
-        self.overlaps = group.size > 1 and len(self._shared) < group.size
+        self.overlaps = len(group.hosts) > 1 or (group.size > 1 and not self._shared)
 
     def begin(self, call: str) -> None:
         self._confirm: Callable[[], object] | None = None
@@ -127,7 +129,7 @@ class Exchange:
 
     def release(self) -> None:
         """The next step's gradients overwrite the results, so wait until the host has read them."""
-        if self._shared and self._group.size > 2:  # Of two processes, each reads only its own slot.
+        if self._shared and self._group.size > 2:  # Of two processes, each reads only buffers that it fills.
             self._group.host_barrier()
 
     def _check_partners(self) -> None:
@@ -149,27 +151,20 @@ class Exchange:
     def _start(self, leg: _Leg) -> Callable[[], None]:
         return self._group.transfer(leg.sends, leg.receives)
 
-    def _share_slots(self, size: int) -> dict[int, dict[Node, Tensor]]:
-        """Each neighbour's finished partial sums, or nothing if the host has no shared memory for them."""
-        if self._device.type != "cpu" or self._group.size == 1:
-            return {}
-        nodes = {rank: self._routes.nodes(rank) for rank in self._group.neighbours}
-        region = self._group.share(size * sum(map(len, nodes.values())))
-        if region is None:
-            return {}
-        slots = iter(torch.frombuffer(region, dtype=torch.uint8).split(size))
-        return {rank: {node: next(slots) for node in held} for rank, held in nodes.items()}
+    def _buffer(self, segment: Segment, slot: int) -> Tensor:
+        """Slot `i` ends up holding this process's node `i`. Any further ones are scratch."""
+        shared = self._shared.get(segment, {})
+        if slot < len(self._nodes) and self._nodes[slot] in shared:
+            return shared[self._nodes[slot]]
+        return private_buffer(segment, self._device)
 
     def _wire(self, segments: Iterable[Segment]) -> _Bucket:
         bucket, rank = _Bucket(), self._group.rank
         for segment in segments:
-            inside, across = (
-                self._routes.inside(rank, segment.owner),
-                self._routes.across(rank, segment.owner),
-            )
-            own = zip(self._routes.nodes(rank), self.slots, strict=False)
-            sums = {node: segment.within(slot) for node, slot in own}
-            self._wire_sums(segment, inside, bucket.inside, sums, self._shared)
+            inside = self._routes.inside(rank, segment.owner)
+            across = self._routes.across(rank, segment.owner)
+            sums = {node: slot[segment] for node, slot in zip(self._nodes, self.slots, strict=False)}
+            self._wire_sums(segment, inside, bucket.inside, sums, self._shared.get(segment, {}))
             self._wire_sums(segment, across, bucket.across, sums, {})
             if segment.owner == rank:
                 self.totals |= segment.split(sums[self._routes.root])
@@ -178,26 +173,20 @@ class Exchange:
             _wire_back(across, bucket.back_across, result)
             if not self._shared:
                 _wire_back(inside, bucket.back_inside, result)
-            views = {piece: piece.shaped(flat) for piece, flat in segment.split(result).items()}
-            (bucket.outgoing if segment.owner == rank else bucket.incoming).update(views)
+            (bucket.outgoing if segment.owner == rank else bucket.incoming).update(views({segment: result}))
         return bucket
 
     def _wire_sums(
-        self,
-        segment: Segment,
-        hop: Hop,
-        leg: _Leg,
-        sums: dict[Node, Tensor],
-        shared: dict[int, dict[Node, Tensor]],
+        self, segment: Segment, hop: Hop, leg: _Leg, sums: dict[Node, Tensor], shared: dict[Node, Tensor]
     ) -> None:
         own = set(sums)
         if not shared:
             leg.sends += [(as_real(sums[node]), peer) for node, peer in hop.sends]
         for node, peer in hop.receives:
             if shared:
-                sums[node] = segment.within(shared[peer][node])
+                sums[node] = shared[node]
             else:
-                sums[node] = torch.empty(segment.size, dtype=segment.dtype, device=self._device)
+                sums[node] = private_buffer(segment, self._device)
                 leg.receives.append((as_real(sums[node]), peer))
         for left, right in hop.sums:
             # Addition commutes, so the sum can stay in memory that this process has already touched.
@@ -209,13 +198,9 @@ class Exchange:
                 own.add(parent)
 
     def _result_place(self, segment: Segment) -> Tensor:
-        """Results reuse a slot: in shared memory, one that the relay has just read."""
-        slot = self.slots[0]
-        if self._shared:
-            neighbours = self._group.neighbours
-            relay = self._routes.relay(self._group.rank, segment.owner)
-            slot = next(iter(self._shared[neighbours[neighbours.index(relay) - 1]].values()))
-        return segment.within(slot, segment.weight_dtype if self._shares_weights else None)
+        """Results reuse a buffer: in shared memory, one that the relay has just read."""
+        buffer = next(iter(self._shared[segment].values())) if self._shared else self.slots[0][segment]
+        return buffer.view(segment.weight_dtype)[: segment.size] if self._shares_weights else buffer
 
 
 def _wire_back(hop: Hop, leg: _Leg, result: Tensor) -> None:

@@ -1,7 +1,6 @@
-"""Where each piece's gradient lies in a flat buffer. No bit of a result depends on it."""
+"""Where each piece's gradient lies in the flat buffers. No bit of a result depends on it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +19,6 @@ class Segment:
 
     owner: int
     weight_dtype: torch.dtype
-    first_byte: int
     size: int
     offsets: dict[Piece, int]
 
@@ -28,10 +26,9 @@ class Segment:
     def dtype(self) -> torch.dtype:
         return sum_dtype(self.weight_dtype)
 
-    def within(self, buffer: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """This segment of a byte buffer: as gradient sums, or its start as a narrower type."""
-        dtype = dtype or self.dtype
-        return buffer[self.first_byte : self.first_byte + self.size * dtype.itemsize].view(dtype)
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def split(self, values: Tensor) -> dict[Piece, Tensor]:
         return {piece: values[offset : offset + piece.size] for piece, offset in self.offsets.items()}
@@ -43,31 +40,27 @@ class Layout:
     def __init__(self, pieces: Sequence[Piece]) -> None:
         """`pieces` are in the model's order, those of one parameter together."""
         self.pieces = pieces
-        self.bytes = 0
-        self.buckets = [self._place(run) for run in _runs(pieces[::-1])]
+        self.buckets = [_place(run) for run in _runs(pieces[::-1])]
         self.segments = [segment for bucket in self.buckets for segment in bucket]
 
-    def views(self, buffer: Tensor) -> dict[Piece, Tensor]:
-        """Every piece's gradient in a byte buffer, in the shape of its weights."""
-        return {
-            piece: piece.shaped(flat)
-            for segment in self.segments
-            for piece, flat in segment.split(segment.within(buffer)).items()
-        }
 
-    def _place(self, run: list[Piece]) -> list[Segment]:
-        groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
-        for piece in run:
-            groups[piece.owner, piece.parameter.dtype].append(piece)
-        segments = []
-        for (owner, dtype), pieces in groups.items():
-            segment = Segment(owner, dtype, self.bytes, 0, {})
-            for piece in pieces:
-                segment.offsets[piece] = segment.size
-                segment.size += max(1, -(-piece.size // _ALIGNMENT)) * _ALIGNMENT
-            self.bytes += segment.size * segment.dtype.itemsize
-            segments.append(segment)
-        return segments
+def views(buffers: Mapping[Segment, Tensor]) -> dict[Piece, Tensor]:
+    """Every piece's part of its segment's buffer, in the shape of its weights."""
+    return {
+        piece: piece.shaped(flat)
+        for segment, buffer in buffers.items()
+        for piece, flat in segment.split(buffer).items()
+    }
+
+
+def _place(run: list[Piece]) -> list[Segment]:
+    segments: dict[tuple[int, torch.dtype], Segment] = {}
+    for piece in run:
+        key = piece.owner, piece.parameter.dtype
+        segment = segments.setdefault(key, Segment(*key, 0, {}))
+        segment.offsets[piece] = segment.size
+        segment.size += max(1, -(-piece.size // _ALIGNMENT)) * _ALIGNMENT
+    return list(segments.values())
 
 
 def _runs(pieces: Sequence[Piece]) -> list[list[Piece]]:

@@ -34,7 +34,7 @@ class Term(NamedTuple):
     """One micro-batch's part in a mean: `value` is its own mean, or else its total."""
 
     value: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     is_mean: bool
 
 

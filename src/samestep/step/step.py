@@ -99,6 +99,7 @@ class Step:
 
         self._streams = Streams(run.seed, run.device)
         self._buffers = Buffers(model.modules())
+        self._bystanders = Buffers(())
         self._narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
         self._observers = list(observers.for_every_step)
         self._number = next(_numbers)
