@@ -64,7 +64,7 @@ class Replayer(Probe):
         holders = [c for c in self._checkpoints if step in c._contents.steps.values()]
         if not holders:
             self._refuse("The script takes a step that is in no Checkpoints, so it has no record to replay.")
-        folder = holders[-1]._folder
+        folder = holders[-1]._options.folder
         self._names = {listed: name for name, listed in holders[-1]._contents.steps.items()}
         last = None
         for entry in read_record(folder):

@@ -89,8 +89,7 @@ class Tracer(Probe):
     def _settle(self, step: Step) -> None:
         """Let saves finish, and every process write its trace, before any process ends."""
         for checkpoints in self._checkpoints:
-            if not checkpoints._closed:
-                checkpoints.wait()
+            checkpoints.wait()
         step._group.gather("verify")
 
 

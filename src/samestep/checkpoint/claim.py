@@ -14,10 +14,15 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.folder import Folder, Slot
+from samestep.checkpoint.options import Options
+from samestep.checkpoint.together import together
+from samestep.runtime.disagreement import name_ranks
+from samestep.runtime.group import Group
 
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
 # For a killed job to let go, and for a network file system to show a new file.
@@ -25,19 +30,25 @@ PATIENCE = 5.0
 _locked_here: set[Path] = set()
 
 
-def claim(folder: Folder, cleanup: ExitStack) -> bytes:
-    """Take the folder until `cleanup` closes. The result is this job's token."""
-    if folder.local:
-        _lock(folder, folder.local, cleanup)
-    owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
-    token = json.dumps(owner).encode()
-    folder.publish(_OWNER, token)
-    return token
+def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slot]]:
+    """Take the folder until `cleanup` closes. A joint call.
 
-
-def can_see(folder: Folder, token: bytes) -> bool:
+    Returns this job's token, unless it only reads, and the checkpoints that it may resume from.
+    """
+    folder = options.folder
+    jointly = partial(together, partial(group.gather, "Checkpoints()"), f"Cannot use {folder}")
+    token, slots = jointly(lambda: _claim(options, cleanup) if group.rank == 0 else (None, []))[0]
+    if token is None:
+        return None, slots
     # Listing a folder makes an NFS client forget that a name was absent.
-    return _eventually(lambda: _OWNER in folder.names() and _owner(folder) == token)
+    seen = jointly(lambda: _eventually(lambda: _OWNER in folder.names() and _owner(folder) == token))
+    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+        hosts = ", ".join(dict.fromkeys(group.members[rank].host for rank in blind))
+        raise CheckpointError(
+            f"Not every process sees the same {folder}: {name_ranks(blind)} (on {hosts}) cannot read what "
+            "rank 0 wrote there. Use a shared file system or a URL, under one name for all ranks."
+        )
+    return token, slots
 
 
 def confirm(folder: Folder, token: bytes) -> None:
@@ -45,6 +56,26 @@ def confirm(folder: Folder, token: bytes) -> None:
         raise CheckpointError(f"{folder} was removed or unmounted while this job was using it.")
     if owner != token:
         raise _in_use(folder)
+
+
+def _claim(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slot]]:
+    folder = options.folder
+    if options.read_up_to is not None:
+        return None, [slot for slot in folder.published() if slot.step <= options.read_up_to]
+    if not options.resume and (found := folder.published()):
+        raise CheckpointError(
+            f"resume=False, but {folder} already has a checkpoint of step {found[-1].step}. Use a new "
+            "folder, or pass resume=True to continue that run."
+        )
+    if folder.local:
+        _lock(folder, folder.local, cleanup)
+    owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    folder.publish(_OWNER, token := json.dumps(owner).encode())
+    slots = folder.slots()
+    for slot, published in slots.items():
+        if not published:
+            folder.remove(slot)
+    return token, [slot for slot, published in slots.items() if published]
 
 
 def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:

@@ -15,8 +15,10 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 MANIFEST = "manifest.json"
+# Marks a checkpoint that is being written or deleted. On a file system, it becomes the manifest.
+_UNFINISHED = f"{MANIFEST}.partial"
 _SLOT = re.compile(r"step-([0-9]{9,})(?:\.([1-9][0-9]*))?")
-_WRITTEN_BY_US = re.compile(r"part-[0-9]{5,}\.safetensors|manifest\.json\.partial")
+_PART = re.compile(r"part-[0-9]{5,}\.safetensors")
 _BLOCK = 16 * 2**20
 
 
@@ -71,7 +73,7 @@ class Folder:
     def slots(self) -> dict[Slot, bool]:
         """Oldest first, each with whether it was published."""
         slots = sorted(filter(None, map(Slot.parse, self.names())))
-        return {slot: MANIFEST in self.names(slot) for slot in slots}
+        return {slot: self._is_published(slot) for slot in slots}
 
     def published(self) -> list[Slot]:
         return [slot for slot, published in self.slots().items() if published]
@@ -127,17 +129,36 @@ class Folder:
         for folder in {path.parent, self.local}:
             _sync(folder)
 
+    def begin(self, slot: Slot) -> None:
+        self.write(f"{slot}/{_UNFINISHED}", b"")
+
+    def finish(self, slot: Slot, manifest: bytes) -> None:
+        self.publish(f"{slot}/{MANIFEST}", manifest)
+        if self.local is None:
+            self._delete(f"{slot}/{_UNFINISHED}")
+
     def remove(self, slot: Slot) -> None:
         """Delete a checkpoint, its manifest first. Other files in it stay, and so does a link's target."""
         if self.local and (self.local / str(slot)).is_symlink():
             return
         names = self.names(slot)
-        for name in [MANIFEST] * (MANIFEST in names) + list(filter(_WRITTEN_BY_US.fullmatch, names)):
-            with suppress(FileNotFoundError):
-                self._files.rm_file(self._path(f"{slot}/{name}"))
+        if MANIFEST in names:
+            self.begin(slot)
+            self._delete(f"{slot}/{MANIFEST}")
+        for name in [*filter(_PART.fullmatch, names), _UNFINISHED]:
+            self._delete(f"{slot}/{name}")
         if self.local:
             with suppress(OSError):
                 os.rmdir(self._path(slot))
+
+    def _is_published(self, slot: Slot) -> bool:
+        """Parts with neither file beside them have lost their manifest: that is damage, not litter."""
+        names = self.names(slot)
+        return MANIFEST in names or (_UNFINISHED not in names and any(map(_PART.fullmatch, names)))
+
+    def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self._files.rm_file(self._path(name))
 
     @contextmanager
     def _create(self, name: str) -> Iterator[IO[bytes]]:

@@ -45,7 +45,7 @@ def read_manifest(folder: Folder, slot: Slot) -> Manifest:
         kind, version = document["format"], int(document["version"])
     except FileNotFoundError:
         raise Damaged(f"{folder.show(name)} is missing") from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise Damaged(f"{folder.show(name)} is cut short or is no manifest") from None
     if kind == FORMAT and version > VERSION:
         raise CheckpointError(

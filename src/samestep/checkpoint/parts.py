@@ -50,7 +50,8 @@ class Stage:
     def snapshot(self, tensors: Mapping[str, Tensor]) -> memoryview:
         """The bytes of a safetensors file, valid until the next snapshot."""
         # Wider types go first, which aligns every tensor without the gaps that the format forbids.
-        entries, size = {}, 0
+        entries: dict[str, dict[str, Any]] = {}
+        size = 0
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
             offsets = [size, size := size + tensor.nbytes]
             entries[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
@@ -59,10 +60,10 @@ class Stage:
         start = _LENGTH.size + len(header)
         if len(self._memory) < start + size:
             self._allocate(start + size)
-        file = memoryview(self._memory.numpy())[: start + size]
+        file = self._memory.numpy().data[: start + size]
         file[:start] = _LENGTH.pack(len(header)) + header
         for name, tensor in tensors.items():
-            first, last = entries[name]["data_offsets"]  # type: ignore[misc]
+            first, last = entries[name]["data_offsets"]
             place = self._memory[start + first : start + last].view(tensor.dtype).view(tensor.shape)
             place.copy_(tensor, non_blocking=True)
         if self._device.type != "cpu":

@@ -16,7 +16,7 @@ from samestep.runtime.run import Run
 _LISTED = 8
 
 
-def resume(
+def resume_newest(
     run: Run, folder: Folder, slots: Sequence[Slot], contents: Contents, allowed: Collection[str]
 ) -> Slot:
     """Load the newest of `slots` that is whole. A joint call."""
@@ -89,7 +89,7 @@ def _refuse_changes(path: str, changes: Iterator[tuple[str, str]], allowed: Coll
 
 def _warn(path: str, damage: list[str], manifest: Manifest, contents: Contents) -> None:
     if damage:
-        warnings.warn(f"Resuming from the earlier {path}, since {'; '.join(damage)}.", stacklevel=5)
+        warnings.warn(f"Resuming from the earlier {path}, since {'; '.join(damage)}.", stacklevel=4)
     differences = [
         f"{fact} was {then} and is now {now}"
         for fact, now in contents.environment().items()
@@ -98,5 +98,5 @@ def _warn(path: str, damage: list[str], manifest: Manifest, contents: Contents) 
     if differences:
         warnings.warn(
             f"Bits may differ from an unbroken run's: since {path} was saved, {'; '.join(differences)}.",
-            stacklevel=5,
+            stacklevel=4,
         )

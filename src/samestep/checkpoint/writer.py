@@ -1,23 +1,27 @@
 """Writes snapshots in the background: write, sync, publish, and only then prune."""
 
 import hashlib
+import logging
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from samestep.checkpoint.claim import confirm
 from samestep.checkpoint.contents import Share
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.folder import MANIFEST, Folder, Slot, part_name
+from samestep.checkpoint.folder import MANIFEST, Slot, part_name
 from samestep.checkpoint.manifest import Manifest, Part
+from samestep.checkpoint.options import Options
+from samestep.checkpoint.parts import Stage
 from samestep.checkpoint.record import Record
 from samestep.checkpoint.together import together
-from samestep.runtime.group import Group
+from samestep.runtime.run import Run
 
 # A slow store is no reason to give up. A process that dies closes its connections, which is noticed at once.
 _PATIENCE = timedelta(hours=6)
@@ -32,24 +36,29 @@ class Writer:
 
     def __init__(
         self,
-        group: Group,
-        folder: Folder,
+        run: Run,
+        options: Options,
         token: bytes,
         record: Record,
         environment: dict[str, object],
-        keep: int | None,
         damaged: Collection[Slot],
     ) -> None:
-        self._group, self._folder, self._token, self._record = group, folder, token, record
-        self._environment, self._keep, self._damaged = environment, keep, damaged
+        self._group, self._folder, self._keep = run._group, options.folder, options.keep
+        self._token, self._record, self._environment, self._damaged = token, record, environment, damaged
+        self._stage = Stage(run.device)
         # The thread cannot share the training loop's process group.
-        self._backend = dist.new_group(backend="gloo", timeout=_PATIENCE) if group.size > 1 else None
+        self._backend = dist.new_group(backend="gloo", timeout=_PATIENCE) if run.world_size > 1 else None
         self._thread: threading.Thread | None = None
         self.failure: Exception | None = None
 
-    def start(self, slot: Slot, share: Share, file: memoryview, tensors: list[str]) -> None:
+    def snapshot(self, share: Share, tensors: Mapping[str, Tensor]) -> None:
+        """Copy the tensors aside. No save may be running."""
+        self._taken = share, self._stage.snapshot(tensors), list(tensors)
+
+    def start(self, slot: Slot) -> None:
+        """Write the latest snapshot."""
         self._thread = threading.Thread(
-            target=self._run, args=(slot, share, file, tensors), name="samestep-save", daemon=True
+            target=self._run, args=(slot, *self._taken), name="samestep-save", daemon=True
         )
         self._thread.start()
 
@@ -59,6 +68,8 @@ class Writer:
 
     def close(self) -> None:
         self.join()
+        if self.failure is not None and self._group.rank == 0:  # Another error came before it was raised.
+            logging.getLogger("samestep").warning("samestep: %s", self.failure)
         if self._backend is not None and dist.is_initialized():
             dist.destroy_process_group(self._backend)
 
@@ -71,14 +82,18 @@ class Writer:
             return share, Part(bytes=len(file), sha256=hashlib.sha256(file).hexdigest(), tensors=tensors)
 
         try:
-            jointly(lambda: is_main and confirm(folder, self._token))  # type: ignore[func-returns-value]
+            jointly(lambda: self._begin(slot) if is_main else None)
             written = jointly(write)
-            jointly(lambda: is_main and self._publish(slot, written))  # type: ignore[func-returns-value]
+            jointly(lambda: self._publish(slot, written) if is_main else None)
         except Exception as error:
             if is_main:
                 self._discard(slot)
             self.failure = error
             self._group.alert()
+
+    def _begin(self, slot: Slot) -> None:
+        confirm(self._folder, self._token)
+        self._folder.begin(slot)
 
     def _publish(self, slot: Slot, written: list[tuple[Share, Part]]) -> None:
         shares = [share for share, _ in written]
@@ -103,7 +118,7 @@ class Writer:
         )
         self._record.send()
         confirm(self._folder, self._token)
-        self._folder.publish(f"{slot}/{MANIFEST}", manifest.to_bytes())
+        self._folder.finish(slot, manifest.to_bytes())
         for old in _outdated(self._folder.published(), slot, self._keep, self._damaged):
             self._folder.remove(old)
 

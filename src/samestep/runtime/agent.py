@@ -29,9 +29,8 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # On the signals that it handles, the agent kills its processes after 30 s, even in the middle of a save.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed.elastic."):
+        if name.startswith("torch.distributed.elastic"):  # Each has a level of its own.
             logging.getLogger(name).setLevel(logging.CRITICAL)
     rendezvous = get_rendezvous_handler(
         RendezvousParameters("c10d", "127.0.0.1:0", uuid.uuid4().hex, 1, 1, local_addr="127.0.0.1")
@@ -64,11 +63,12 @@ class _Agent(LocalElasticAgent):
         super().__init__(spec, logs)
         self.status = 0
         self._unsent: list[int] = []
-        self._stopping = False
+        self._stopping, self._interrupts = False, 0
         self._grace_ends: float | None = None
 
     def forward(self, number: int, _: object) -> None:
-        self._unsent.append(number)
+        self._interrupts += number == signal.SIGINT
+        self._unsent.append(signal.SIGKILL if self._interrupts > 1 else number)
         self._stopping = True
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -96,6 +96,9 @@ class _Agent(LocalElasticAgent):
 
     def _conclude(self, codes: list[int | None]) -> None:
         failures = [(code, rank) for rank, code in enumerate(codes) if code and code != STOPPED]
+        if self._interrupts > 1:
+            self.status = 128 + signal.SIGINT
+            return
         if not failures:
             self.status = STOPPED if STOPPED in codes else 0
             return

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ class StopRequest:
 
 
 _listeners: list[tuple[StopRequest, Callable[[], None]]] = []
+_handlers_before = ExitStack()
 
 
 @contextmanager
@@ -46,13 +48,12 @@ def stop_requests(notify: Callable[[], None]) -> Iterator[StopRequest]:
             _handlers_before.close()
 
 
-_handlers_before = ExitStack()
-
-
 def _note(number: int, _: object) -> None:
     if number == signal.SIGINT:
         # The kernel's own action, since a Python handler would wait for a blocked call to return.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # In a notebook or at a prompt, that would take the whole session with it.
+        interactive = hasattr(sys, "ps1")
+        signal.signal(signal.SIGINT, signal.default_int_handler if interactive else signal.SIG_DFL)
     for request, notify in _listeners:
         request.signal = signal.Signals(number).name
         notify()

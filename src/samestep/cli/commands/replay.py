@@ -62,7 +62,7 @@ def _show(call: Event) -> None:
 
 
 def _result(entry: Event) -> str:
-    return f"loss {entry['loss']:.9g}, gradient norm {entry['grad_norm']:.9g}, fingerprint {entry['fingerprint']}"
+    return "loss {loss:.9g}, gradient norm {grad_norm:.9g}, fingerprint {fingerprint}".format_map(entry)
 
 
 def register(app: typer.Typer) -> None:
