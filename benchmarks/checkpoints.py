@@ -8,6 +8,8 @@ import argparse
 import shutil
 import tempfile
 import time
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -33,19 +35,22 @@ def build(layers, width, samples=8):
 
 
 def pause(run, folder, gigabytes, rounds):
-    """The state is the weights and AdamW's two moments. torch.save gets it ready gathered, and does not sync."""
+    """The state is the weights and AdamW's moments. torch.save gets it gathered, and does not sync."""
     step, loader = build(round(gigabytes * 1e9 / (12 * WIDTH**2)), WIDTH)
     batches = loader.repeat()
-    step(next(batches))
-    state, plain = step.state_dict(), folder / "plain.pt"
+    plain = folder / "plain.pt"
     ours, theirs, writing = [], [], []
-    with ss.Checkpoints(folder / "pause", step, loader, every=1, keep=1) as checkpoints:
+    with ss.Checkpoints(folder / "pause", step, loader, every=4, keep=1) as checkpoints:
         for _ in range(rounds):
-            step(next(batches))
-            ours.append(timed(checkpoints.maybe_save))
+            paused = 0.0
+            for batch in islice(batches, 4):
+                step(batch)
+                paused += timed(checkpoints.maybe_save)
+            ours.append(paused)
             writing.append(timed(checkpoints.wait))
+            state = step.state_dict()
             if run.is_main:
-                theirs.append(timed(lambda: torch.save(state, plain)))
+                theirs.append(timed(partial(torch.save, state, plain)))
                 size = plain.stat().st_size
                 plain.unlink()
     resume = timed(lambda: ss.Checkpoints(folder / "pause", step, loader).close())

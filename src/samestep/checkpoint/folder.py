@@ -14,6 +14,8 @@ from typing import IO, NamedTuple
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from samestep.checkpoint.errors import CheckpointError
+
 MANIFEST = "manifest.json"
 # Marks a checkpoint that is being written or deleted. On a file system, it becomes the manifest.
 _UNFINISHED = f"{MANIFEST}.partial"
@@ -48,7 +50,10 @@ class Folder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
         if "://" in self.location:
-            self._files, self._root = fsspec.url_to_fs(self.location)
+            try:
+                self._files, self._root = fsspec.url_to_fs(self.location)
+            except (ImportError, ValueError) as error:  # No such protocol, or its package is absent.
+                raise CheckpointError(f"Cannot use {self.location}: {error}") from error
         else:
             self._files, self._root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.location))
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None

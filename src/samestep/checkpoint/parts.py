@@ -70,9 +70,14 @@ class Stage:
             torch.accelerator.synchronize()
         return file
 
+    def reserve(self, size: int) -> None:
+        """Touch the pages now, in another thread, so that the first snapshot is as quick as the rest."""
+        self._allocate(size)
+        self._memory[:: mmap.PAGESIZE].zero_()
+
     def _allocate(self, size: int) -> None:
         self._memory = self._memory.new_empty(0)
-        size += size // 64  # Room for state that grows a little.
+        size += size // 64 + 2**20  # Room for the header, and for state that grows a little.
         if self._device.type in ("cuda", "xpu"):
             self._memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             return

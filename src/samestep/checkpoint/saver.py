@@ -50,6 +50,8 @@ class Saver(Observer):
         self._revisions = dict(slots)
         self._saved_step, self._trained_since_save = self._progress.step, False
         self._deadline, self._overdue = self._next_deadline(), False
+        # Not before the optimizers have state, nor long before the memory is needed.
+        self._prepare_at = self._saved_step + (1 if options.minutes else (options.every or math.inf) / 2)
         self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
         self._stop = cleanup.enter_context(signals.stop_requests(self._group.alert))
 
@@ -89,6 +91,9 @@ class Saver(Observer):
             due |= self._confer()
         if due:
             self.save()
+        elif progress.step >= self._prepare_at:
+            self._prepare_at = math.inf
+            self._writer.prepare(sum(tensor.nbytes for tensor in self._contents.capture({})[1].values()))
         self._calls_seen = group.activity.calls
         return due
 
@@ -104,6 +109,7 @@ class Saver(Observer):
             lambda: self._writer.snapshot(*self._contents.capture(loaders_ahead)),
         )
         self._writer.start(slot)
+        self._prepare_at = math.inf
         self._group.activity.phase = "user code"
         self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
         self._deadline, self._overdue = self._next_deadline(), False

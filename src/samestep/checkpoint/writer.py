@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -51,16 +51,17 @@ class Writer:
         self._thread: threading.Thread | None = None
         self.failure: Exception | None = None
 
+    def prepare(self, size: int) -> None:
+        """Get memory ready for the first snapshot, in the background."""
+        self._in_background(self._stage.reserve, size)
+
     def snapshot(self, share: Share, tensors: Mapping[str, Tensor]) -> None:
         """Copy the tensors aside. No save may be running."""
         self._taken = share, self._stage.snapshot(tensors), list(tensors)
 
     def start(self, slot: Slot) -> None:
         """Write the latest snapshot."""
-        self._thread = threading.Thread(
-            target=self._run, args=(slot, *self._taken), name="samestep-save", daemon=True
-        )
-        self._thread.start()
+        self._in_background(self._run, slot, *self._taken)
 
     def join(self) -> None:
         if self._thread is not None:
@@ -72,6 +73,10 @@ class Writer:
             logging.getLogger("samestep").warning("samestep: %s", self.failure)
         if self._backend is not None and dist.is_initialized():
             dist.destroy_process_group(self._backend)
+
+    def _in_background(self, work: Callable[..., None], *arguments: object) -> None:
+        self._thread = threading.Thread(target=work, args=arguments, name="samestep-save", daemon=True)
+        self._thread.start()
 
     def _run(self, slot: Slot, share: Share, file: memoryview, tensors: list[str]) -> None:
         folder, is_main = self._folder, self._group.rank == 0
