@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -146,6 +147,7 @@ def where_the_spoiled_sample_is(first_step):
         for number, indices in enumerate(plan.indices(step)):
             if 13 in indices:
                 return step, str(number), " ".join(map(str, indices))
+    raise AssertionError("An epoch holds every sample.")
 
 
 def test_replay_leads_from_a_spike_to_its_samples(command, tmp_path):
@@ -188,8 +190,9 @@ def test_replay_of_a_changed_script_is_a_mismatch(command, with_nan):
 
 
 def test_replay_says_what_it_lacks(command, with_nan, tmp_path):
+    shutil.copytree(with_nan / "record", tmp_path / "pruned/record")
     for arguments, said in [
-        ((10**9, SCRIPT, "nan", with_nan), "ends at step 7"),
+        ((10**9, SCRIPT, "nan", tmp_path / "pruned"), "ends at step 7"),
         ((8, SCRIPT, "nan", with_nan), "did not take step 8"),
         ((1, SCRIPT, "nan", tmp_path / "absent"), "has no step record"),
         ((1, SCRIPT, "nan"), "in no Checkpoints"),

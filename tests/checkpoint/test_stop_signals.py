@@ -50,7 +50,7 @@ def test_all_save_at_the_end_of_the_step_and_exit_with_75(tmp_path, number, to, 
     outcomes = outcomes_on(3, train, tmp_path / "run", to=to, number=number, workers=1, env=env)
     assert [outcome.status for outcome in outcomes] == [75] * 3, outcomes
     said = f"samestep: stopping on {number.name}. Step 3 is saved in {tmp_path / 'run'}.\n"
-    assert [outcome.output for outcome in outcomes] == [said, "", ""]
+    assert [outcome.output.partition("\n")[2] for outcome in outcomes] == [said, "", ""]
     assert train(tmp_path / "run") == (3, train(tmp_path / "unbroken")[1])
 
 

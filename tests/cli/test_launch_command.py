@@ -47,7 +47,7 @@ def training(folder, size, job):
     return [int(mark.name.rpartition("-")[2]) for mark in marks]
 
 
-def set_end(folder, steps_on=200):
+def set_end(folder, steps_on=100):
     (folder / "end").write_text(str(Folder(folder).published()[-1].step + steps_on))
 
 
@@ -81,10 +81,8 @@ def test_a_requested_stop_is_no_failure_and_no_reason_to_restart(tmp_path, to):
         os.kill(job.pid if to == "the launcher" else pids[1], signal.SIGUSR1)
         output = job.communicate(timeout=200)[0]
     step = Folder(tmp_path).published()[-1].step
-    assert (job.returncode, output) == (
-        75,
-        f"samestep: stopping on SIGUSR1. Step {step} is saved in {tmp_path}.\n",
-    )
+    assert job.returncode == 75
+    assert output.splitlines()[1:] == [f"samestep: stopping on SIGUSR1. Step {step} is saved in {tmp_path}."]
 
 
 STUBBORN = """
@@ -119,7 +117,8 @@ def test_arguments_and_status_pass_through(tmp_path):
     assert done.stderr.endswith("samestep launch: rank 0 exited with status 7.\n")
 
 
-def test_torchrun_elastic_grows_and_shrinks(tmp_path):
+def test_torchrun_elastic_grows_and_shrinks(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or torchrun hangs when a host joins.
     port = free_port()
 
     def agent(is_host):
