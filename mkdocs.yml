@@ -18,6 +18,7 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_"]
+            heading_level: 3
             merge_init_into_class: true
             show_bases: false
             show_root_heading: true

@@ -40,7 +40,38 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from samestep import hooks as hooks
+    from samestep.checkpoint.checkpoints import Checkpoints as Checkpoints
+    from samestep.checkpoint.errors import CheckpointError as CheckpointError
+    from samestep.launchers.detect import detect as detect
+    from samestep.launchers.placement import LaunchError as LaunchError
+    from samestep.loading.batch import Batch as Batch
+    from samestep.loading.loader import Loader as Loader
+    from samestep.loading.repeating import RepeatingLoader as RepeatingLoader
+    from samestep.loading.throughput import Throughput as Throughput
+    from samestep.order.curriculum import Curriculum as Curriculum
+    from samestep.order.mixture import Mixture as Mixture
+    from samestep.order.plan import Plan as Plan
+    from samestep.order.schedule import Schedule as Schedule
+    from samestep.runtime.disagreement import JobError as JobError
+    from samestep.runtime.run import Run as Run
+    from samestep.runtime.start import init as init
+    from samestep.runtime.streams import seed_everything as seed_everything
+    from samestep.shards.dataset import TarShards as TarShards
+    from samestep.shards.tokens import TokenWindows as TokenWindows
+    from samestep.step.digest import digest as digest
+    from samestep.step.evaluate import evaluate as evaluate
+    from samestep.step.loss import Loss as Loss
+    from samestep.step.result import StepResult as StepResult
+    from samestep.step.scaler import Scaler as Scaler
+    from samestep.step.step import Step as Step
+    from samestep.trainer.hook import Hook as Hook
+    from samestep.trainer.hook import Priority as Priority
+    from samestep.trainer.predict import predict as predict
+    from samestep.trainer.registry import register_hook as register_hook
+    from samestep.trainer.trainer import Trainer as Trainer
+else:
 
     def __getattr__(name: str) -> Any:
         if name == "hooks":
