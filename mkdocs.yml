@@ -1,15 +1,13 @@
 site_name: samestep
 strict: true
 theme:
-  name: material
-  font: false
-  features: [content.code.copy]
+  name: readthedocs
 hooks: [docs/collect_errors.py]
 exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+markdown_extensions: [tables]
 plugins:
   - search
   - mkdocstrings:
