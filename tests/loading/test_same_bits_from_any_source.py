@@ -51,24 +51,20 @@ def sources(folder):
     }
 
 
-def train(folder, steps, workers=0, states=None):
-    """For each source, the digest and the loader's state, and the whole state to go on from."""
-    outcomes, saved = {}, {}
+def train(folder, saves, start=0, steps=STEPS, **loading):
+    """For each source, the digest and the loader's state."""
+    outcomes = {}
     with ss.init(seed=5, device="cpu"):
         for name, (dataset, options) in sources(folder).items():
             model = workloads.Language()
             step = ss.Step(model, torch.optim.SGD(model.parameters(), lr=0.1), workloads.token_loss)
-            loader = ss.Loader(dataset, batch_size=12, micro_batches=4, num_workers=workers, **options)
-            if states is not None:
-                step.load_state_dict(torch.load(states / name))
-                loader.load_state_dict(torch.load(states / f"{name} loader"))
-            for batch in loader.repeat(steps=steps):
-                step(batch)
+            loader = ss.Loader(dataset, batch_size=12, micro_batches=4, **loading, **options)
+            with ss.Checkpoints(saves / name, step, loader, every=100) as checkpoints:
+                assert loader.step == start
+                for batch in loader.repeat(steps=steps):
+                    step(batch)
+                    checkpoints.maybe_save()
             outcomes[name] = ss.digest(model), loader.state_dict()
-            saved.update({name: step.state_dict(), f"{name} loader": loader.state_dict()})
-        if steps == CUT and torch.distributed.get_rank() == 0:
-            for name, state in saved.items():
-                torch.save(state, folder / name)
     return outcomes
 
 
@@ -83,20 +79,27 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    outcomes = agreed_on(1, train, folder, STEPS)
+def alone(folder, tmp_path_factory):
+    outcomes = agreed_on(1, train, folder, tmp_path_factory.mktemp("saves"))
     assert outcomes["skipping"][1]["skipped"] == 2 * 23 + 6
     return outcomes
 
 
 @pytest.mark.parametrize(("hosts", "workers"), [("aa", 2), ("abab", 0)])
-def test_any_number_of_processes_hosts_and_workers(folder, alone, hosts, workers):
-    assert agreed_on(len(hosts), train, folder, STEPS, workers, hosts=hosts) == alone
+def test_any_number_of_processes_hosts_and_workers(folder, alone, tmp_path, hosts, workers):
+    assert agreed_on(len(hosts), train, folder, tmp_path, num_workers=workers, hosts=hosts) == alone
 
 
-def test_a_resume_on_another_number_of_processes(folder, alone):
-    assert agreed_on(2, train, folder, CUT) != alone
-    assert agreed_on(3, train, folder, STEPS, states=folder) == alone
+def test_a_resume_on_another_number_of_processes(folder, alone, tmp_path):
+    assert agreed_on(2, train, folder, tmp_path, steps=CUT) != alone
+    assert agreed_on(3, train, folder, tmp_path, start=CUT) == alone
+
+
+def test_workers_that_get_the_dataset_by_pickle(folder):
+    for dataset, options in sources(folder).values():
+        starts = {}, {"num_workers": 1, "multiprocessing_context": "forkserver"}
+        loaders = [ss.Loader(dataset, batch_size=12, micro_batches=4, **options, **start) for start in starts]
+        torch.testing.assert_close(*(list(next(iter(loader))) for loader in loaders), rtol=0, atol=0)
 
 
 def test_whatever_changes_the_order_changes_the_identity(folder):
