@@ -19,7 +19,7 @@ from support.processes import outcomes_on, run_on, samestep
 SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
-def observe_in_forks(command, processes, folder, orders):
+def observe_in_forks(command, processes, folder, orders, on_start=None):
     """`audit.job.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)

@@ -1,6 +1,5 @@
 """A run that is cut anywhere and resumed on any size ends as the unbroken one does."""
 
-import copy
 import random
 from functools import cache
 
@@ -18,11 +17,11 @@ class Average:
     """A user's object: a running average of the weights."""
 
     def __init__(self, model):
-        self.model, self.shadow = model, copy.deepcopy(model.state_dict())
+        self.model, self.shadow = model, {n: p.detach().clone() for n, p in model.named_parameters()}
 
     def update(self):
-        for name, value in self.model.state_dict().items():
-            self.shadow[name] = (self.shadow[name] + value) / 2
+        for name, value in self.model.named_parameters():
+            self.shadow[name] = (self.shadow[name] + value.detach()) / 2
 
     def state_dict(self):
         return {"shadow": self.shadow}
@@ -62,6 +61,32 @@ def two_steps():
     return *steps, ss.Loader(points(64), batch_size=16, micro_batches=4)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(list(points(40)))
+
+
+class Growing(nn.Linear):
+    """Its buffer gets longer at each step, as a quantization observer's does once."""
+
+    def __init__(self):
+        super().__init__(8, 4)
+        self.register_buffer("means", torch.zeros(1))
+
+    def forward(self, inputs):
+        self.means = torch.cat([self.means, inputs.mean()[None]])
+        return super().forward(inputs) * self.means.sum()
+
+    def _load_from_state_dict(self, state, *arguments):
+        self.means = torch.empty_like(state["means"])
+        super()._load_from_state_dict(state, *arguments)
+
+
+def plain(model, dataset, **options):
+    step = ss.Step(model, torch.optim.Adam(model.parameters()), classification_loss)
+    return step, ss.Loader(dataset, batch_size=16, micro_batches=4, **options)
+
+
 SETUPS = {
     "vision": lambda: build("vision"),
     "tied weights": lambda: build("language"),
@@ -72,6 +97,8 @@ SETUPS = {
     "two optimizers": two_optimizers,
     "chunked": chunked,
     "two steps": two_steps,
+    "stream": lambda: plain(mlp(), Stream(), shuffle=False),
+    "growing buffer": lambda: plain(Growing(), points()),
     "ddp": lambda: build("mlp", reduction="ddp"),
 }
 EXACT = [name for name in SETUPS if name != "ddp"]

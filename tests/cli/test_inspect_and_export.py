@@ -64,6 +64,7 @@ def test_export_gives_what_load_state_dict_takes(tmp_path):
     digests = agreed_on(2, train, folder)
     assert command("export", folder, output).exit_code == 0
     assert exported_digest(output) == digests[4]
+    assert output.stat().st_mode == (folder / "step-000000004/manifest.json").stat().st_mode
     command("export", folder, output.parent, "--step", 2)
     assert exported_digest(output) == digests[2]
     command("export", folder, output, "--object", "Linear")

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from samestep.runtime.tether import tethered
 Event = dict[str, Any]
 # For the other processes to say what they saw, once one has failed.
 _GRACE_SECONDS = 3
+_POLL_SECONDS = 0.02
 _SHOWN_LINES = 40
 
 
@@ -24,9 +25,16 @@ class AuditError(RuntimeError):
 
 
 def observe(
-    command: Sequence[str], processes: int, folder: Path, orders: Mapping[str, object]
+    command: Sequence[str],
+    processes: int,
+    folder: Path,
+    orders: Mapping[str, object],
+    on_start: Callable[[Event], None] | None = None,
 ) -> list[list[Event]]:
-    """Each rank's events. `folder` is new, and takes the logs; `orders` go to `audit.child`."""
+    """Each rank's events. `folder` is new, and takes the logs; `orders` go to `audit.child`.
+
+    `on_start` gets rank 0's first event while the script still runs.
+    """
     folder.mkdir()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -59,6 +67,12 @@ def observe(
             cleanup.callback(process.wait)
             cleanup.callback(process.kill)
             started.append(process)
+        while on_start is not None and all(process.poll() is None for process in started):
+            first, whole, _ = traces[0].read_text().partition("\n")
+            if whole:
+                on_start(json.loads(first))
+                break
+            time.sleep(_POLL_SECONDS)
         failed = _wait(started)
     events = [[json.loads(line) for line in trace.read_text().splitlines()] for trace in traces]
     if failed is not None and not any(event["kind"] == "killed" for own in events for event in own):
@@ -80,4 +94,4 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> int | None:
             deadline = time.monotonic() + _GRACE_SECONDS
         if None not in codes or time.monotonic() > deadline:
             return failed
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)

@@ -1,7 +1,7 @@
 """Reproduces one step of a run on a single process."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,10 +24,14 @@ class Replay:
         )
 
 
-def replay(command: Sequence[str], step: int) -> Replay:
+def replay(command: Sequence[str], step: int, tell: Callable[[str], None]) -> Replay:
+    def announce(event: Event) -> None:
+        if event["kind"] == "start":
+            tell(f"Running steps {event['resumed_from'] or 0} to {step}.")
+
     with tempfile.TemporaryDirectory(prefix="samestep-replay-") as scratch:
         orders = {"task": "replay", "scratch": scratch, "target": step}
-        (events,) = observe(command, 1, Path(scratch, "trace"), orders)
+        (events,) = observe(command, 1, Path(scratch, "trace"), orders, announce)
     if events and events[0]["kind"] == "refusal":
         raise AuditError(events[0]["message"])
     if len(events) < 2 or events[-1]["step"] != step:

@@ -61,11 +61,13 @@ class Contents:
             raise TypeError("Checkpoints has nothing to save. Write Checkpoints(folder, step, loader, ...).")
         self.steps = {name: item for name, item in self.objects.items() if isinstance(item, Step)}
         self.loaders = {name: item for name, item in self.objects.items() if isinstance(item, Loader)}
+        # Training may resize a buffer, and the next run will again compare a model that is new.
+        self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
 
     def identity(self, name: str) -> dict[str, object]:
         """What a checkpoint must have in common with this object to be the same run."""
         if name in self.steps:
-            return {"seed": self._run.seed, **self.steps[name]._identity}
+            return {"seed": self._run.seed, **self.steps[name]._identity, **self._buffers_as_built[name]}
         return dict(self.loaders[name]._identity) if name in self.loaders else {}
 
     def environment(self) -> dict[str, object]:
@@ -165,6 +167,11 @@ def _restore_step(
         shared |= {key: current[key] for key in ("param_groups", "schedulers")}
         owned = {}
     step._state.load(shared, _Lazy(owned, lambda state: decode(state, read, device)))
+
+
+def _buffer_facts(step: Step) -> dict[str, object]:
+    facts = {f"{MODEL_FACT}{name}" for name, _ in step.model.named_buffers()}
+    return {fact: value for fact, value in step._identity.items() if fact in facts}
 
 
 def _parts_of(step: Step) -> list[object]:

@@ -33,8 +33,10 @@ def export(
         state = decode(encoded, parts.read, torch.device("cpu"))
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The state of {name} is no dict of tensors. Choose another with --object.")
-    # torch.compile's wrapper is no part of the model that will load these.
-    save_weights({str(key).replace("_orig_mod.", ""): value for key, value in state.items()}, output)
+    # The wrappers of DDP and torch.compile are no part of the model that will load these.
+    prefix = "module." if name.startswith("DistributedDataParallel") else ""
+    weights = {str(key).removeprefix(prefix).replace("_orig_mod.", ""): value for key, value in state.items()}
+    save_weights(weights, output)
     return slot
 
 

@@ -26,7 +26,10 @@ def save_weights(state: Mapping[str, object], location: str | os.PathLike[str]) 
         storages.add(storage)
     folder, name = _split(location)
     with folder.publishing(name) as path:
+        path.touch()
+        mode = path.stat().st_mode  # What the umask allows. The library would let only the owner read it.
         safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+        path.chmod(mode)
 
 
 def load_weights(location: str | os.PathLike[str]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """`samestep replay`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ def replay(
     differs from the run's record.
     """
     with reporting(AuditError):
-        found = audit.replay([str(script), *context.args], step)
+        found = audit.replay([str(script), *context.args], step, partial(say, error=True))
     origin = "the start" if found.resumed_from is None else f"the checkpoint of step {found.resumed_from}"
     say(f"Replayed {found.folder} from {origin}.")
     for call in found.calls:
