@@ -4,6 +4,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import samestep as ss
+from samestep.order.pool import PoolPlan
 
 TOKENS = torch.arange(40)[:, None].expand(40, 12)
 SCHEDULE = ss.Schedule.linear(2, 12, steps=5, multiple_of=2)
@@ -38,6 +39,13 @@ def test_post_process_sees_its_own_steps_difficulty_whatever_the_prefetch(worker
                 "curriculum_step": step + 1,
                 "consumed_samples": 4 * (step + 1),
             }
+
+
+def test_prefetch_does_not_make_the_plan_step_back(monkeypatch):
+    starts, samples = [], PoolPlan._samples
+    monkeypatch.setattr(PoolPlan, "_samples", lambda *args: starts.append(args[1:]) or samples(*args))
+    list(loader_over(TOKENS, ss.Curriculum(SCHEDULE, np.arange(40)), num_workers=1).repeat(steps=25))
+    assert starts == sorted(set(starts))
 
 
 def test_truncation_cuts_every_sequence_or_the_fields_named():

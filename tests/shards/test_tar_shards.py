@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import samestep as ss
 from samestep.shards import cache as cache_module
 from samestep.shards import index as index_module
+from samestep.shards import reader as reader_module
 from samestep.shards.headers import any_members, plain_members
 from support.shards import sample, write_shards, write_tar
 
@@ -108,12 +109,15 @@ def test_indexing_from_the_end_past_it_and_after_pickling(tmp_path):
         shards[7]
 
 
-def test_open_files_are_bounded(tmp_path):
+def test_open_files_are_bounded_and_idle_ones_close(tmp_path, monkeypatch):
     write_shards(tmp_path, [1] * 300)
     before = len(os.listdir("/dev/fd"))
     shards = ss.TarShards(tmp_path)
     assert len({each["__key__"] for each in shards}) == 300
     assert len(os.listdir("/dev/fd")) - before <= 256
+    monkeypatch.setattr(reader_module, "_IDLE_SECONDS", -60)
+    shards[0]
+    assert len(os.listdir("/dev/fd")) - before <= 1
 
 
 def test_the_index_is_built_once_and_again_when_the_shard_or_the_format_changes(tmp_path, cache, monkeypatch):
@@ -145,6 +149,7 @@ def test_mindones_counts_give_the_length_without_any_shard(tmp_path):
     write_shards(tmp_path, counts.values(), names=list(counts))
     (tmp_path / "num_samples.json").write_text(json.dumps(parts), encoding="utf-8-sig")
     assert list(shards) == list(ss.TarShards(tmp_path / "num_samples.json")) == list(map(sample, range(103)))
+    assert len(ss.TarShards(["a.tar", "b.tar"], counts=[12.0, 1e3])) == 1012
     assert len(ss.TarShards(f"{tmp_path}/part_2/*.tar", counts=MINDONE)) == 24
 
 

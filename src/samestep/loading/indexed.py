@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,11 @@ class IndexedFeed:
         self._plan = plan
         self._fetcher = fetcher(dataset._sources if _is_mixture(dataset) else dataset)
         # Not a method: a cycle through `self` would keep the workers alive after the loader.
-        self._tasks = partial(_tasks, plan, own, stages)
+        self._tasks: Callable[[int], list[Task]] = partial(_tasks, plan, own, stages)
+        if worker_options:
+            # Kept from when workers were sent them, since a plan is slow to step back.
+            ahead = worker_options["num_workers"] * worker_options["prefetch_factor"]
+            self._tasks = lru_cache(2 * ahead + 2)(self._tasks)
         self._workers = Workers(self._fetcher, self._tasks, **worker_options) if worker_options else None
         sources = _sources(dataset)
         remote = any(isinstance(source, TarShards) and source._needs_staging for source in sources)

@@ -10,7 +10,7 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from samestep.arguments import whole_number
+from samestep.order.config import whole
 from samestep.shards.errors import MissingShardError, ShardError, shown
 from samestep.shards.origin import Origin, is_remote, retried
 
@@ -41,7 +41,7 @@ def list_shards(
         return shards, [_count_of(shard, counts) for shard in shards]
     if counts is None:
         return shards, None
-    listed = [whole_number("A shard's count", count, 0) for count in counts]
+    listed = [whole("A shard's count", count, 0) for count in counts]
     if len(listed) != len(shards):
         raise ShardError(f"There are {len(shards)} shards but {len(listed)} counts. Give one for each.")
     return shards, listed
@@ -132,7 +132,7 @@ def _by_name(counts: Mapping[str, Any]) -> dict[str, int]:
             )
     if not flat:
         raise ShardError("The counts list no shard.")
-    return {name: whole_number(f"The count of the shard {name!r}", count, 0) for name, count in flat.items()}
+    return {name: whole(f"The count of the shard {name!r}", count, 0) for name, count in flat.items()}
 
 
 def _count_of(shard: str, counts: Mapping[str, int]) -> int:

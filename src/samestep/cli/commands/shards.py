@@ -34,7 +34,7 @@ def pack(
     from samestep.shards import pack as packing
     from samestep.shards.sizes import byte_count
 
-    with reporting(ValueError, OSError):
+    with reporting(ValueError, TypeError, OSError):
         counts, left_out = packing.pack(
             source,
             target,
@@ -62,7 +62,7 @@ def index(
     from samestep.shards.listing import names_for_counts
     from samestep.shards.pack import write_json
 
-    with reporting(ValueError, OSError):
+    with reporting(ValueError, TypeError, OSError):
         dataset = TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked)
         counts = dataset._index()
         if write_counts is not None:
@@ -90,7 +90,7 @@ def stage(
     from samestep.shards.ahead import shards_of_host, stage_now
     from samestep.shards.dataset import TarShards
 
-    with reporting(ValueError, OSError):
+    with reporting(ValueError, TypeError, OSError):
         if host >= hosts:
             raise ValueError(f"--host counts from 0, so it must be below --hosts, which is {hosts}.")
         if hosts > 1 and not (batch_size and micro_batches and hosts <= micro_batches):
