@@ -61,6 +61,8 @@ def test_a_trainer_reads_a_file(run, tmp_path):
 
 
 def test_registering():
+    assert registry._registered == {name: getattr(hooks, name) for name in hooks.__all__}
+
     @ss.register_hook
     class Mine(ss.Hook):
         def __init__(self, size=0):

@@ -158,6 +158,13 @@ def test_evaluating_another_loader_does_not_steer_training():
     assert trainer.metrics == {"loss": 17 / 9} and stopper.best is None
 
 
+def test_a_model_in_eval_mode_draws_a_warning():
+    trainer = make_trainer()
+    trainer.model.eval()
+    with pytest.warns(UserWarning, match="Call model.train"):
+        trainer.fit(steps=1)
+
+
 def test_a_stop_holds_for_one_fit():
     trainer = make_trainer(At(after_train_iter=lambda trainer: trainer.iter == 1 and trainer.stop("enough")))
     trainer.fit(steps=5)

@@ -7,8 +7,8 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, overload
 
-from samestep import hooks as built_in
 from samestep.arguments import suggest
+from samestep.trainer.builtin import checkpoint, ddp, ema, evaluation, logs, progress, timing, watchers
 from samestep.trainer.config import hook_entries, read_config
 from samestep.trainer.hook import Hook
 
@@ -16,7 +16,12 @@ HookClass = TypeVar("HookClass", bound=type[Hook])
 Hooks = Iterable[Hook | Mapping[str, Any]] | Mapping[str, Any] | Hook | str | os.PathLike[str]
 
 _ENTRY_POINTS = "samestep.hooks"
-_registered: dict[str, type[Hook]] = {name: getattr(built_in, name) for name in built_in.__all__}
+_BUILT_IN = (
+    *(checkpoint.BestCkptSaverHook, checkpoint.CheckpointHook, ddp.DDPHook, ema.EMAHook),
+    *(evaluation.EvaluationHook, logs.JsonLinesHook, logs.TensorboardHook, progress.TextLoggerHook),
+    *(timing.IterTimerHook, timing.ProfilerHook, watchers.EarlyStopHook, watchers.PlateauLrSchedulerHook),
+)
+_registered: dict[str, type[Hook]] = {kind.__name__: kind for kind in _BUILT_IN}
 # ModelScope's hooks whose work is done elsewhere here.
 _REPLACED = {
     "OptimizerHook": "Step runs the optimizer: see Step(clip_norm=...) and Loader(micro_batches=...)",

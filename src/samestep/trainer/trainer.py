@@ -1,6 +1,7 @@
 """`Trainer`: the plain loop, with hooks."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -80,6 +81,7 @@ class Trainer:
         # From the first step of a `fit` to its last. Only evaluations in there steer training, or are logged.
         self._in_loop = False
         self._held: _Counters | None = None
+        self._skipped = 0
         # What hooks opened for the `fit` or evaluation under way.
         self._cleanup = ExitStack()
 
@@ -115,6 +117,12 @@ class Trainer:
         self.max_epochs = None if epochs is None else whole_number("epochs", epochs, 0)
         self.stop_reason = None
         self.run._group.agree("fit()", {"epochs": epochs, "steps": steps}, "Call fit alike on every process.")
+        if not self.model.training and self.run.is_main:
+            warnings.warn(
+                "The model is in eval mode, as from_pretrained leaves it, and fit does not change that: "
+                "dropout and gradient checkpointing are off. Call model.train() first.",
+                stacklevel=2,
+            )
         for hook in self.hooks:
             hook._check(self)
         with ExitStack() as self._cleanup:
@@ -167,14 +175,15 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """The hooks' states. The step and the loader have their own."""
-        return {"version": 1, "hooks": self._stages.state_dict(), "metrics": dict(self.metrics)}
+        hooks = self._stages.state_dict()
+        return {"version": 1, "hooks": hooks, "metrics": dict(self.metrics), "skipped": self._skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back a `state_dict`. Hooks that were added since start afresh."""
         if state["version"] != 1:
             raise ValueError(f"The trainer's state has version {state['version']!r}. Upgrade samestep.")
         self._stages.load_state_dict(state["hooks"])
-        self.metrics = dict(state["metrics"])
+        self.metrics, self._skipped = dict(state["metrics"]), state["skipped"]
 
     def _train(self, batches: Iterator[Batch]) -> None:
         stopping = self._agree_to_stop()
@@ -199,8 +208,9 @@ class Trainer:
             used["loss_scale"] = self.step.scaler.get_scale()
         self.result = result = self.step(batch)
         self.scalars = {"loss": result.loss, **result.metrics, "grad_norm": result.grad_norm, **used}
-        if skipped := batch.step + 1 - self.step.updates:
-            self.scalars["skipped"] = skipped
+        self._skipped += result.skipped
+        if self._skipped:
+            self.scalars["skipped"] = self._skipped
 
     def _agree_to_stop(self) -> bool:
         if reason := next(filter(None, self.run._group.gather("fit's next step", self.stop_reason)), None):

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -141,7 +142,7 @@ class _Bars:
     def _render(self) -> Group:
         # Lines break between figures, not inside one.
         figures = [_printable(part).replace(" ", "\N{NO-BREAK SPACE}") for part in _show(self.figures)]
-        return Group(self.progress, Text("  ".join(figures)))
+        return Group(self.progress, Text(textwrap.fill("  ".join(figures), self.console.width)))
 
 
 def _show(values: Mapping[str, float]) -> list[str]:
