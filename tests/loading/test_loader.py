@@ -3,9 +3,11 @@ import multiprocessing
 import os
 import time
 from collections import namedtuple
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +15,6 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 import samestep as ss
 from samestep.loading.transfer import Transfer
-from samestep.runtime.host import has_ended
 from support import workloads
 from support.processes import Job, agreed_on, errors_on, run_on
 
@@ -104,9 +105,10 @@ def test_a_stuck_worker_ends_when_its_parent_is_killed():
         while not job.output(0).endswith("\n") and time.monotonic() < deadline:
             time.sleep(0.02)
         worker = int(job.output(0))
-    while not has_ended(worker):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(worker).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
 
 
 ROWS = torch.arange(40.0).reshape(20, 2)

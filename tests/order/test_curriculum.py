@@ -190,6 +190,12 @@ def test_a_bad_config_is_explained_at_the_start(bad, message):
         plan_under(ss.Curriculum.from_config(bad))
 
 
+def test_a_repeated_key_does_not_silently_drop_a_metric(tmp_path):
+    (tmp_path / "ds.json").write_text('{"enabled": true, "curriculum_metrics": {"a": {}, "a": {}}}')
+    with pytest.raises(ValueError, match="the key 'a' appears twice"):
+        ss.Curriculum.from_config(tmp_path / "ds.json")
+
+
 def test_a_later_stage_that_admits_nothing_is_found_at_the_start():
     with pytest.raises(ValueError, match="admits no sample at step 1000001"):
         plan_under(ss.Curriculum(ss.Schedule.discrete([9, 1, 64], until=[10**6, 10**7]), SCORES["length"]))

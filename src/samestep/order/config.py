@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +26,7 @@ class Section:
         if not isinstance(config, str | os.PathLike):
             return cls(config)
         try:
-            return cls(json.loads(Path(config).read_bytes()))
+            return cls(json.loads(Path(config).read_bytes(), object_pairs_hook=_without_repeats))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{config} is not valid JSON: {error}") from None
 
@@ -57,6 +58,13 @@ class Section:
         if not isinstance(values, list | tuple):
             raise TypeError(f"{self.name(key)} must be a list of whole numbers, not {values!r}.")
         return [whole(f"{self.name(key)}[{place}]", value) for place, value in enumerate(values)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears twice in one section")
+    return dict(pairs)
 
 
 def whole(name: str, value: object, minimum: int | None = None) -> int:
