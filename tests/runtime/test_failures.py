@@ -6,7 +6,6 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import samestep as ss
@@ -45,8 +44,6 @@ def idle_while_rank_1_dies():
     if os.environ["RANK"] == "1":
         faults.mark("fault")
         os.kill(os.getpid(), signal.SIGKILL)
-    for child in psutil.Process().children():
-        print(f"worker at 0 in pid {child.pid}", flush=True)
     faults.a_long_nap()
 
 

@@ -1,5 +1,6 @@
 """A training run in which one rank goes wrong at step 5. Also a script: faults.py FAULT [RANK [TIMEOUT]]."""
 
+import multiprocessing
 import os
 import re
 import signal
@@ -36,8 +37,8 @@ IN_FORWARD = {
 }
 
 
-def mark(event):
-    print(f"{event} at {time.time():.3f} in pid {os.getpid()}\n", end="", flush=True)
+def mark(event, pid=None):
+    print(f"{event} at {time.time():.3f} in pid {pid or os.getpid()}\n", end="", flush=True)
 
 
 def marks(event, output):
@@ -72,6 +73,8 @@ def loop(run, fault, guilty=1, steps=STEP + 5, workers=0, then=None, **options):
     mark("training")
     for batch in loader.repeat(steps=steps + (fault == "extra step" and run.rank == guilty)):
         step(batch)
+        for worker in multiprocessing.active_children() if batch.step == 0 else ():
+            mark("worker", worker.pid)
         if batch.step == STEP and run.rank == guilty and fault == "evaluate":
             ss.evaluate(model, loader, lambda model, inputs: {"mean": model(inputs).mean()})
     if then is not None:

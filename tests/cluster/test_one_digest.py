@@ -1,0 +1,91 @@
+import re
+import signal
+import sys
+
+import pytest
+from support.cluster import DIGITS, Launch, digest_in, output_of, until
+from support.processes import ROOT
+
+pytestmark = pytest.mark.cluster
+
+# Slurm's two nodes are one machine, and this makes them exchange as two hosts do.
+AS_HOSTS = ["sh", "-c", 'SAMESTEP_HOST=$SLURMD_NODENAME exec "$@"', "sh"]
+
+
+@pytest.mark.parametrize("name", ["openmpi", "mpich"])
+def test_mpi_on_one_host_needs_no_mpi4py(launcher, digest, tmp_path, name):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError")
+    hide = ["sh", "-c", f'PYTHONPATH={tmp_path}:$PYTHONPATH exec "$@"', "sh"]
+    output = output_of(*launcher(name, 2), *hide, *DIGITS)
+    assert f"launcher {name}, 2 processes, device" in output
+    assert digest_in(output) == digest
+
+
+def test_srun_with_cyclic_placement(launcher, digest):
+    output = output_of(*launcher("slurm", 3), "--distribution=cyclic", *AS_HOSTS, *DIGITS)
+    assert "launcher slurm, 3 processes on 2 hosts" in output
+    assert digest_in(output) == digest
+
+
+def test_torchrun_on_two_hosts(hosts, digest):
+    with Launch(*hosts.torchrun(0, 1), *DIGITS) as first, Launch(*hosts.torchrun(1, 2), *DIGITS) as second:
+        assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
+        assert "launcher torchrun, 3 processes on 2 hosts" in first.output
+        assert digest_in(first.output) == digest
+
+
+@pytest.fixture
+def mpi_on_two_hosts(hosts, tmp_path):
+    """Open MPI, with a stand-in for ssh that enters the second namespace."""
+    ssh = tmp_path / "enter"
+    ssh.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.second)} sh -c "$*"\n')
+    ssh.chmod(0o755)
+    options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "btl", "self,tcp"]
+    return [*hosts.first, "mpirun.openmpi", *options, "--bind-to", "none", "--host", "10.213.0.1,10.213.0.2"]
+
+
+def test_mpi_on_two_hosts_meets_through_mpi4py(mpi_on_two_hosts, digest):
+    output = output_of(*mpi_on_two_hosts, *DIGITS)
+    assert "launcher openmpi, 2 processes on 2 hosts" in output
+    assert digest_in(output) == digest
+
+
+def test_doctor_on_two_hosts_shows_the_interface_that_was_chosen(mpi_on_two_hosts):
+    output = output_of(*mpi_on_two_hosts, sys.executable, "-m", "samestep", "doctor")
+    assert re.findall(r"^ *(\d) .* veth0 ", output, re.MULTILINE) == ["0", "1"]
+    assert "Nothing found" in output
+
+
+def test_sigterm_to_torchrun_saves_and_the_run_resumes(launcher, digest, tmp_path):
+    arguments = [*DIGITS, "--checkpoints", tmp_path, "--every", "1000"]
+    with Launch(*launcher("torchrun", 2), *arguments) as launch:
+        launch.wait_for("step 0 loss")
+        launch.process.send_signal(signal.SIGTERM)
+        launch.wait()
+        assert "The job ends" not in launch.output
+    output = output_of(*arguments)
+    assert 0 < int(re.search(r"resumed at step (\d+)", output)[1]) < 400
+    assert digest_in(output) == digest
+
+
+def test_the_documented_batch_file_survives_a_requeue_and_a_time_limits_warning(slurm, digest, tmp_path):
+    [script] = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/launchers.md").read_text(), re.DOTALL)
+    (tmp_path / "digits.sbatch").write_text(script)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    log = tmp_path / "log"
+    log.touch()
+    job = output_of(*slurm, "sbatch", "--parsable", f"--output={log}", "digits.sbatch", cwd=tmp_path).strip()
+
+    def reaches(state):
+        until(lambda: f"JobState={state}" in output_of(*slurm, "scontrol", "show", "job", job))
+
+    until(lambda: "step 0 loss" in log.read_text())
+    output_of(*slurm, "scontrol", "requeue", job)
+    until(lambda: "resumed at step" in log.read_text())
+    output_of(*slurm, "scancel", "--signal=USR1", job)
+    reaches("COMPLETED")
+    first, second = map(int, re.findall(r"resumed at step (\d+)", log.read_text()))
+    assert 0 < first < second < 400
+    assert "launcher slurm, 4 processes" in log.read_text()
+    assert "The job ends" not in log.read_text()
+    assert digest_in(log.read_text()) == digest
