@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from support.cluster import DIGITS, TORCHRUN, digest_in, output_of
 
 HERE = Path(__file__).parent
@@ -46,11 +47,14 @@ def launcher(request, hosts):
     def command(name, processes):
         if name == "slurm":
             return [*request.getfixturevalue("slurm"), "srun", "--nodes=2", f"--ntasks={processes}"]
-        return hosts.first + {
-            "torchrun": [*TORCHRUN, f"--nproc-per-node={processes}"],
-            "openmpi": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", processes],
-            "mpich": ["mpiexec.mpich", "-n", processes],
-        }[name]
+        return (
+            hosts.first
+            + {
+                "torchrun": [*TORCHRUN, f"--nproc-per-node={processes}"],
+                "openmpi": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", processes],
+                "mpich": ["mpiexec.mpich", "-n", processes],
+            }[name]
+        )
 
     return command
 

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 from support import faults
 from support.cluster import FAULTS, Launch, output_of
 
@@ -20,8 +21,14 @@ def assert_nothing_is_left(output):
 @pytest.mark.parametrize(
     ("name", "fault", "words"),
     [
-        *((name, "kill", "died at step 5, in phase 'forward'") for name in ("torchrun", "slurm", "openmpi", "mpich")),
-        *((name, "stop", "fell silent at step 5, in phase 'forward'") for name in ("torchrun", "slurm", "mpich")),
+        *(
+            (name, "kill", "died at step 5, in phase 'forward'")
+            for name in ("torchrun", "slurm", "openmpi", "mpich")
+        ),
+        *(
+            (name, "stop", "fell silent at step 5, in phase 'forward'")
+            for name in ("torchrun", "slurm", "mpich")
+        ),
         *((name, "raise", "raised an exception at step 5") for name in ("torchrun", "mpich")),
         ("openmpi", "stall", "in a_long_nap"),
     ],

@@ -3,6 +3,7 @@ import signal
 import sys
 
 import pytest
+
 from support.cluster import DIGITS, Launch, digest_in, output_of, until
 from support.processes import ROOT
 
@@ -69,7 +70,9 @@ def test_sigterm_to_torchrun_saves_and_the_run_resumes(launcher, digest, tmp_pat
 
 
 def test_the_documented_batch_file_survives_a_requeue_and_a_time_limits_warning(slurm, digest, tmp_path):
-    [script] = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/launchers.md").read_text(), re.DOTALL)
+    [script] = re.findall(
+        r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/launchers.md").read_text(), re.DOTALL
+    )
     (tmp_path / "digits.sbatch").write_text(script)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     log = tmp_path / "log"

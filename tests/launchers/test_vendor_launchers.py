@@ -4,12 +4,21 @@ import os
 from pathlib import Path
 
 import pytest
+
 from support.cluster import DIGITS, digest_in, output_of
 from support.processes import ROOT
 
 VENDORS = Path(os.environ.get("SAMESTEP_VENDORS", ROOT / ".venv-vendors"), "bin").absolute()
 # They listen on every interface, so they get a network of their own. That needs no root.
-ALONE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'PATH=$PATH:/sbin ip link set lo up && exec "$@"', "sh"]
+ALONE = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "sh",
+    "-c",
+    'PATH=$PATH:/sbin ip link set lo up && exec "$@"',
+    "sh",
+]
 
 pytestmark = [
     pytest.mark.vendor,

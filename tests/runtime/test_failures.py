@@ -1,15 +1,20 @@
 """No launcher runs here, so the processes must report and end by themselves."""
 
+import gc
 import os
 import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import samestep as ss
 from samestep.runtime.run import active_run
+from samestep.runtime.watch.board import Board
+from samestep.runtime.watch.status import Status
 from support import faults
 from support.processes import Job, agreed_on, errors_on, outcomes_on
 
@@ -90,11 +95,6 @@ def test_stalls_are_reported_with_the_stack_and_nothing_is_left_running():
         "stop, alone on its host": ({"hosts": "aba"}, "fell silent", "(host b"),
         "stop, of the store's host": ({"hosts": "abb", "guilty": 0}, "fell silent", "(host a"),
         "hold the GIL": ({}, "fell silent at step 5"),
-        "all_reduce": (
-            {"guilty": 0},
-            "that others did not make, at step 5",
-            "dist.all_reduce(torch.ones(1))",
-        ),
     }
     with ThreadPoolExecutor(len(cases)) as pool:
         jobs = {
@@ -105,6 +105,29 @@ def test_stalls_are_reported_with_the_stack_and_nothing_is_left_running():
         for report in jobs[name].result():
             for words in (f"samestep: rank {options.get('guilty', 1)} (host ", *expected):
                 assert words in report, (name, report)
+
+
+def test_a_collective_of_the_scripts_own_is_never_summed_with_ours_and_is_named():
+    """Of one number, of the gradient's size, and larger. Or a barrier, while one rank takes an extra step."""
+    with ThreadPoolExecutor() as pool:
+        lonely = [
+            pool.submit(fail, 2, f"all_reduce {size}", 0, within=TIMEOUT + 10, timeout=TIMEOUT, env=BACKEND)
+            for size in (1, 5, 10**6)
+        ]
+        extra = pool.submit(fail, 3, "extra step", timeout=TIMEOUT, then=own_barrier)
+    for job in lonely:
+        [report] = job.result()
+        assert re.search(
+            r"rank 0 \(host .* waits in the script's own torch.distributed call, at step 5", report
+        )
+        assert "dist.all_reduce(torch.ones(size))" in report
+    for report in extra.result():
+        assert re.search(r"rank 1 \(host .* waits in step 10", report)
+        assert "own torch.distributed call instead: ranks 0, 2" in report
+
+
+def own_barrier():
+    dist.barrier()
 
 
 def test_a_long_wait_is_warned_of_once_and_the_run_goes_on():
@@ -165,7 +188,7 @@ def finish_apart(slow_rank):
 def exit_together(error):
     with ss.init(device="cpu") as run:
         faults.loop(run, "none")
-        time.sleep(0.3 * run.rank)
+        time.sleep(0.6 * run.rank)
         raise error
 
 
@@ -192,6 +215,7 @@ def test_leaving_after_the_last_joint_call_is_no_failure():
 def recover():
     with pytest.raises(KeyError):
         exit_together(KeyError("everywhere"))
+    gc.collect()
     return faults.train("none")
 
 
@@ -219,6 +243,19 @@ def test_a_job_that_is_suspended_whole_goes_on_afterwards():
                 os.kill(process.pid, action)
             time.sleep((TIMEOUT + 2) * (action == signal.SIGSTOP))
         assert [outcome.status for outcome in job.wait()] == [0, 0]
+
+
+def test_a_beat_asks_the_store_for_no_more_in_a_larger_job():
+    def traffic(size):
+        store = mock.Mock(wraps=dist.HashStore())
+        boards = [Board(store, rank, size) for rank in (0, 1, 2)]
+        store.reset_mock()
+        boards[1].beat(Status(1))
+        for board in boards:
+            board.close()
+        return store.method_calls
+
+    assert traffic(3) == traffic(100_000) != []
 
 
 def raise_an_escape():

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -24,6 +25,10 @@ def a_bug():
     raise ValueError("a bad sample")
 
 
+def all_reduce(size):
+    dist.all_reduce(torch.ones(size))
+
+
 IN_FORWARD = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -33,7 +38,7 @@ IN_FORWARD = {
     "hold the GIL": lambda: re.match(r"(a*)*b", "a" * 99),
     "raise": a_bug,
     "exit": lambda: sys.exit(0),
-    "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
+    **{f"all_reduce {size}": partial(all_reduce, size) for size in (1, 5, 10**6)},
 }
 
 

@@ -45,7 +45,7 @@ def find_meeting_point(placement: Placement, timeout: float, warn_after: float) 
     if host is None or not (job or placement.master_port):
         hosts, job = _ask_mpi(placement, timeout, warn_after)
     else:
-        _check_host(host, placement.addr_from)
+        _check_host(host, placement)
         hosts = [host]
     if placement.master_port is not None and placement.job is None:
         names = " and ".join(dict.fromkeys((placement.addr_from, placement.port_from)))
@@ -53,13 +53,15 @@ def find_meeting_point(placement: Placement, timeout: float, warn_after: float) 
     return MeetingPoint(hosts, job_ports(str(job)), str(job), placement.addr_from)
 
 
-def _check_host(host: str, variable: str) -> None:
+def _check_host(host: str, placement: Placement) -> None:
+    variable = placement.addr_from
     try:
         socket.getaddrinfo(host, None)
     except UnicodeError:
         raise LaunchError(f"{host[:80]!r}, from {variable}, is not a host name.") from None
     except socket.gaierror:
-        pass  # Kubernetes names rank 0's pod only once it runs.
+        # No error yet: Kubernetes names rank 0's pod only once it runs.
+        RankLog(placement.rank).warning("samestep: %r, from %s, does not resolve yet.", host, variable)
 
 
 def _slurm_host(node: str) -> str:

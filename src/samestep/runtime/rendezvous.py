@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import secrets
 import select
 import socket
@@ -37,23 +38,30 @@ class Rendezvous:
         if placement.world_size == 1:
             return dist.HashStore()
         point = find_meeting_point(placement, self._timeout, self._warn_after)
-        if placement.agent_store:
-            store = self._connect(point.hosts[0], point.ports[0])
-            return self._call_roll(store, time.sleep) if placement.rank == 0 else self._answer_roll(store)
-        if placement.rank != 0:
-            return self._answer_roll(self._find_store(point))
-        with _open_door(point) as door:
-            store = self._serve_store(point)
-            greeting = _greeting(point) + str(store.port).encode()
-            return self._call_roll(store, lambda seconds: _greet(door, greeting, seconds))
+        try:
+            if placement.agent_store:
+                store = self._connect(point.hosts[0], point.ports[0])
+                return self._call_roll(store, time.sleep) if placement.rank == 0 else self._answer_roll(store)
+            if placement.rank != 0:
+                return self._answer_roll(self._find_store(point))
+            only_on = _only_on(point, placement)
+            with _open_door(point, only_on) as door:
+                store = self._serve_store(only_on)
+                greeting = _greeting(point) + str(store.port).encode()
+                return self._call_roll(store, lambda seconds: _greet(door, greeting, seconds))
+        except dist.DistError as error:
+            raise LaunchError(
+                f"Rank {placement.rank} lost the store at {point} before all had arrived. Read the log of "
+                f"rank 0, or of its launcher. The store said: {error}"
+            ) from None
 
     def _connect(self, host: str, port: int) -> dist.TCPStore:
         return dist.TCPStore(host, port, timeout=timedelta(seconds=self._timeout))
 
-    def _serve_store(self, point: MeetingPoint) -> dist.TCPStore:
-        listener = network.listen(_only_on(point))
+    def _serve_store(self, only_on: str | None) -> dist.TCPStore:
+        listener = network.listen(only_on)
         return dist.TCPStore(
-            _only_on(point) or point.hosts[0],
+            only_on or LOOPBACK,
             listener.getsockname()[1],
             is_master=True,
             timeout=timedelta(seconds=self._timeout),
@@ -166,9 +174,7 @@ def own_address(store: dist.Store, size: int) -> str:
     if server is None:
         return network.own_name_address()
     address = network.address_towards(server.host)
-    if network.is_loopback(server.host):
-        return address
-    # On the store's own host, its name may lead to loopback. The way to another host does not.
+    # On the store's own host, that way may be loopback. The way to another host is not.
     if not network.is_loopback(address):
         store.set("address/outside", address)
     if store.add("address/count", 1) == size:
@@ -178,16 +184,18 @@ def own_address(store: dist.Store, size: int) -> str:
     return address
 
 
-def _only_on(point: MeetingPoint) -> str | None:
-    """A job that meets on loopback opens no port to the network."""
+def _only_on(point: MeetingPoint, placement: Placement) -> str | None:
+    """A job that stays on loopback opens no port to the network."""
     host = point.hosts[0]
-    return None if not network.is_loopback(host) else LOOPBACK if host == "localhost" else host
+    if network.is_loopback(host) and (placement.on_one_host or os.environ.get("GLOO_SOCKET_IFNAME") == "lo"):
+        return LOOPBACK if host == "localhost" else host
+    return None
 
 
-def _open_door(point: MeetingPoint) -> socket.socket:
+def _open_door(point: MeetingPoint, only_on: str | None) -> socket.socket:
     for port in point.ports:
         with suppress(OSError):
-            return network.listen(_only_on(point), port)
+            return network.listen(only_on, port)
     raise _port_in_use(point)
 
 

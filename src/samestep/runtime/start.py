@@ -88,20 +88,25 @@ def init(
             store, address = _adopt(placement)
         elif placement.launcher != "none":
             store = Rendezvous(placement, timeout, warn_after).meet()
-            address = own_address(store, placement.world_size) if placement.world_size > 1 else ""
+            address = own_address(store, placement.world_size)
             _join(placement, store, address, f"cpu:gloo,{kind.type}:{native}", timeout, cleanup)
         group = Group(timeout, threads=settings.threads, share_memory=exchange == "auto")
         cleanup.callback(group.close)
         group.agree("init", {**asdict(settings), "device type": kind.type, "backend": backend}, _SAME_CALL)
-        placement = _complete(placement, group, kind, adopted=adopted)
-        over_gloo = backend == "gloo" or (adopted and native not in dist.get_backend_config())
-        chosen = claim_device(kind, placement, group, may_share=over_gloo)
-        if native != "gloo" and not over_gloo:
-            group.open_device_backend(chosen, native)
         monitor = None
         if group.size > 1:
             agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             group.watcher = monitor = Monitor(group, store, address, timeout, warn_after, agent=agent)
+        try:
+            placement = _complete(placement, group, kind, adopted=adopted)
+            over_gloo = backend == "gloo" or (adopted and native not in dist.get_backend_config())
+            chosen = claim_device(kind, placement, group, may_share=over_gloo)
+            if native != "gloo" and not over_gloo:
+                group.open_device_backend(chosen, native)
+        except BaseException as error:
+            if monitor is not None:
+                monitor.leave(error)
+            raise
         run = Run(placement, chosen, settings, group, monitor, cleanup.pop_all())
     _announce(run, placement, len(group.hosts))
     seed_everything(settings.seed)
@@ -146,13 +151,13 @@ def _adopt(placement: Placement) -> tuple[dist.Store, str]:
     store = dist.distributed_c10d._get_default_store()
     # Every process counts its own adoptions, and so arrives at the same fresh prefix.
     store = dist.PrefixStore(f"samestep/{store.add(f'samestep/adoptions/{placement.rank}', 1)}", store)
-    return store, own_address(store, placement.world_size) if placement.world_size > 1 else ""
+    return store, own_address(store, placement.world_size)
 
 
 def _join(
     placement: Placement, store: dist.Store, address: str, backends: str, timeout: float, cleanup: ExitStack
 ) -> None:
-    if address and (interface := network.choose_gloo_interface(address)):
+    if interface := network.choose_gloo_interface(address):
         _set_variable("GLOO_SOCKET_IFNAME", interface, cleanup)
     try:
         dist.init_process_group(

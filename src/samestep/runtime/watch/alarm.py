@@ -19,11 +19,11 @@ class Alarm:
     A handler that the script or `Checkpoints` installs, earlier or later, takes precedence.
     """
 
-    def __init__(self, hold: Callable[[], None]) -> None:
+    def __init__(self, on_sigterm: Callable[[], None]) -> None:
         global _installed
         self._inbox, self._outbox = socket.socketpair()
         self._outbox.setblocking(False)
-        self._hold = hold
+        self._react = on_sigterm
         self._earlier_wakeup = -1
         self.terminated_at: float | None = None
         if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -65,8 +65,7 @@ class Alarm:
     def _on_sigterm(self, number: int, frame: object) -> None:
         self.terminated_at = self.terminated_at or time.monotonic()
         self.ring()
-        self._hold()
-        die_of_sigterm()
+        self._react()
 
 
 def die_of_sigterm() -> None:

@@ -26,8 +26,7 @@ class Finding:
         """The report as one process prints it."""
         headline, *details = self.lines
         if own.rank not in self.ranks:
-            call = own.call if own.waiting == "joint" else "a torch.distributed call of the script's own"
-            doing = f"has waited {waited:.0f} s in {call}" if own.waiting else f"is {_where(own)}"
+            doing = f"has waited {waited:.0f} s in {_call(own)}" if own.waiting else f"is {_where(own)}"
             details.insert(0, f"This process, rank {own.rank}, {doing}.")
         lines = [f"samestep: {headline}", *(f"  {line}" for line in (*details, closing))]
         return "".join(f"{printable(line)}\n" for line in lines)
@@ -76,9 +75,11 @@ class Findings:
             return self._stalled(busy, "is stalled", [])
         if departed := [status for status in later if status.fate]:
             return self.gone(departed[0])
-        if 0 < len(own := [status for status in present if status.waiting == "own"]) < len(present):
-            what = "waits in a torch.distributed call that others did not make,"
-            return self._stalled(own, what, [_SAME_CALLS])
+        own, joint = ([status for status in present if status.waiting == kind] for kind in ("own", "joint"))
+        if own and joint:
+            few, many = sorted((own, joint), key=len)
+            rest = f"Waiting in {_call(many[0])} instead: {name_ranks([status.rank for status in many])}."
+            return self._stalled(few, f"waits in {_call(few[0])},", [rest, _SAME_CALLS])
         if behind := [status for status in present if status.calls < max(other.calls for other in present)]:
             return self._stalled(behind, "is stalled", [])
         lines = [
@@ -107,6 +108,10 @@ def printable(text: str) -> str:
 def _where(status: Status, exact: bool = True) -> str:
     place = "before the first step" if status.step is None else f"at step {status.step}"
     return f"{'' if exact else 'after it was last seen '}{place}, in phase '{status.phase}'"
+
+
+def _call(status: Status) -> str:
+    return status.call if status.waiting == "joint" else "the script's own torch.distributed call"
 
 
 def _likewise(ranks: Sequence[int]) -> list[str]:

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from samestep.runtime.disagreement import JobError
 from samestep.runtime.group import Group
 from samestep.runtime.watch.alarm import Alarm, die_of_sigterm
 from samestep.runtime.watch.board import Unreachable
@@ -29,7 +29,8 @@ _VERDICT_SECONDS = 1.0
 _CLEANUP_SECONDS = 1.5
 _PEER_FAILED = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|pair closure|Broken pipe")
 
-_kept_until_exit: list[socket.socket] = []
+# After an exception, the others take the closing of these for the end of this process.
+_kept_open: list[object] = []
 
 
 class Monitor:
@@ -38,17 +39,19 @@ class Monitor:
     def __init__(
         self, group: Group, store: dist.Store, address: str, timeout: float, warn_after: float, *, agent: bool
     ) -> None:
-        self._group = group
+        self._group, self._store = group, store
         self._peers = Peers(group, store, address)
         self._judge = Judge(group, self._peers, timeout, warn_after, agent=agent)
         self._leaving = self._failed = self._informed = False
-        self._alarm = Alarm(self._await_verdict)
+        self._alarm = Alarm(self._on_sigterm)
         self._thread = threading.Thread(target=self._watch, name="samestep-heartbeat", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
         if self._failed:
             raise SystemExit(1) from None
+        if not self._thread.is_alive() and not self._leaving:
+            raise JobError("samestep's heartbeat has crashed, so nothing would end this wait.")
 
     def explain(self, error: BaseException) -> None:
         """The backend raised, which is another process's doing. Find out whose, report it and exit."""
@@ -91,9 +94,14 @@ class Monitor:
                 if status.rank == 0 or status.fate == "raised":
                     self._await_tally("informed", self._group.size, _GOODBYE_SECONDS)
         if status.fate == "raised":
-            _kept_until_exit.append(self._peers.anchor)
+            _kept_open[:] = self._peers.anchor, self._store
         else:
             self._peers.anchor.close()
+
+    def _on_sigterm(self) -> None:
+        if not self._failed:  # Otherwise this process is already on its way out.
+            self._await_verdict()
+            die_of_sigterm()
 
     def _await_verdict(self) -> None:
         while self._thread.is_alive():
