@@ -68,31 +68,37 @@ def train(folder, steps, every, workers, report):
             report.send(f"{ss.digest(model)[:32]} {ss.digest(average)[:32]}")
 
 
-def rank_main(variables, *arguments):
+def rank_main(variables, log, *arguments):
     os.environ.update(variables)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)  # Survivors of a kill have much to say.
     multiprocessing.set_start_method("fork", force=True)
     warnings.filterwarnings("error", "Resuming from the earlier")  # A kill must never damage a checkpoint.
     train(*arguments)
 
 
 @contextmanager
-def job(size, *arguments):
+def job(size, folder, *arguments):
     """The processes, and a function that waits for rank 0's next message."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     inbox, report = CONTEXT.Pipe(duplex=False)
+    folder.with_suffix(".log").write_text("")
     processes = []
     for rank in range(size):
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         variables = {name: str(value) for name, value in variables.items()}
-        processes.append(CONTEXT.Process(target=rank_main, args=(variables, *arguments, report)))
+        processes.append(
+            CONTEXT.Process(
+                target=rank_main, args=(variables, folder.with_suffix(".log"), folder, *arguments, report)
+            )
+        )
         processes[-1].start()
 
     def receive():
         if inbox not in multiprocessing.connection.wait([inbox, processes[0].sentinel], PATIENCE):
-            sys.exit("FAILED: the job ended or hung by itself.")
+            fail(folder)
         return inbox.recv()
 
     try:
@@ -102,6 +108,10 @@ def job(size, *arguments):
             process.kill()
         for process in processes:
             process.join()
+
+
+def fail(folder):
+    sys.exit(f"FAILED: the job ended or hung by itself.\n{folder.with_suffix('.log').read_text()}")
 
 
 def finish(size, folder, steps):
@@ -126,7 +136,7 @@ def soak(folder, kills, most_processes, chance):
                 start_up = time.monotonic() - started
             time.sleep(chance.uniform(0, start_up if early else 0.25))
             if not all(process.is_alive() for process in processes):
-                sys.exit("FAILED: the job ended by itself.")
+                fail(folder)
             # The others outlive the first by a moment, as they do under a launcher.
             chance.choice(processes).kill()
             time.sleep(chance.choice([0, 0.01]))

@@ -19,10 +19,10 @@ def command(processes, *arguments):
 
 def train(title, processes, *arguments):
     """Prints a row, and returns the digest."""
-    output = subprocess.run(
-        command(processes, *arguments), stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
-    said = dict(line.rsplit(" ", 1) for line in output.splitlines())
+    done = subprocess.run(command(processes, *arguments), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    said = dict(line.rsplit(" ", 1) for line in done.stdout.splitlines())
     if "--checkpoints" in arguments:
         title += f" from step {said['resumed at step']}"
     print(f"{title:<44}{said['accuracy']:<10}{said['digest'][:24]}", flush=True)
@@ -31,10 +31,11 @@ def train(title, processes, *arguments):
 
 def kill_after_a_save(processes, folder, *arguments):
     """SIGKILL takes the launcher, and its processes with it."""
-    with subprocess.Popen(command(processes, *arguments), stdout=subprocess.DEVNULL) as job:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command(processes, *arguments), **quiet) as job:
         while not any(Path(folder).glob("*/manifest.json")):
             if job.poll() is not None:
-                sys.exit("The run ended before it could be killed.")
+                sys.exit(f"The run ended before it could be killed: {' '.join(job.args)}")
             time.sleep(0.01)
         if sys.platform == "linux":
             job.kill()
