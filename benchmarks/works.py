@@ -73,7 +73,7 @@ def images():
 
 WORKS = {
     "mlp": Work("MLP, 0.03M parameters, 4 micro-batches of 16", mlp, vectors, 16, 100),
-    "encoder": Work("Encoder, 19M parameters, 4 micro-batches of 64 tokens", encoder, tokens, 1, 2),
+    "encoder": Work("Encoder, 19M parameters, 4 micro-batches of 64 tokens", encoder, tokens, 1, 1),
     "distilgpt2": Work("distilgpt2, 4 micro-batches of 64 tokens", distilgpt2, tokens, 1, 1),
     "resnet18": Work("ResNet-18, 4 micro-batches of 8 images of 64 pixels", resnet18, images, 8, 1),
 }

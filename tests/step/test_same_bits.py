@@ -25,16 +25,22 @@ def test_any_processes_workers_and_exchange(size, env, workers):
     assert agreed_on(size, train, "vision", "language", workers=workers, env=env) == alone()
 
 
-def train_in_buckets(bucket_bytes, eager_from, **options):
-    layout.BUCKET_BYTES, accumulate.EAGER_FROM = bucket_bytes, eager_from
-    return train("vision", "language", **options)
+def train_in_buckets(*workloads, **options):
+    layout.BUCKET_BYTES, layout.ALONE_FROM, accumulate.EAGER_FROM = 4096, 200, 1
+    return train(*workloads, **options)
 
 
 @pytest.mark.parametrize("env", [{}, BACKEND], ids=["shared memory", "backend"])
 @pytest.mark.parametrize("hosts", ["ab", "aabb", "abab", "abbca", "aaa"])
 def test_any_hosts_and_small_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
-    assert agreed_on(len(hosts), train_in_buckets, 4096, 1, hosts=hosts, env=env) == alone()
+    assert agreed_on(len(hosts), train_in_buckets, "vision", "language", hosts=hosts, env=env) == alone()
+
+
+def test_half_weights_that_travel_alone():
+    options = {"dtype": torch.bfloat16}
+    found = agreed_on(3, train_in_buckets, "language", hosts="aab", env=BACKEND, **options)
+    assert found == agreed_on(1, train, "language", **options)
 
 
 @pytest.mark.parametrize(("size", "micro_batches"), [(2, 7), (3, 5), (4, 13)])

@@ -1,67 +1,27 @@
-"""Carries partial sums to their owners, and what the owners made of them back to everyone.
-
-The routes are turned once into lists of tensors to send, receive and add. Shared memory and the backend
-follow the same routes, so they give the same bits.
-"""
+"""Carries partial sums to their owners, and what the owners made of them back to everyone."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from samestep.runtime.group import Group, Message
-from samestep.step.layout import Layout, Segment, as_real, views
-from samestep.step.memory import private_buffer, shared_buffers
+from samestep.runtime.group import Group
 from samestep.step.pieces import Piece
-from samestep.step.routes import Hop, Routes
-from samestep.step.tree import Node, moves
-
-
-@dataclass
-class _Leg:
-    sends: list[Message] = field(default_factory=list)
-    receives: list[Message] = field(default_factory=list)
-    sums: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-
-
-@dataclass
-class _Bucket:
-    """Four legs, in the order that they run, and the views in which results leave and arrive."""
-
-    inside: _Leg = field(default_factory=_Leg)
-    across: _Leg = field(default_factory=_Leg)
-    back_across: _Leg = field(default_factory=_Leg)
-    back_inside: _Leg = field(default_factory=_Leg)
-    outgoing: dict[Piece, Tensor] = field(default_factory=dict)
-    incoming: dict[Piece, Tensor] = field(default_factory=dict)
+from samestep.step.wiring import Bucket, Leg, Wiring
 
 
 class Exchange:
-    """Building one is a joint call.
+    """Runs a wiring's legs.
 
     Attributes:
-        moves: This process's move for each micro-batch that it holds.
-        slots: What those moves fill: in each, a buffer for every segment.
-        totals: Each owned piece's whole gradient, flat, once `finish_sums` returns.
         overlaps: Whether it pays to send buckets while other work goes on.
     """
 
-    def __init__(
-        self, group: Group, device: torch.device, layout: Layout, micro_batches: int, *, shares_weights: bool
-    ) -> None:
-        self._group, self._device, self._shares_weights = group, device, shares_weights
-        self._routes = routes = Routes(group.hosts, micro_batches)
-        held = routes.held(group.rank)
-        self.moves = dict(zip(held, moves(routes.root, held), strict=True))
-        self._nodes = routes.nodes(group.rank)
-        can_share = device.type == "cpu" and group.size > 1
-        self._shared = shared_buffers(group, routes, layout.segments) if can_share else {}
-        depth = 1 + max(move.slot for move in self.moves.values())
-        self.slots = [{s: self._buffer(s, slot) for s in layout.segments} for slot in range(depth)]
-        self.totals: dict[Piece, Tensor] = {}
-        self._buckets = [self._wire(segments) for segments in layout.buckets]
+    def __init__(self, group: Group, wiring: Wiring) -> None:
+        self._group, self._wiring = group, wiring
+        self._buckets, self._shared = wiring.buckets, wiring.shares_memory
         self.overlaps = len(group.hosts) > 1 or (group.size > 1 and not self._shared)
 
     def begin(self, call: str) -> None:
@@ -69,8 +29,8 @@ class Exchange:
         if self._group.size > 1:
             self._confirm = self._group.begin_gather(call)
         self._sent = 0
-        self._in_host: deque[tuple[_Bucket, Callable[[], None]]] = deque()
-        self._on_network: list[tuple[_Bucket, Callable[[], None]]] = []
+        self._in_host: deque[tuple[Bucket, Callable[[], None]]] = deque()
+        self._on_network: list[tuple[Bucket, Callable[[], None]]] = []
 
     def send(self, index: int) -> None:
         """Start a complete bucket on its way."""
@@ -98,21 +58,21 @@ class Exchange:
             arrive()
             _add(bucket.across)
 
-    def share(self, produce: Callable[[list[Piece]], list[Tensor]], *, early: bool) -> dict[Piece, Tensor]:
-        """Give every process what `produce` makes of the owned pieces. Call `release` after reading it.
+    def share(self, update: Callable[[list[Piece]], None], *, early: bool) -> dict[Piece, Tensor]:
+        """Run `update` on the owned pieces, and give every process their weights, or else their totals.
 
-        With `early`, `produce` runs a bucket at a time, while the earlier buckets travel.
+        With `early`, it runs a bucket at a time, while the earlier buckets travel. Returns what arrived
+        in buffers and not in place. Call `release` after reading that.
         """
         if self._group.size == 1:
-            produce(list(self.totals))
+            update(list(self._wiring.totals))
             return {}
         stages = [[bucket] for bucket in self._buckets] if early and self.overlaps else [self._buckets]
         first, second = [], []
         for stage in stages:
-            outgoing = {piece: view for bucket in stage for piece, view in bucket.outgoing.items()}
-            values = produce(list(outgoing))
-            if values:
-                torch._foreach_copy_(list(outgoing.values()), values)
+            update([piece for bucket in stage for piece in bucket.owned])
+            if outgoing := {piece: view for bucket in stage for piece, view in bucket.outgoing.items()}:
+                torch._foreach_copy_(list(outgoing.values()), list(map(self._result, outgoing)))
             for bucket in stage if self.overlaps else ():
                 first.append(self._start(bucket.back_across))
                 if len(self._group.hosts) == 1:
@@ -148,68 +108,20 @@ class Exchange:
         _add(bucket.inside)
         self._on_network.append((bucket, self._start(bucket.across)))
 
-    def _start(self, leg: _Leg) -> Callable[[], None]:
-        return self._group.transfer(leg.sends, leg.receives)
+    def _start(self, leg: Leg) -> Callable[[], None]:
+        # The backend writes behind autograd's back.
+        increment_version([part.parameter for part, _ in leg.receives if isinstance(part, Piece)])
+        sends, receives = ([(_raw(part), peer) for part, peer in each] for each in (leg.sends, leg.receives))
+        return self._group.transfer(sends, receives)
 
-    def _buffer(self, segment: Segment, slot: int) -> Tensor:
-        """Slot `i` ends up holding this process's node `i`. Any further ones are scratch."""
-        shared = self._shared.get(segment, {})
-        if slot < len(self._nodes) and self._nodes[slot] in shared:
-            return shared[self._nodes[slot]]
-        return private_buffer(segment, self._device)
-
-    def _wire(self, segments: Iterable[Segment]) -> _Bucket:
-        bucket, rank = _Bucket(), self._group.rank
-        for segment in segments:
-            inside = self._routes.inside(rank, segment.owner)
-            across = self._routes.across(rank, segment.owner)
-            sums = {node: slot[segment] for node, slot in zip(self._nodes, self.slots, strict=False)}
-            self._wire_sums(segment, inside, bucket.inside, sums, self._shared.get(segment, {}))
-            self._wire_sums(segment, across, bucket.across, sums, {})
-            if segment.owner == rank:
-                self.totals |= segment.split(sums[self._routes.root])
-
-            result = self._result_place(segment)
-            _wire_back(across, bucket.back_across, result)
-            if not self._shared:
-                _wire_back(inside, bucket.back_inside, result)
-            (bucket.outgoing if segment.owner == rank else bucket.incoming).update(views({segment: result}))
-        return bucket
-
-    def _wire_sums(
-        self, segment: Segment, hop: Hop, leg: _Leg, sums: dict[Node, Tensor], shared: dict[Node, Tensor]
-    ) -> None:
-        own = set(sums)
-        if not shared:
-            leg.sends += [(as_real(sums[node]), peer) for node, peer in hop.sends]
-        for node, peer in hop.receives:
-            if shared:
-                sums[node] = shared[node]
-            else:
-                sums[node] = private_buffer(segment, self._device)
-                leg.receives.append((as_real(sums[node]), peer))
-        for left, right in hop.sums:
-            # Addition commutes, so the sum can stay in memory that this process has already touched.
-            kept, other = (right, left) if right in own else (left, right)
-            parent = left[0], right[1]
-            sums[parent] = sums[kept]
-            leg.sums.append((as_real(sums[kept]), as_real(sums[other])))
-            if kept in own:
-                own.add(parent)
-
-    def _result_place(self, segment: Segment) -> Tensor:
-        """Results reuse a buffer: in shared memory, one that the relay has just read."""
-        buffer = next(iter(self._shared[segment].values())) if self._shared else self.slots[0][segment]
-        return buffer.view(segment.weight_dtype)[: segment.size] if self._shares_weights else buffer
+    def _result(self, piece: Piece) -> Tensor:
+        return piece.weights() if self._wiring.shares_weights else piece.shaped(self._wiring.totals[piece])
 
 
-def _wire_back(hop: Hop, leg: _Leg, result: Tensor) -> None:
-    """A result retraces the gradient's way, once for each peer."""
-    raw = result.view(torch.uint8)
-    leg.sends += [(raw, peer) for peer in dict.fromkeys(peer for _, peer in hop.receives)]
-    leg.receives += [(raw, peer) for peer in dict.fromkeys(peer for _, peer in hop.sends)]
+def _raw(part: Tensor | Piece) -> Tensor:
+    return part if isinstance(part, Tensor) else part.weights().detach().view(-1).view(torch.uint8)
 
 
-def _add(leg: _Leg) -> None:
+def _add(leg: Leg) -> None:
     for total, part in leg.sums:
         total.add_(part)

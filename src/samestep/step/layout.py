@@ -9,13 +9,14 @@ from torch import Tensor
 from samestep.step.pieces import Piece, sum_dtype
 
 BUCKET_BYTES = 16 * 2**20
+ALONE_FROM = 2**18
 # In elements. Some kernels sum in another order when a tensor's start is not aligned.
 _ALIGNMENT = 64
 
 
 @dataclass(eq=False)
 class Segment:
-    """One owner's pieces within one bucket: a single message."""
+    """One owner's pieces within one bucket: a single message. Those that can travel alone come last."""
 
     owner: int
     weight_dtype: torch.dtype
@@ -53,9 +54,15 @@ def views(buffers: Mapping[Segment, Tensor]) -> dict[Piece, Tensor]:
     }
 
 
+def travels_alone(piece: Piece) -> bool:
+    """Whether its new weights are worth a message of their own, which saves a copy at each end."""
+    # Weights of more dimensions may change their memory format between steps.
+    return piece.size >= ALONE_FROM and piece.weights().dim() <= 2 and piece.weights().is_contiguous()
+
+
 def _place(run: list[Piece]) -> list[Segment]:
     segments: dict[tuple[int, torch.dtype], Segment] = {}
-    for piece in run:
+    for piece in sorted(run, key=travels_alone):
         key = piece.owner, piece.parameter.dtype
         segment = segments.setdefault(key, Segment(*key, 0, {}))
         segment.offsets[piece] = segment.size

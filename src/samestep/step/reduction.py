@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ from samestep.step.layout import Layout, as_real
 from samestep.step.optimizers import Optimizers
 from samestep.step.pieces import Piece
 from samestep.step.result import Outcome
+from samestep.step.wiring import Wiring
 
 
 @dataclass
@@ -50,21 +52,21 @@ class ExactReduction:
         self._model, self._optimizers, self._buffers = model, optimizers, buffers
         self._group, self._device = group, device
         layout = Layout(optimizers.pieces)
-        self._exchange = exchange = Exchange(
-            group, device, layout, micro_batches, shares_weights=optimizers.sharded
-        )
-        self._accumulator = Accumulator(layout, exchange.slots, exchange.send if exchange.overlaps else None)
+        wiring = Wiring(group, device, layout, micro_batches, shares_weights=optimizers.sharded)
+        self._moves = wiring.moves
+        self._exchange = exchange = Exchange(group, wiring)
+        self._accumulator = Accumulator(layout, wiring.slots, exchange.send if exchange.overlaps else None)
         self._owned = [piece for piece in layout.pieces if piece.owner == group.rank]
-        self._flat_totals = [as_real(exchange.totals[piece]) for piece in self._owned]
-        self._totals = {piece: piece.shaped(exchange.totals[piece]) for piece in self._owned}
+        self._flat_totals = [as_real(wiring.totals[piece]) for piece in self._owned]
+        self._totals = {piece: piece.shaped(wiring.totals[piece]) for piece in self._owned}
         self._unused: set[Tensor] = set()
 
     def sum_gradients(self, call: str, forward: Forward) -> Summed:
         parts = {part.number: part for part in forward.batch._parts}
-        last = max(self._exchange.moves)
+        last = max(self._moves)
         self._exchange.begin(call)
         with self._accumulator.collecting():
-            for number, move in self._exchange.moves.items():
+            for number, move in self._moves.items():
                 seed = watcher = None
                 if number in parts:
                     seed = forward.seed(self._model, parts[number])
@@ -97,10 +99,7 @@ class ExactReduction:
         )
 
     def _update_owned(self) -> None:
-        def step(pieces: list[Piece]) -> list[Tensor]:
-            self._step(pieces, self._totals.__getitem__)
-            return [piece.weights() for piece in pieces]
-
+        step = partial(self._step, gradient_of=self._totals.__getitem__)
         # A user's hook on the optimizer expects one call a step.
         arrived = self._exchange.share(step, early=not self._optimizers.has_step_hooks)
         if arrived:
@@ -108,7 +107,7 @@ class ExactReduction:
         self._exchange.release()
 
     def _update_all(self) -> None:
-        arrived = self._exchange.share(lambda pieces: [self._totals[piece] for piece in pieces], early=False)
+        arrived = self._exchange.share(lambda _: None, early=False)
         # Copies, since an optimizer may write to its gradients.
         gradients = {piece: gradient.clone() for piece, gradient in (self._totals | arrived).items()}
         self._exchange.release()
