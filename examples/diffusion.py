@@ -8,6 +8,7 @@ samestep launch -n 2 examples/diffusion.py
 """
 
 import argparse
+import os
 
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
@@ -75,6 +76,7 @@ def main():
             run.print(f"digest of the average {ss.digest(model)}")
             if run.is_main:
                 images = DDPMPipeline(model.eval(), NOISE)(batch_size=32, num_inference_steps=50).images
+                os.makedirs(args.out, exist_ok=True)
                 make_image_grid(images, rows=4, cols=8, resize=64).save(f"{args.out}/samples.png")
 
 
