@@ -1,6 +1,6 @@
 """Teaches a language model the style of Python's reference manual, with LoRA and gradient checkpointing.
 
-It shows the plain loop, and a loss in which each token counts once however the paragraphs fall.
+It shows the plain loop, a loss in which each token counts once, and checkpoints without the base model.
 
 pip install transformers peft
 samestep verify examples/lora.py
@@ -54,7 +54,7 @@ def main():
             ss.Loader(part, batch_size=8, micro_batches=4, collate_fn=collate) for part in load()
         )
         step = ss.Step(model, optimizer, loss_fn, clip_norm=1.0)
-        with ss.Checkpoints(args.out, step, loader, every=20, keep=1) as checkpoints:
+        with ss.Checkpoints(args.out, step, loader, every=20, save_frozen=False) as checkpoints:
             for batch in loader.repeat(steps=args.steps):
                 result = step(batch)
                 if batch.step % 10 == 0:

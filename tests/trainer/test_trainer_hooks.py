@@ -142,6 +142,12 @@ def test_when_checkpoints_are_saved(tmp_path, options, saved):
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("step-*")) == saved
 
 
+def test_checkpoints_without_frozen_weights(tmp_path):
+    make_trainer(hooks.CheckpointHook(tmp_path, save_frozen=False), workload="vision").fit(steps=1)
+    manifest = json.loads((tmp_path / "step-000000001/manifest.json").read_text())
+    assert list(manifest["objects"]["Step"]["state"]["left_out"]) == ["frozen.weight", "frozen.bias"]
+
+
 def test_a_second_fit_keeps_what_the_script_changed(tmp_path):
     trainer = make_trainer(hooks.CheckpointHook(tmp_path, resume=False))
     trainer.fit(steps=2)

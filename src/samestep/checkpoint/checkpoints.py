@@ -38,6 +38,8 @@ class Checkpoints:
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: What may differ from the checkpoint, such as `["batch_size"]`. The error that
             refuses a change gives its name.
+        save_frozen: False leaves out a `Step`'s parameters that have never trained, such as the base model
+            under LoRA. The script must build them alike each time, and never change them.
 
     Attributes:
         resumed_from: The step that the run resumed at, or None if it started afresh.
@@ -55,6 +57,7 @@ class Checkpoints:
         keep: int | None = 3,
         resume: bool = True,
         allow_changes: Collection[str] = (),
+        save_frozen: bool = True,
     ) -> None:
         run = require_run("Checkpoints")
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
@@ -62,8 +65,9 @@ class Checkpoints:
         allowed = [allow_changes] if isinstance(allow_changes, str) else sorted(allow_changes)
         options = Options(Folder(folder), every, minutes, keep, resume, allowed)
         self._options = options = redirect.adjust(self, options) if redirect.adjust else options
-        self._contents = contents = Contents(run, stateful)
+        self._contents = contents = Contents(run, stateful, save_frozen=save_frozen)
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
+        facts["save_frozen"] = save_frozen
         run._group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")
         if contents.steps and not contents.loaders and run.is_main:
             warnings.warn(

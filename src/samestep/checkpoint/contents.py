@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.values import Encoder, decode
 from samestep.loading.loader import Loader
@@ -40,7 +41,7 @@ class Share:
 class Contents:
     """Objects are named by class, with a number from the second of a class on."""
 
-    def __init__(self, run: Run, stateful: Sequence[object]) -> None:
+    def __init__(self, run: Run, stateful: Sequence[object], *, save_frozen: bool) -> None:
         self._run = run
         self.objects: dict[str, Any] = {}
         # A Step saves these itself, and its optimizer's own state_dict holds one process's share only.
@@ -63,6 +64,7 @@ class Contents:
         self.loaders = {name: item for name, item in self.objects.items() if isinstance(item, Loader)}
         # Training may resize a buffer, and the next run will again compare a model that is new.
         self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
+        self._frozen = {} if save_frozen else {name: Frozen(step) for name, step in self.steps.items()}
 
     def identity(self, name: str) -> dict[str, object]:
         """What a checkpoint must have in common with this object to be the same run."""
@@ -91,6 +93,7 @@ class Contents:
             for name, item in self.objects.items()
         }
         states.update(instead)
+        states.update({name: frozen.leave_out(states[name]) for name, frozen in self._frozen.items()})
         for name in self.steps:
             encoder.encode(states[name]["model"], f"{name}/model")
         writers = _deal(encoder.tensors, self._run.world_size)
@@ -153,6 +156,7 @@ def _restore_step(
     shared = {
         key: decode(value, read, _CPU if key == "model" else device) for key, value in saved["state"].items()
     }
+    fill_in(step, shared)
     owned, then, now = saved["owned"], saved["identity"], step._identity
     changed = {fact for fact in then.keys() | now.keys() if then.get(fact) != now.get(fact)}
     if reshaped := {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}:

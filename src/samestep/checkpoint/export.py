@@ -7,6 +7,7 @@ import torch
 from samestep.arguments import suggest
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
+from samestep.checkpoint.frozen import LEFT_OUT
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
 from samestep.checkpoint.survey import locate, survey
@@ -28,6 +29,10 @@ def export(
     if name not in manifest.objects:
         raise CheckpointError(f"The checkpoint has no object {name!r}. {suggest(name, manifest.objects)}")
     saved = manifest.objects[name]
+    if "owned" in saved and (left_out := saved["state"].get(LEFT_OUT)):
+        warn(
+            f"The checkpoint leaves out {len(left_out)} frozen parameter(s). Load the file with strict=False."
+        )
     with Parts(folder, slot, manifest) as parts:
         encoded = saved["state"]["model"] if "owned" in saved else saved["state"]
         state = decode(encoded, parts.read, torch.device("cpu"))

@@ -34,6 +34,7 @@ class CheckpointHook(Hook):
         minutes: The longest time between saves.
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: As in `Checkpoints`.
+        save_frozen: As in `Checkpoints`.
         extra: Further objects with `state_dict` and `load_state_dict`.
     """
 
@@ -50,6 +51,7 @@ class CheckpointHook(Hook):
         minutes: float | None = None,
         resume: bool = True,
         allow_changes: Collection[str] = (),
+        save_frozen: bool = True,
         extra: Sequence[object] = (),
     ) -> None:
         self.save_dir = location("save_dir", save_dir)
@@ -58,6 +60,7 @@ class CheckpointHook(Hook):
         self._keep = None if keep is None else whole_number("max_checkpoint_num", keep, 1)
         self._minutes = None if minutes is None else number("minutes", minutes, 0)
         self._resume, self._allow_changes, self._extra = flag("resume", resume), allow_changes, extra
+        self._save_frozen = flag("save_frozen", save_frozen)
         self._opened_for: Trainer | None = None
         self._ended_cleanly = False
 
@@ -71,6 +74,7 @@ class CheckpointHook(Hook):
             keep=self._keep,
             resume=self._resume or again,
             allow_changes=self._allow_changes,
+            save_frozen=self._save_frozen,
         )
         self._checkpoints = trainer._cleanup.enter_context(checkpoints)
         self._opened_for, self._ended_cleanly = trainer, False

@@ -1,0 +1,57 @@
+"""`save_frozen=False`: parameters that have never trained are saved as digests, not as values."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from samestep.checkpoint.errors import CheckpointError
+from samestep.step.digest import digest_tensors
+from samestep.step.step import Step
+
+LEFT_OUT = "left_out"
+# Frozen now, but a checkpoint changed them. By Step, since that outlives any one `Checkpoints`.
+_loaded: WeakKeyDictionary[Step, set[str]] = WeakKeyDictionary()
+
+
+class Frozen:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._digests: dict[str, str] = {}
+
+    def leave_out(self, shared: dict[str, Any]) -> dict[str, Any]:
+        """A Step's state without them. Each is hashed once."""
+        step = self._step
+        trained = {parameter for owned in step._optimizers._owned for parameter in owned.pieces}
+        left_out = {}
+        for name, parameter in step.model.named_parameters(remove_duplicate=False):
+            if parameter.requires_grad or parameter in trained or name in _loaded.get(step, ()):
+                continue
+            if shared["model"].pop(name, None) is not None:
+                left_out[name] = self._digests[name] = self._digests.get(name) or _digest(parameter)
+        return shared | {LEFT_OUT: left_out}
+
+
+def fill_in(step: Step, shared: Mapping[str, Any]) -> None:
+    """Complete a saved state from the model as the script built it, which must be as it was."""
+    weights, built = shared["model"], dict(step.model.named_parameters(remove_duplicate=False))
+    _loaded.setdefault(step, set()).update(
+        name
+        for name, parameter in built.items()
+        if name in weights and not parameter.requires_grad and not torch.equal(weights[name], parameter.cpu())
+    )
+    for name, digest in shared.get(LEFT_OUT, {}).items():
+        if name not in built:
+            continue  # The model has changed, and that was allowed.
+        if _digest(built[name]) != digest:
+            raise CheckpointError(
+                f"The frozen parameter {name} is not as it was, and save_frozen=False left it out of the "
+                "checkpoint. Build the model from the same base weights, in the same dtype."
+            )
+        weights[name] = built[name].detach()
+
+
+def _digest(tensor: Tensor) -> str:
+    return digest_tensors([("", tensor)])[:32]
