@@ -24,6 +24,7 @@ test-cluster: $(VENV)/.dev
 	$(BIN)/pytest -m cluster
 
 test-vendor: $(VENV)/.dev $(VENV)/.bench
+	PYTHON=$(PYTHON) tests/launchers/install-vendors
 	$(BIN)/pytest -m vendor -rs
 
 test-gpu: $(VENV)/.dev

@@ -1,6 +1,7 @@
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,23 +37,39 @@ def test_torchrun_on_two_hosts(hosts, digest):
 
 
 @pytest.fixture
-def mpi_on_two_hosts(hosts, tmp_path):
-    """Open MPI, with a stand-in for ssh that enters the second namespace."""
-    ssh = tmp_path / "enter"
-    ssh.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.second)} sh -c "$*"\n')
-    ssh.chmod(0o755)
+def ssh(hosts, tmp_path):
+    """Stands in for ssh, and enters the second namespace."""
+    script = tmp_path / "enter"
+    script.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.second)} sh -c "$*"\n')
+    script.chmod(0o755)
+    return script
+
+
+def test_open_mpi_on_two_hosts_meets_through_mpi4py(hosts, ssh, digest):
     options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "btl", "self,tcp"]
-    return [*hosts.first, "mpirun.openmpi", *options, "--bind-to", "none", "--host", "10.213.0.1,10.213.0.2"]
-
-
-def test_mpi_on_two_hosts_meets_through_mpi4py(mpi_on_two_hosts, digest):
-    output = output_of(*mpi_on_two_hosts, *DIGITS)
+    places = ["--bind-to", "none", "--host", "10.213.0.1,10.213.0.2"]
+    output = output_of(*hosts.first, "mpirun.openmpi", *options, *places, *DIGITS)
     assert "launcher openmpi, 2 processes on 2 hosts" in output
     assert digest_in(output) == digest
 
 
-def test_doctor_on_two_hosts_shows_the_interface_that_was_chosen(mpi_on_two_hosts):
-    output = output_of(*mpi_on_two_hosts, sys.executable, "-m", "samestep", "doctor")
+def test_doctor_under_mpich_on_two_hosts_shows_the_chosen_interface(hosts, ssh, tmp_path):
+    # Debian gives MPICH's library another name than mpi4py's wheel looks for.
+    [library] = Path("/usr/lib").glob("*/libmpich.so.12")
+    (tmp_path / "libmpi.so.12").symlink_to(library)
+    options = [
+        "-iface",
+        "veth0",
+        "-launcher",
+        "rsh",
+        "-launcher-exec",
+        ssh,
+        "-hosts",
+        "10.213.0.1,10.213.0.2",
+    ]
+    doctor = [sys.executable, "-m", "samestep", "doctor"]
+    output = output_of(*hosts.first, "mpiexec.mpich", *options, *doctor, LD_LIBRARY_PATH=str(tmp_path))
+    assert "launcher mpich, 2 processes on 2 hosts" in output
     assert re.findall(r"^ *(\d) .* veth0 ", output, re.MULTILINE) == ["0", "1"]
     assert "Nothing found" in output
 

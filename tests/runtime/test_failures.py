@@ -15,7 +15,7 @@ import samestep as ss
 from samestep.runtime.run import active_run
 from samestep.runtime.watch.board import Board
 from samestep.runtime.watch.status import Status
-from support import faults
+from support import faults, workloads
 from support.processes import Job, agreed_on, errors_on, outcomes_on
 
 BACKEND = {"SAMESTEP_EXCHANGE": "backend"}
@@ -162,6 +162,28 @@ def save_alone(folder):
             if run.is_main:
                 checkpoints.save()
             run.barrier()
+
+
+def save_every_step(folder, die_at=None):
+    with ss.init(device="cpu") as run:
+        step, loader = workloads.build("mlp")
+        with ss.Checkpoints(folder, step, loader) as checkpoints:
+            resumed_at = loader.step
+            for batch in loader.repeat(steps=4):
+                step(batch)
+                if (batch.step, run.rank) == (die_at, 1):
+                    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+                checkpoints.save()
+                checkpoints.wait()
+        return resumed_at, ss.digest(step.model)
+
+
+def test_a_death_while_saving_is_reported_and_loses_no_earlier_checkpoint(tmp_path):
+    report = errors_on(2, save_every_step, tmp_path / "cut", die_at=2)[0]
+    assert re.search(r"rank 1 \(host .* died at step 2", report)
+    assert "Traceback" not in report
+    _, digest = agreed_on(1, save_every_step, tmp_path / "whole")
+    assert agreed_on(3, save_every_step, tmp_path / "cut") == (2, digest)
 
 
 def test_a_rank_that_saves_alone_is_named(tmp_path):

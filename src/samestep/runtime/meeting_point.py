@@ -86,6 +86,8 @@ def _ask_mpi(placement: Placement, timeout: float, warn_after: float) -> tuple[l
         log.error(late, timeout)
         os._exit(1)  # The main thread is inside MPI, which has no timeout.
 
+    if "MPI4PY_LIBMPI" not in os.environ:
+        os.environ.setdefault("MPI4PY_MPIABI", placement.launcher)  # For a host that has both.
     timers = [threading.Timer(warn_after, log.warning, (late, warn_after)), threading.Timer(timeout, give_up)]
     for timer in timers:
         timer.start()
@@ -95,7 +97,7 @@ def _ask_mpi(placement: Placement, timeout: float, warn_after: float) -> tuple[l
         if MPI.COMM_WORLD.size != placement.world_size:
             raise LaunchError(
                 f"mpi4py sees {MPI.COMM_WORLD.size} of the {placement.world_size} processes, so its MPI is "
-                "not the launcher's. Set MPI4PY_LIBMPI, or export MASTER_ADDR and MASTER_PORT."
+                "not the launcher's. Rebuild it, or export MASTER_ADDR and MASTER_PORT."
             )
         hosts, job = MPI.COMM_WORLD.bcast((_own_hosts(placement), secrets.token_hex(8)))
     except (ImportError, RuntimeError) as error:

@@ -64,6 +64,8 @@ class Monitor:
         """Tell the others that this process is leaving, and why. False if the job has failed."""
         if isinstance(error, RuntimeError) and "gloo" in str(error) and _PEER_FAILED.search(str(error)):
             self.explain(error)  # From the script's own collective, or from DistributedDataParallel.
+        elif isinstance(error, Exception):
+            time.sleep(0.1)  # It may follow from a death, which the thread is about to notice.
         self._leaving = True
         self._alarm.ring()
         while self._thread.is_alive() and not self._failed:
