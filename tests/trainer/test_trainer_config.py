@@ -21,7 +21,7 @@ FILES = {
 hooks:
   - {type: EarlyStopHook, metric_key: précision, min_delta: 1e-3, priority: high}
   - type: EvaluationHook
-    interval: 5
+    interval: 5e0
     by_epoch: false
 """,
     "d.toml": """[[hooks]]

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from samestep.arguments import one_of, suggest, whole_number
+from samestep.arguments import one_of, suggest
+from samestep.order.config import whole
 from samestep.trainer.hook import Hook, Priority
 
 STAGES = (
@@ -72,7 +73,7 @@ def _priority(hook: Hook) -> int:
     name = f"{type(hook).__name__}.priority"
     if isinstance(value, str):
         return Priority[one_of(name, value.upper(), Priority.__members__)].value
-    if (number := whole_number(name, value, 0)) > Priority.LOWEST:
+    if (number := whole(name, value, 0)) > Priority.LOWEST:
         raise ValueError(f"{name} must be at most {Priority.LOWEST.value}, not {number}.")
     return number
 

@@ -7,10 +7,10 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from samestep.arguments import whole_number
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.weights import load_weights, save_weights
+from samestep.order.config import whole
 from samestep.step.broadcast import broadcast, is_writable
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.options import flag, location, number
@@ -55,9 +55,9 @@ class CheckpointHook(Hook):
         extra: Sequence[object] = (),
     ) -> None:
         self.save_dir = location("save_dir", save_dir)
-        self.interval, self.by_epoch = whole_number("interval", interval, 1), flag("by_epoch", by_epoch)
+        self.interval, self.by_epoch = whole("interval", interval, 1), flag("by_epoch", by_epoch)
         keep = max_checkpoint_num
-        self._keep = None if keep is None else whole_number("max_checkpoint_num", keep, 1)
+        self._keep = None if keep is None else whole("max_checkpoint_num", keep, 1)
         self._minutes = None if minutes is None else number("minutes", minutes, 0)
         self._resume, self._allow_changes, self._extra = flag("resume", resume), allow_changes, extra
         self._save_frozen = flag("save_frozen", save_frozen)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from samestep.arguments import whole_number
+from samestep.order.config import whole
 from samestep.trainer.builtin.options import flag
 from samestep.trainer.hook import Hook
 
@@ -20,9 +20,9 @@ class EvaluationHook(Hook):
     """
 
     def __init__(self, interval: int = 1, by_epoch: bool = True, start_idx: int | None = None) -> None:
-        self.interval = whole_number("interval", interval, 0)
+        self.interval = whole("interval", interval, 0)
         self.by_epoch = flag("by_epoch", by_epoch)
-        self.start_idx = interval if start_idx is None else whole_number("start_idx", start_idx, 0)
+        self.start_idx = self.interval if start_idx is None else whole("start_idx", start_idx, 0)
 
     def after_train_iter(self, trainer: "Trainer") -> None:
         if not self.by_epoch and self._is_due(trainer.iter + 1):

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from samestep.arguments import whole_number
 from samestep.checkpoint.redirect import output_path
+from samestep.order.config import whole
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.options import location
 from samestep.trainer.hook import Hook, Priority
@@ -26,7 +26,7 @@ class _Log(Hook):
     priority = Priority.VERY_LOW
 
     def __init__(self, place: str, interval: int) -> None:
-        self._place, self.interval = place, whole_number("interval", interval, 1)
+        self._place, self.interval = place, whole("interval", interval, 1)
         self._is_open = False
 
     def before_run(self, trainer: "Trainer") -> None:

@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from samestep.arguments import whole_number
 from samestep.loading.loader import Loader
+from samestep.order.config import whole
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.hook import Hook, Priority
 
@@ -42,7 +42,7 @@ class TextLoggerHook(Hook):
     priority = Priority.VERY_LOW
 
     def __init__(self, interval: int = 10) -> None:
-        self.interval = whole_number("interval", interval, 1)
+        self.interval = whole("interval", interval, 1)
         self._bars: _Bars | None = None
 
     def before_run(self, trainer: "Trainer") -> None:

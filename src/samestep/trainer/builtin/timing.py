@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from samestep.arguments import whole_number
 from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
+from samestep.order.config import whole
 from samestep.trainer.builtin.options import flag, location
 from samestep.trainer.hook import Hook, Priority
 
@@ -30,7 +30,7 @@ class IterTimerHook(Hook):
     priority = Priority.HIGH
 
     def __init__(self, window: int = 20) -> None:
-        self._steps: deque[tuple[Throughput, float]] = deque(maxlen=whole_number("window", window, 1))
+        self._steps: deque[tuple[Throughput, float]] = deque(maxlen=whole("window", window, 1))
 
     def before_run(self, trainer: "Trainer") -> None:
         self._since = trainer.loader.throughput
@@ -73,7 +73,7 @@ class ProfilerHook(Hook):
         with_stack: bool = False,
     ) -> None:
         self.out_dir = location("out_dir", out_dir)
-        self.wait, self.steps = whole_number("wait", wait, 1), whole_number("steps", steps, 1)
+        self.wait, self.steps = whole("wait", wait, 1), whole("steps", steps, 1)
         details = {"record_shapes": record_shapes, "profile_memory": profile_memory, "with_stack": with_stack}
         self._details = {name: flag(name, value) for name, value in details.items()}
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import lr_scheduler
 
-from samestep.arguments import one_of, suggest, whole_number
+from samestep.arguments import one_of, suggest
+from samestep.order.config import whole
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.trainer.builtin.options import flag, number
@@ -97,7 +98,7 @@ class EarlyStopHook(Watcher):
         check_finite: bool = True,
     ) -> None:
         super().__init__(metric_key, rule)
-        self.patience = whole_number("patience", patience, 1)
+        self.patience = whole("patience", patience, 1)
         self.min_delta = number("min_delta", min_delta, 0)
         self.check_finite = flag("check_finite", check_finite)
         self.misses, self.finite = 0, True
@@ -151,9 +152,9 @@ class PlateauLrSchedulerHook(Watcher):
         self._options: dict[str, Any] = {
             "mode": self.rule,
             "factor": number("factor", factor, 0, 1),
-            "patience": whole_number("patience", patience, 0),
+            "patience": whole("patience", patience, 0),
             "threshold": number("threshold", threshold, 0),
-            "cooldown": whole_number("cooldown", cooldown, 0),
+            "cooldown": whole("cooldown", cooldown, 0),
             "min_lr": number("min_lr", min_lr, 0),
         }
         self.progress: dict[str, float] = {}
