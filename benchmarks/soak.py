@@ -178,8 +178,10 @@ def main():
         + ", ".join(f"{n} while {p}" for p, n in phases.most_common())
     )
     print(f"killed    {digests[0]}\nunbroken  {digests[1]}")
-    if digests[0] != digests[1] or records[0] != records[1]:
-        sys.exit(f"FAILED: the runs differ. Their records disagree on {sorted(records[0] ^ records[1])[:4]}.")
+    if disagreements := records[0] ^ records[1]:
+        sys.exit(f"FAILED: the records first differ at step {min(disagreements)[0]}.")
+    if digests[0] != digests[1]:
+        sys.exit("FAILED: the digests differ.")
     print("PASSED: the same weights, the same running average and the same record of every step.")
 
 
