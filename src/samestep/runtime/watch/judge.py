@@ -35,6 +35,7 @@ class Judge:
         self._heard_store = self._heard_next = time.monotonic()
         self._reading: tuple[float, list[Status]] | None = None
         self._warned: object = None
+        self._missed_news = False
 
     def look(self, terminated_at: float | None) -> Finding | None:
         """The verdict, if there is one."""
@@ -87,12 +88,11 @@ class Judge:
             status, exact = self._peers.latest(self.news.next_rank)
             return self._findings.died(status, exact=exact)
         if store_ended and departure is None:
-            if frozen_for and not own.waiting:
-                # Rank 0's goodbye may have been missed, which matters only at the next joint call.
-                self.news.departure = Status(0, calls=own.calls, fate="left")
-                return None
-            status, exact = self._peers.latest(self.news.first_rank)
-            return self._findings.died(status, exact=exact, or_launcher=self._agent)
+            # A frozen process may have missed rank 0's goodbye, which matters only once it waits.
+            self._missed_news = self._missed_news or frozen_for > 0
+            if own.waiting or not self._missed_news:
+                status, exact = self._peers.latest(self.news.first_rank)
+                return self._findings.died(status, exact=exact, or_launcher=self._agent)
         if terminated_at is not None and time.monotonic() - terminated_at > _CAUSE_SECONDS:
             return self._findings.terminated(own)
         return None
@@ -106,7 +106,7 @@ class Judge:
         """This process has waited long. Each inquiry starts early enough to end when its limit is reached."""
         now, sampler = time.monotonic(), self.sampler
         # Inside DistributedDataParallel no wait shows, but a silent peer does.
-        silence = 0.0 if self.news.departure else now - self._heard_next
+        silence = 0.0 if self.news.departure or self._missed_news else now - self._heard_next
         stuck = max(sampler.waited, min(sampler.idle, silence))
         overdue = stuck - self._timeout
         if self.symptom is not None:
