@@ -7,6 +7,7 @@ other's time divided by samestep's, so drift in the machine's speed cancels.
 import argparse
 import os
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
@@ -18,7 +19,7 @@ from works import WORKS
 
 TWO_HOSTS = Path(__file__).parents[1] / "tests/cluster/two-hosts"
 EVERYONE = (LIMIT, *PEERS, ONE_BATCH)
-WARM_UP_TURNS = 2
+WARM_UP_TURNS, FEWEST_TURNS = 2, 7
 
 
 class Race(NamedTuple):
@@ -63,12 +64,19 @@ def spread(values, digits):
 
 def print_row(name, turns, speeds=None):
     times = [1000 * turn.seconds for turn in turns]
-    time = spread(times, 2 if median(times) < 100 else 0)
+    step = spread(times, 2 if median(times) < 100 else 0)
     speed = spread(speeds, 2) if speeds else ""
-    print(f"| {name} | {time} | {speed} | {turns[-1].peak_bytes / 2**20:,.0f} |", flush=True)
+    print(f"| {name} | {step} | {speed} | {turns[-1].peak_bytes / 2**20:,.0f} |", flush=True)
 
 
-def run_race(race, hosts, turns, only):
+def take_turns(ours, other, seconds):
+    pairs, deadline = [], time.monotonic() + seconds
+    while len(pairs) < FEWEST_TURNS or time.monotonic() < deadline:
+        pairs.append((ours.turn(), other.turn()))
+    return pairs
+
+
+def run_race(race, hosts, seconds, only):
     print(f"\n{WORKS[race.work].title}; {race.where}\n")
     print("| Contender | Step, ms | samestep's speed, times this | Peak MiB |\n| --- | --- | --- | --- |")
     own_turns, speeds = [], {}
@@ -76,8 +84,7 @@ def run_race(race, hosts, turns, only):
         warmed(ours)
         for name in [name for name in race.others if not only or name in only]:
             with Contestant(name, race.work, hosts) as other:
-                warmed(other)
-                pairs = [(ours.turn(), other.turn()) for _ in range(turns)]
+                pairs = take_turns(ours, warmed(other), seconds)
             own_turns += [own for own, _ in pairs]
             speeds[name] = [theirs.seconds / own.seconds for own, theirs in pairs]
             print_row(name, [theirs for _, theirs in pairs], speeds[name])
@@ -119,7 +126,7 @@ def main():
     rows = [*RACES, "link", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=rows, help=f"any of {', '.join(rows)}")
-    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=15, help="of turns with each other contender")
     parser.add_argument("--only", nargs="+", choices=[*EVERYONE, PLAIN], help="the other contenders")
     args = parser.parse_args()
     for row in args.rows:
@@ -129,9 +136,9 @@ def main():
             print_link() if row == "link" else print_memory()
         elif RACES[row].namespaces:
             with two_hosts() as hosts:
-                run_race(RACES[row], hosts, args.turns, args.only)
+                run_race(RACES[row], hosts, args.seconds, args.only)
         else:
-            run_race(RACES[row], [None] * RACES[row].processes, args.turns, args.only)
+            run_race(RACES[row], [None] * RACES[row].processes, args.seconds, args.only)
 
 
 if __name__ == "__main__":
