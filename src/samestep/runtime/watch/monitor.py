@@ -27,7 +27,8 @@ _GOODBYE_SECONDS = 4.0
 _VERDICT_SECONDS = 1.0
 # The time that the script's `finally` blocks get after a verdict.
 _CLEANUP_SECONDS = 1.5
-_PEER_FAILED = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|pair closure|Broken pipe")
+# gloo raises a plain RuntimeError, which starts with the source file or says this.
+_PEER_FAILED = re.compile(r"gloo/transport/|timeout caused pair closure")
 
 # After an exception, the others take the closing of these for the end of this process.
 _kept_open: list[object] = []
@@ -62,7 +63,7 @@ class Monitor:
 
     def leave(self, error: BaseException | None) -> bool:
         """Tell the others that this process is leaving, and why. False if the job has failed."""
-        if isinstance(error, RuntimeError) and "gloo" in str(error) and _PEER_FAILED.search(str(error)):
+        if isinstance(error, RuntimeError) and _PEER_FAILED.search(str(error)):
             self.explain(error)  # From the script's own collective, or from DistributedDataParallel.
         elif isinstance(error, Exception):
             time.sleep(0.1)  # It may follow from a death, which the thread is about to notice.
