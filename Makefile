@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-cluster test-vendor test-gpu soak bench bench-gpu docs
+.PHONY: demo test lint test-slow test-cluster test-vendor test-gpu soak bench bench-gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow
 
 # Needs root, on Debian or Ubuntu.
 test-cluster: $(VENV)/.dev

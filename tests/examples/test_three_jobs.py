@@ -4,6 +4,8 @@ import pytest
 
 from support.processes import ROOT, samestep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("example", [["classifier.py"], ["lora.py", "--length=8"], ["diffusion.py"]], ids=str)
 def test_verify_passes(tmp_path, example):

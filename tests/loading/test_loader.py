@@ -252,7 +252,7 @@ def own_ddp_loop():
             (workloads.classification_loss(model, part)[0] / len(batch)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    dist.destroy_process_group()
+    # The group stays open: if DDP is its last holder, torch can deadlock in freeing it.
     return model.module[0].weight.tolist()
 
 

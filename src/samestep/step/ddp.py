@@ -39,6 +39,8 @@ class DdpReduction:
         self._token_unit: float | None = None
         # A world of one has no process group, and nothing to reduce.
         self.wrapped = DistributedDataParallel(model, **options) if dist.is_initialized() else model
+        # Outlives the wrapper, which would free the group with the GIL held, and can deadlock in that.
+        self._process_group = dist.group.WORLD
         if group.rank == 0:
             logging.getLogger("samestep").warning(
                 'samestep: reduction="ddp" does not promise the same bits on another number of processes.'
