@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from support.processes import ROOT, samestep
 
 
@@ -25,6 +27,7 @@ def test_digits():
     assert float(alone_and_on_2("digits.py")[-2].removeprefix("accuracy ")) >= 0.95
 
 
+@pytest.mark.slow
 def test_finetune_gpt2():
     lines = alone_and_on_2("finetune_gpt2.py", "--steps=3", "--micro-batches=2", "--tokens=24")
     before, after = (float(line.split()[-1]) for line in lines if line.startswith("held-out"))

@@ -2,9 +2,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from support.processes import ROOT, samestep
 
 
+@pytest.mark.slow
 def test_finetuning_from_image_shards_gives_one_digest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
