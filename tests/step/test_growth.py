@@ -1,10 +1,14 @@
 """What grows with steps and with hosts. benchmarks/growth.py has the long run."""
 
 import gc
+import platform
 import sys
+import time
 import tracemalloc
 from itertools import pairwise
 
+import numpy as np
+import psutil
 import pytest
 
 import samestep as ss
@@ -30,6 +34,31 @@ def bytes_kept_a_step():
 @pytest.mark.parametrize("exchange", ["auto", "backend"])
 def test_steps_keep_nothing(exchange):
     assert max(run_on(2, bytes_kept_a_step, env={"SAMESTEP_EXCHANGE": exchange})) < 8
+
+
+def mib_in_holes():
+    """When they have just been made, and a few steps later."""
+
+    def resident_after(steps):
+        for batch in loader.repeat(steps=steps):
+            time.sleep(0.1)
+            step(batch)
+        return psutil.Process().memory_info().rss / 2**20
+
+    with ss.init(device="cpu"):
+        step, loader = build("mlp", micro_batches=2)
+        start = resident_after(3)
+        pairs = [[np.ones(2**21, np.uint8), np.empty(2**21, np.uint8)] for _ in range(100)]
+        for pair in pairs:
+            del pair[0]  # The untouched one stays, and keeps the hole from merging with the next.
+        return resident_after(3) - start, resident_after(6) - start
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators are left alone.")
+def test_freed_memory_is_kept_for_reuse_until_holes_pile_up():
+    ((made, later),) = run_on(1, mib_in_holes)
+    assert made > 150
+    assert later < 32
 
 
 @pytest.mark.cluster

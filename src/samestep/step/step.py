@@ -13,6 +13,7 @@ from torch import nn, optim
 from samestep.arguments import one_of, whole_number
 from samestep.loading.batch import Batch
 from samestep.runtime.determinism import explain_nondeterminism
+from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_run
 from samestep.runtime.streams import Streams
 from samestep.step import checks, observers
@@ -98,6 +99,7 @@ class Step:
         broadcast(self._group, "Step()", filter(is_writable, chain(model.parameters(), model.buffers())))
 
         self._streams = Streams(run.seed, run.device)
+        self._heap = Heap(holds_gradients=run.device.type == "cpu")
         self._buffers = Buffers(model.modules())
         self._bystanders = Buffers(())
         self._narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
@@ -253,6 +255,7 @@ class Step:
             }
             remedy = f"By step {batch.step}, something outside Step changed it on some processes only."
             self._group.agree("comparing weights", digests, remedy)
+        self._heap.release_holes()
         self._group.activity.phase = "user code"
         for observer in self._observers:
             observer.after_step(self, batch, result)
