@@ -19,7 +19,7 @@ class Heap:
 
     def __init__(self, *, holds_gradients: bool) -> None:
         self._libc = ctypes.CDLL(None) if holds_gradients and platform.libc_ver()[0] == "glibc" else None
-        self._next_look = 0.0
+        self._process, self._next_look = psutil.Process(), 0.0
         # The most that a step has needed right after a trim.
         self._needed, self._just_trimmed = 0, True
         if self._libc is not None:
@@ -36,7 +36,7 @@ class Heap:
         if self._libc is None or (now := time.monotonic()) < self._next_look:
             return
         self._next_look = now + _SECONDS_BETWEEN_LOOKS
-        memory = psutil.Process().memory_info()
+        memory = self._process.memory_info()
         private = memory.rss - memory.shared
         if self._just_trimmed:
             self._needed, self._just_trimmed = max(self._needed, private), False

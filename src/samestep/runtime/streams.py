@@ -14,6 +14,7 @@ from samestep.arguments import whole_number
 from samestep.order.seeds import derive_bytes
 
 _CPU = torch.device("cpu")
+_WORD = np.dtype("<u4")
 # In the state of torch's CPU generator, the Mersenne Twister's 624 words follow a 24-byte header
 # and take 8 bytes each.
 _TWISTER_WORDS = 624
@@ -51,7 +52,7 @@ class Streams:
     def key(self, purpose: str, *position: int) -> None:
         """Start every generator on the stream for this purpose and position."""
         material = derive_bytes(4 * (_TWISTER_WORDS + 10), self._seed, purpose, *position)
-        words = np.frombuffer(material, dtype="<u4")
+        words = np.frombuffer(material, _WORD)
         random.seed(int.from_bytes(material[:16], "little"))
         np.random.seed(words[4:8])
         if self._device_generator is not None:

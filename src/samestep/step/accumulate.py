@@ -1,7 +1,6 @@
 """Folds each micro-batch's gradients into this process's partial sums, as backward yields them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,23 +44,21 @@ class Accumulator:
         self._in_backward = False
         self.unused: set[int] = set()
 
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Encloses a step's micro-batches. Afterwards `unused` has the parameters that none reached."""
         self.unused = set(range(len(self.parameters)))
         self._next_bucket = 0
         for parameter in self.parameters:
             parameter.grad = None
-        hooks = [
+        self._hooks = [
             self.parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index in self._eager
         ]
-        try:
-            yield
-        finally:
-            self._in_backward = False
-            for hook in hooks:
-                hook.remove()
+
+    def __exit__(self, *_: object) -> None:
+        self._in_backward = False
+        for hook in self._hooks:
+            hook.remove()
 
     def add(self, move: Move, seed: Seed | None, *, last: bool, watcher: Watcher | None) -> None:
         """Run one micro-batch's backward. One with no seed has no gradient, but still takes its move."""
@@ -121,6 +118,7 @@ class Accumulator:
     def _fold(self, indices: list[int]) -> None:
         slot, fresh, carries = self._move
         held = self._views[slot]
+        as_they_are = self._multiplier is None and self._watcher is None
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for index in indices:
@@ -132,7 +130,8 @@ class Accumulator:
                 continue
             parameter.grad = None
             self.unused.discard(index)
-            gradient = self._prepare(parameter, gradient)
+            if gradient.is_sparse or gradient.is_complex() or not as_they_are:
+                gradient = self._prepare(parameter, gradient)
             targets += held[index]
             sources += [gradient] if len(held[index]) == 1 else gradient.reshape(-1).split(CHUNK)
         if targets:

@@ -10,7 +10,7 @@ from samestep.loading.batch import MicroBatch
 from samestep.runtime.group import Group
 from samestep.step.observers import Observer
 from samestep.step.optimizers import Optimizers
-from samestep.step.reduction import Summed
+from samestep.step.result import Summed
 
 
 class _Search(Observer):

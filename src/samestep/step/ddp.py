@@ -20,8 +20,7 @@ from samestep.step.layout import as_real
 from samestep.step.loss import Term
 from samestep.step.optimizers import Optimizers
 from samestep.step.pieces import Piece, sum_dtype
-from samestep.step.reduction import Summed
-from samestep.step.result import Outcome
+from samestep.step.result import Summed
 
 
 class DdpReduction:
@@ -67,13 +66,13 @@ class DdpReduction:
                 self._gradients[piece] = piece.of(whole).to(sum_dtype(whole.dtype))
         self.wrapped.zero_grad()
         gradients = list(map(as_real, self._gradients.values()))
-        outcomes, norms = forward.take_outcomes(torch._foreach_norm(gradients) if gradients else ())
+        rows, norms = forward.take_rows(torch._foreach_norm(gradients) if gradients else ())
         news = self._buffers.news(forward.kept) if self._group.rank == 0 else None
-        notes = self._group.gather(call, ([outcome.as_row() for outcome in outcomes[: len(parts)]], news))
+        notes = self._group.gather(call, (rows[: len(parts)], news))
         self._buffers.learn(notes[0][1])
         summed = {piece: norm * self._undo() for piece, norm in zip(self._gradients, norms, strict=True)}
         return Summed(
-            Outcome.from_rows(row for note in notes for row in note[0]),
+            [row for note in notes for row in note[0]],
             [summed.get(piece, 0.0) for piece in self._optimizers.pieces],
         )
 

@@ -73,8 +73,7 @@ class Evaluation:
     def count(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> None:
         for part, output in self.outputs(batch, fn):
             metrics = read_metrics(output, len(part.indices))
-            terms, _ = to_host(list(metrics.values()))
-            self._metrics.append(((batch.step, part.number), dict(zip(metrics, terms, strict=True))))
+            self._metrics.append(((batch.step, part.number), to_host(metrics)))
 
     def means(self) -> dict[str, float]:
         everyone = [entry for own in self._group.gather("evaluate", self._metrics) for entry in own]

@@ -23,6 +23,10 @@ class Exchange:
         self._group, self._wiring = group, wiring
         self._buckets, self._shared = wiring.buckets, wiring.shares_memory
         self.overlaps = len(group.hosts) > 1 or (group.size > 1 and not self._shared)
+        self._whole = whole = Bucket(owned=list(wiring.totals))
+        for bucket in self._buckets if group.size > 1 else ():
+            whole.outgoing |= bucket.outgoing
+            whole.incoming |= bucket.incoming
 
     def begin(self, call: str) -> None:
         self._confirm: Callable[[], object] | None = None
@@ -64,19 +68,21 @@ class Exchange:
         With `early`, it runs a bucket at a time, while the earlier buckets travel. Returns what arrived
         in buffers and not in place. Call `release` after reading that.
         """
-        if self._group.size == 1:
-            update(list(self._wiring.totals))
-            return {}
-        stages = [[bucket] for bucket in self._buckets] if early and self.overlaps else [self._buckets]
+        if not self.overlaps:
+            update(self._whole.owned)
+            self._write_results(self._whole)
+            self._group.host_barrier()
+            return self._whole.incoming
+        if not early:
+            update(self._whole.owned)
         first, second = [], []
-        for stage in stages:
-            update([piece for bucket in stage for piece in bucket.owned])
-            if outgoing := {piece: view for bucket in stage for piece, view in bucket.outgoing.items()}:
-                torch._foreach_copy_(list(outgoing.values()), list(map(self._result, outgoing)))
-            for bucket in stage if self.overlaps else ():
-                first.append(self._start(bucket.back_across))
-                if len(self._group.hosts) == 1:
-                    second.append(self._start(bucket.back_inside))
+        for bucket in self._buckets:
+            if early:
+                update(bucket.owned)
+            self._write_results(bucket)
+            first.append(self._start(bucket.back_across))
+            if len(self._group.hosts) == 1:
+                second.append(self._start(bucket.back_inside))
         if len(self._group.hosts) > 1:
             for bucket, arrive in zip(self._buckets, first, strict=True):
                 arrive()
@@ -85,7 +91,7 @@ class Exchange:
             arrive()
         if self._shared:
             self._group.host_barrier()
-        return {piece: view for bucket in self._buckets for piece, view in bucket.incoming.items()}
+        return self._whole.incoming
 
     def release(self) -> None:
         """The next step's gradients overwrite the results, so wait until the host has read them."""
@@ -113,6 +119,10 @@ class Exchange:
         increment_version([part.parameter for part, _ in leg.receives if isinstance(part, Piece)])
         sends, receives = ([(_raw(part), peer) for part, peer in each] for each in (leg.sends, leg.receives))
         return self._group.transfer(sends, receives)
+
+    def _write_results(self, bucket: Bucket) -> None:
+        if outgoing := bucket.outgoing:
+            torch._foreach_copy_(list(outgoing.values()), list(map(self._result, outgoing)))
 
     def _result(self, piece: Piece) -> Tensor:
         return piece.weights() if self._wiring.shares_weights else piece.shaped(self._wiring.totals[piece])

@@ -11,10 +11,10 @@ from samestep.runtime.activity import Activity
 from samestep.runtime.streams import Streams
 from samestep.step.accumulate import Watcher
 from samestep.step.buffers import Buffers
-from samestep.step.loss import Seed, Term, read_output, to_host
+from samestep.step.loss import Seed, Term, as_numbers, detached, read_output
 from samestep.step.observers import Observer
 from samestep.step.precision import Precision, seed_for
-from samestep.step.result import Outcome
+from samestep.step.result import Outcome, Row
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -63,7 +63,7 @@ class Forward:
         with self._precision.autocast():
             output = self._loss_fn(model, part.data)
         loss, metrics = read_output(output, len(part.indices))
-        plain = Term(loss.value.detach(), *loss[1:]) if isinstance(loss.value, Tensor) else loss
+        plain = detached(loss)
         self._outcomes.append(Outcome(part.number, plain, metrics))
         if part.number == 0:
             self.kept = self._buffers.snapshot()
@@ -82,14 +82,12 @@ class Forward:
         watching = [observer for observer in self.observers if observer.sees_gradients]
         return partial(_show, watching, part, names) if watching else None
 
-    def take_outcomes(self, norms: Sequence[Tensor]) -> tuple[list[Outcome], list[float]]:
+    def take_rows(self, norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
         """This process's outcomes and `norms` as Python numbers: the step's one wait for the device."""
         outcomes, self._outcomes = self._outcomes, []
-        terms, numbers = to_host([term for o in outcomes for term in (o.loss, *o.metrics.values())], norms)
-        plain = iter(terms)
-        return [
-            Outcome(o.number, next(plain), {name: next(plain) for name in o.metrics}) for o in outcomes
-        ], numbers
+        scalars = [part for o in outcomes for term in (o.loss, *o.metrics.values()) for part in term[:2]]
+        numbers = iter(as_numbers([*scalars, *norms]))
+        return [outcome.as_row(numbers) for outcome in outcomes], list(numbers)
 
 
 def _show(

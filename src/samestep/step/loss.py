@@ -50,7 +50,7 @@ def read_metrics(metrics: object, samples: int) -> dict[str, Term]:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"Metrics must be a dict of means or Loss values, not {type(metrics).__name__}.")
     return {
-        name: _detached(read_term(f"the metric {name!r}", value, samples)) for name, value in metrics.items()
+        name: detached(read_term(f"the metric {name!r}", value, samples)) for name, value in metrics.items()
     }
 
 
@@ -73,25 +73,34 @@ def counts_nothing(term: Term) -> bool:
     return (not isinstance(term.count, Tensor) or term.count.is_cpu) and not term.count
 
 
-def to_host(terms: Sequence[Term], extra: Sequence[Tensor] = ()) -> tuple[list[Term], list[float]]:
-    """Terms and further scalars as Python numbers, for one wait on the device."""
-    values = [*(part for term in terms for part in term[:2]), *extra]
-    remote = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
-    wide = torch.float32 if remote and remote[0].is_mps else torch.float64
-    fetched = iter(torch.stack([value.detach().to(wide) for value in remote]).tolist() if remote else ())
-    numbers = [
-        value if not isinstance(value, Tensor) else value.item() if value.is_cpu else next(fetched)
-        for value in values
-    ]
-    plain = [Term(numbers[2 * at], numbers[2 * at + 1], term.is_mean) for at, term in enumerate(terms)]
-    return plain, numbers[2 * len(terms) :]
+def as_numbers(values: Sequence[Scalar]) -> list[float]:
+    """As Python numbers, for one wait on the device."""
+    numbers: list[Any] = []
+    remote: dict[int, Tensor] = {}
+    for value in values:
+        if not isinstance(value, Tensor):
+            numbers.append(value)
+        elif value.is_cpu:
+            numbers.append(value.item())
+        else:
+            remote[len(numbers)] = value.detach().to(torch.float32 if value.is_mps else torch.float64)
+            numbers.append(None)
+    if remote:
+        for place, number in zip(remote, torch.stack(list(remote.values())).tolist(), strict=True):
+            numbers[place] = number
+    return numbers
+
+
+def to_host(terms: Mapping[str, Term]) -> dict[str, Term]:
+    numbers = iter(as_numbers([part for term in terms.values() for part in term[:2]]))
+    return {name: Term(next(numbers), next(numbers), term.is_mean) for name, term in terms.items()}
 
 
 def mean(terms: Sequence[Term]) -> float:
     """NaN if nothing was counted. Exact sums, so the terms' order does not matter."""
-    count = math.fsum(term.count for term in terms)
-    totals = (term.value * term.count if term.is_mean else term.value for term in terms if term.count)
-    return exact_sum(totals) / count if count else math.nan
+    counted = math.fsum([term.count for term in terms])
+    totals = [value * count if is_mean else value for value, count, is_mean in terms if count]
+    return exact_sum(totals) / counted if counted else math.nan
 
 
 def means(metrics: Iterable[Mapping[str, Term]]) -> dict[str, float]:
@@ -133,5 +142,5 @@ def _scalar(name: str, value: Any) -> Scalar:
     )
 
 
-def _detached(term: Term) -> Term:
-    return term._replace(value=term.value.detach()) if isinstance(term.value, Tensor) else term
+def detached(term: Term) -> Term:
+    return Term(term.value.detach(), term.count, term.is_mean) if isinstance(term.value, Tensor) else term

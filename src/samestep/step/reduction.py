@@ -1,8 +1,8 @@
 """The exact reduction: gradients summed in tree order, finished and applied by their owners."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import torch
@@ -16,17 +16,8 @@ from samestep.step.forward import Forward
 from samestep.step.layout import Layout, as_real
 from samestep.step.optimizers import Optimizers
 from samestep.step.pieces import Piece
-from samestep.step.result import Outcome
+from samestep.step.result import Summed
 from samestep.step.wiring import Wiring
-
-
-@dataclass
-class Summed:
-    """Equal on every process."""
-
-    outcomes: list[Outcome]
-    # Of each trained piece's summed gradient, in the model's order.
-    norms: list[float]
 
 
 class Reduction(Protocol):
@@ -65,7 +56,7 @@ class ExactReduction:
         parts = {part.number: part for part in forward.batch._parts}
         last = max(self._moves)
         self._exchange.begin(call)
-        with self._accumulator.collecting():
+        with self._accumulator:
             for number, move in self._moves.items():
                 seed = watcher = None
                 if number in parts:
@@ -76,27 +67,22 @@ class ExactReduction:
         self._exchange.finish_sums()
         return self._compare_notes(call, forward)
 
-    @torch.no_grad()
     def update(self, factor: float, forward: Forward) -> None:
-        if factor != 1 and self._flat_totals:
-            torch._foreach_mul_(self._flat_totals, factor)
-        (self._update_owned if self._optimizers.sharded else self._update_all)()
-        self._buffers.adopt(self._group, self._device, forward.kept)
+        with torch.set_grad_enabled(False):
+            if factor != 1 and self._flat_totals:
+                torch._foreach_mul_(self._flat_totals, factor)
+            (self._update_owned if self._optimizers.sharded else self._update_all)()
+            self._buffers.adopt(self._group, self._device, forward.kept)
 
     def _compare_notes(self, call: str, forward: Forward) -> Summed:
-        outcomes, norms = forward.take_outcomes(torch._foreach_norm(self._flat_totals) if self._owned else ())
+        rows, norms = forward.take_rows(torch._foreach_norm(self._flat_totals) if self._owned else ())
         news = self._buffers.news(forward.kept) if self._group.rank == 0 else None
-        rows = [outcome.as_row() for outcome in outcomes]
         notes = self._group.gather(call, (rows, norms, self._accumulator.unused, news))
-        self._buffers.learn(notes[0][3])
-        self._unused = {
-            self._accumulator.parameters[index] for index in set.intersection(*(n[2] for n in notes))
-        }
-        by_owner = [iter(note[1]) for note in notes]
-        return Summed(
-            Outcome.from_rows(row for note in notes for row in note[0]),
-            [next(by_owner[piece.owner]) for piece in self._optimizers.pieces],
-        )
+        all_rows, all_norms, unused, all_news = zip(*notes, strict=True)
+        self._buffers.learn(all_news[0])
+        self._unused = {self._accumulator.parameters[index] for index in set.intersection(*unused)}
+        by_owner = list(map(iter, all_norms))
+        return Summed(chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces])
 
     def _update_owned(self) -> None:
         step = partial(self._step, gradient_of=self._totals.__getitem__)

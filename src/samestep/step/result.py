@@ -1,12 +1,14 @@
 """What a step reports."""
 
 import hashlib
+import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
-from samestep.step.loss import Term
+from samestep.step.loss import Term, exact_sum, mean, means
 
 Row = tuple[int, tuple[Any, ...], dict[str, tuple[Any, ...]]]
 
@@ -19,16 +21,41 @@ class Outcome:
     loss: Term
     metrics: dict[str, Term]
 
-    def as_row(self) -> Row:
-        """Plain tuples, which pickle several times faster than classes."""
-        return self.number, tuple(self.loss), {name: tuple(term) for name, term in self.metrics.items()}
+    def as_row(self, numbers: Iterator[float]) -> Row:
+        """Plain tuples, which pickle several times faster than classes. `numbers` replace the tensors."""
+        loss, metrics = (next(numbers), next(numbers), self.loss.is_mean), {}
+        for name, term in self.metrics.items():
+            metrics[name] = next(numbers), next(numbers), term.is_mean
+        return self.number, loss, metrics
 
     @staticmethod
-    def from_rows(rows: Iterable[Row]) -> list["Outcome"]:
-        return [
-            Outcome(number, Term(*loss), {name: Term(*term) for name, term in metrics.items()})
-            for number, loss, metrics in sorted(rows, key=lambda row: row[0])
-        ]
+    def from_row(row: Row) -> "Outcome":
+        number, loss, metrics = row
+        return Outcome(
+            number, Term(*loss), {name: Term(*t) for name, t in metrics.items()} if metrics else {}
+        )
+
+
+class Summed:
+    """What the processes know once they have compared notes. Equal on every process.
+
+    Attributes:
+        norms: Of each trained piece's summed gradient, in the model's order.
+        norm: Of all of them together.
+        count: The batch's samples or tokens.
+    """
+
+    def __init__(self, rows: Iterable[Row], norms: list[float]) -> None:
+        self.outcomes = list(map(Outcome.from_row, sorted(rows, key=itemgetter(0))))
+        self.losses = [outcome.loss for outcome in self.outcomes]
+        self.count = math.fsum([loss.count for loss in self.losses])
+        self.norms, self.norm = norms, math.sqrt(exact_sum([norm * norm for norm in norms]))
+
+    def result(self, step: int, grad_norm: float, reason: str | None) -> "StepResult":
+        loss, metrics = mean(self.losses), means([outcome.metrics for outcome in self.outcomes])
+        return StepResult(
+            step, loss, grad_norm, bool(reason), metrics, self.count, reason, self.outcomes, self.norms
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +85,7 @@ class StepResult:
     @property
     def fingerprint(self) -> str:
         """A short hash of each micro-batch's loss and each parameter's gradient norm."""
-        values = [*(outcome.loss.value for outcome in self._outcomes), *self._norms]
+        values = [outcome.loss.value for outcome in self._outcomes] + list(self._norms)
         # A NaN's sign and payload are not kept by every addition.
-        packed = struct.pack(f"<{len(values)}d", *(value if value == value else 0.5 for value in values))
+        packed = struct.pack(f"<{len(values)}d", *[value if value == value else 0.5 for value in values])
         return hashlib.blake2b(packed, digest_size=8).hexdigest()

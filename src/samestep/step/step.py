@@ -24,12 +24,12 @@ from samestep.step.ddp import DdpReduction
 from samestep.step.digest import digest_tensors
 from samestep.step.forward import Forward, LossFunction
 from samestep.step.graph import compile_loss
-from samestep.step.loss import exact_sum, mean, mean_factor, means
+from samestep.step.loss import mean_factor
 from samestep.step.optimizers import Optimizers
 from samestep.step.owned import is_known_to_shard
 from samestep.step.precision import Precision
-from samestep.step.reduction import ExactReduction, Reduction, Summed
-from samestep.step.result import StepResult
+from samestep.step.reduction import ExactReduction, Reduction
+from samestep.step.result import StepResult, Summed
 from samestep.step.state import StepState
 
 _SAME_SCRIPT = "Build the same {} on every process, whatever its rank."
@@ -119,17 +119,15 @@ class Step:
         started = time.perf_counter() - activity.seconds_waiting
         for observer in self._observers:
             observer.before_step(self, batch)
-        with self._streams, torch.enable_grad():
+        with self._streams, torch.set_grad_enabled(True):
             forward = self._forward(batch)
             summed = self._sum_gradients(reduction, forward)
-            losses = [outcome.loss for outcome in summed.outcomes]
-            counted = math.fsum(loss.count for loss in losses)
-            factor = mean_factor(losses, counted, batch.size) / forward.scale
-            norm = math.sqrt(exact_sum(norm * norm for norm in summed.norms)) * factor
+            factor = mean_factor(summed.losses, summed.count, batch.size) / forward.scale
+            norm = summed.norm * factor
 
             # All decide alike, since they decide on summed values.
             overflowed = not math.isfinite(norm)
-            if not counted:
+            if not summed.count:
                 reason = "the batch has nothing to count"
             elif overflowed:
                 reason = self._blame(reduction, forward, summed)
@@ -139,23 +137,11 @@ class Step:
                 if not self._optimizers.sharded:
                     self._streams.key("update", batch.step, batch._uses)  # An unknown optimizer may draw.
                 reduction.update(factor * self._clipping(norm), forward)
-            if counted:
+            if summed.count:
                 self._state.advance(overflowed=overflowed)
         batch._uses += 1
-        metrics = means(outcome.metrics for outcome in summed.outcomes)
-        result = StepResult(
-            batch.step,
-            mean(losses),
-            norm,
-            bool(reason),
-            metrics,
-            counted,
-            reason,
-            summed.outcomes,
-            summed.norms,
-        )
         activity.seconds_computing += time.perf_counter() - activity.seconds_waiting - started
-        return self._conclude(batch, result)
+        return self._conclude(batch, summed.result(batch.step, norm, reason))
 
     @property
     def updates(self) -> int:
