@@ -38,7 +38,7 @@ soak: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
-	$(BIN)/samestep launch -n 2 benchmarks/growth.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/scaler.py
 	$(BIN)/python benchmarks/data.py

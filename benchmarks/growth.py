@@ -1,9 +1,12 @@
-"""Time and memory at ten times the parameters and tensors, and over 100,000 steps, on 2 processes.
+"""Time and memory over 100,000 steps, and at ten times the parameters and tensors, on 2 processes.
 
-samestep launch -n 2 benchmarks/growth.py
+python benchmarks/growth.py
 """
 
 import gc
+import json
+import subprocess
+import sys
 import tempfile
 import time
 from statistics import median
@@ -24,26 +27,62 @@ def resident_mib():
     return PROCESS.memory_info().rss / 2**20
 
 
+def sum_of_weights(model, inputs):
+    """Trivial, so that the step's own work shows."""
+    return torch.stack([weights.sum() for weights in model]).sum() * inputs.mean()
+
+
+def seconds(function, *arguments):
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
 def measure(tensors, size):
-    """Seconds to set up, seconds a step and MiB. The loss is trivial, so that the step's own work shows."""
-    start, started = resident_mib(), time.perf_counter()
-    model = nn.ParameterList(torch.zeros(size) for _ in range(tensors))
-    step = ss.Step(model, adamw(model), lambda m, x: torch.stack([p.sum() for p in m]).sum() * x.mean())
-    times = []
-    for batch in ss.Loader(torch.rand(40), batch_size=4, micro_batches=4):
-        step(batch)
-        times.append(time.perf_counter() - started)
-        started = time.perf_counter()
-    return times[0], median(times[1:]), resident_mib() - start, step
+    """Seconds to set up, with the first step; seconds a step; seconds a plain loop's step; MiB."""
+
+    def build():
+        model = nn.ParameterList(torch.zeros(size) for _ in range(tensors))
+        return model, adamw(model)
+
+    def plain_step(batch):
+        for inputs in batch:
+            sum_of_weights(model, inputs).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, second, *batches = ss.Loader(torch.rand(48), batch_size=4, micro_batches=4)
+    before, started = resident_mib(), time.perf_counter()
+    step = ss.Step(*build(), sum_of_weights)
+    step(first)
+    set_up = time.perf_counter() - started
+    step(second)
+    memory = resident_mib() - before
+    model, optimizer = build()
+    turns = [(seconds(step, batch), seconds(plain_step, batch)) for batch in batches]
+    return set_up, *map(median, zip(*turns, strict=True)), memory
 
 
-def compare(run, title, small, large):
-    # The first is kept alive, so that the second cannot reuse its memory.
-    (*before, _kept), (*after, _) = measure(*small), measure(*large)
-    run.print(f"| {title} |", *(f"{b / a:.1f}x |" for a, b in zip(before, after, strict=True)))
+def launch(*arguments, **options):
+    """In fresh processes, so that no measurement reuses the memory of another."""
+    command = [sys.executable, "-m", "samestep", "launch", "-n", "2", __file__, *map(str, arguments)]
+    return subprocess.run(command, check=True, **options).stdout
+
+
+def compare(title, small, large):
+    def measured(shape):
+        return json.loads(launch("measure", *shape, capture_output=True))
+
+    growth = [
+        [after / before for before, after in zip(measured(small), measured(large), strict=True)]
+        for _ in range(3)
+    ]
+    print(f"| {title} |", *(f"{median(each):.1f}x |" for each in zip(*growth, strict=True)), flush=True)
 
 
 def long_run(run, folder, steps=100_000):
+    run.print("| After steps | Step, ms | Resident MiB | Python objects | Open files |")
+    run.print("| --- | --- | --- | --- | --- |")
     model = mlp()
     step, loader = ss.Step(model, adamw(model), loss_fn), ss.Loader(vectors(), batch_size=64, micro_batches=4)
     with ss.Checkpoints(folder, step, loader, every=1000) as checkpoints:
@@ -58,15 +97,23 @@ def long_run(run, folder, steps=100_000):
             run.print(f"| {end:,} | {each:.2f} | {memory:.1f} | {objects:,} | {PROCESS.num_fds()} |")
 
 
-def main():
+def work(task, *shape):
     with ss.init(device="cpu") as run, tempfile.TemporaryDirectory() as folder:
-        run.print("| After steps | Step, ms | Resident MiB | Python objects | Open files |")
-        run.print("| --- | --- | --- | --- | --- |")
-        long_run(run, run.broadcast(folder))
-        run.print("\n| Ten times the | Set-up | Step | Memory |\n| --- | --- | --- | --- |")
-        compare(run, "tensors, 1,000 to 10,000", (1000, 256), (10_000, 256))
-        compare(run, "parameters, 10M to 100M", (20, 500_000), (20, 5_000_000))
+        if task == "long":
+            long_run(run, run.broadcast(folder))
+        else:
+            measure(1, 1)  # Pays for the imports that a first step makes.
+            run.print(json.dumps(measure(*map(int, shape))))
+
+
+def main():
+    launch("long")
+    print(
+        "\n| Ten times the | Set-up | Step | A plain loop's step | Memory |\n| --- | --- | --- | --- | --- |"
+    )
+    compare("Tensors, 1,000 to 10,000", (1000, 256), (10_000, 256))
+    compare("Parameters, 10M to 100M", (20, 500_000), (20, 5_000_000))
 
 
 if __name__ == "__main__":
-    main()
+    work(*sys.argv[1:]) if sys.argv[1:] else main()

@@ -29,15 +29,19 @@ class Race(NamedTuple):
     target: float
     processes: int = 2
     namespaces: bool = False
+    # Of turns with each other contender. A target that a few percent decide needs more.
+    seconds: float = 15
 
 
 RACES = {
     "mlp": Race("mlp", "2 processes", EVERYONE, 2.0),
-    "encoder": Race("encoder", "2 processes", EVERYONE, 1.1),
+    "encoder": Race("encoder", "2 processes", EVERYONE, 1.1, seconds=45),
     "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE, 1.0),
     "resnet18": Race("resnet18", "2 processes", EVERYONE, 1.0),
-    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), 1.0, namespaces=True),
-    "alone": Race("encoder", "1 process", (PLAIN,), 0.97, processes=1),
+    "namespaces": Race(
+        "encoder", "across two network namespaces", tuple(PEERS), 1.0, namespaces=True, seconds=45
+    ),
+    "alone": Race("encoder", "1 process", (PLAIN,), 0.97, processes=1, seconds=180),
 }
 
 
@@ -84,7 +88,7 @@ def run_race(race, hosts, seconds, only):
         warmed(ours)
         for name in [name for name in race.others if not only or name in only]:
             with Contestant(name, race.work, hosts) as other:
-                pairs = take_turns(ours, warmed(other), seconds)
+                pairs = take_turns(ours, warmed(other), seconds or race.seconds)
             own_turns += [own for own, _ in pairs]
             speeds[name] = [theirs.seconds / own.seconds for own, theirs in pairs]
             print_row(name, [theirs for _, theirs in pairs], speeds[name])
@@ -97,9 +101,10 @@ def run_race(race, hosts, seconds, only):
         print(f"{1 / median(speeds[LIMIT]) - 1:+.1%} over the time of forward and backward alone.")
 
 
-def last_turn(name, work, hosts, micro_batches=4):
+def last_turn(name, work, hosts, micro_batches=4, turns=1):
     with Contestant(name, work, hosts, micro_batches) as contestant:
-        return warmed(contestant).turn()
+        warmed(contestant)
+        return [contestant.turn() for _ in range(turns)][-1]
 
 
 def link_bytes(work):
@@ -115,18 +120,22 @@ def print_link():
 
 
 def print_memory():
-    print("\nEncoder, 2 processes\n\n| Micro-batches a process | samestep, peak MiB | DDP, peak MiB |")
-    print("| --- | --- | --- |")
-    for held in (1, 2, 4, 8):
-        peaks = (last_turn(name, "encoder", [None] * 2, 2 * held).peak_bytes for name in (OURS, "DDP"))
-        print(f"| {held} |", *(f"{peak / 2**20:,.0f} |" for peak in peaks), flush=True)
+    print(
+        "\nEncoder, 2 processes\n\n| Micro-batches a process | Steps | samestep, peak MiB | DDP, peak MiB |"
+    )
+    print("| --- | --- | --- | --- |")
+    for held, steps in ((1, 3), (2, 3), (2, 200), (4, 3), (8, 3)):
+        turns = [
+            last_turn(name, "encoder", [None] * 2, 2 * held, steps - WARM_UP_TURNS) for name in (OURS, "DDP")
+        ]
+        print(f"| {held} | {steps} |", *(f"{turn.peak_bytes / 2**20:,.0f} |" for turn in turns), flush=True)
 
 
 def main():
     rows = [*RACES, "link", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=rows, help=f"any of {', '.join(rows)}")
-    parser.add_argument("--seconds", type=float, default=15, help="of turns with each other contender")
+    parser.add_argument("--seconds", type=float, help="of turns with each other contender")
     parser.add_argument("--only", nargs="+", choices=[*EVERYONE, PLAIN], help="the other contenders")
     args = parser.parse_args()
     for row in args.rows:
