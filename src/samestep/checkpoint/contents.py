@@ -1,13 +1,10 @@
 """The objects of a `Checkpoints`: their names, what they save, and how they take it back."""
 
-import heapq
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +13,9 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.values import Encoder, decode
 from samestep.loading.loader import Loader
 from samestep.runtime.run import Run
-from samestep.runtime.streams import _default_generator
+from samestep.runtime.streams import global_states, restore_global_states
 from samestep.step.checks import as_list
+from samestep.step.pieces import deal
 from samestep.step.step import Step
 
 _CPU = torch.device("cpu")
@@ -96,7 +94,7 @@ class Contents:
         states.update({name: frozen.leave_out(states[name]) for name, frozen in self._frozen.items()})
         for name in self.steps:
             encoder.encode(states[name]["model"], f"{name}/model")
-        writers = _deal(encoder.tensors, self._run.world_size)
+        writers = deal({name: t.nbytes for name, t in encoder.tensors.items()}, [0] * self._run.world_size)
         objects = {
             name: {
                 "identity": encoder.encode(self.identity(name), f"{name}/identity"),
@@ -111,7 +109,7 @@ class Contents:
             }
             for name, step in self.steps.items()
         }
-        streams = encoder.encode(_streams(self._run.device), f"random/{rank}")
+        streams = encoder.encode(global_states(self._run.device), f"random/{rank}")
         tensors = {
             name: tensor for name, tensor in encoder.tensors.items() if writers.get(name, rank) == rank
         }
@@ -128,7 +126,7 @@ class Contents:
             else:
                 item.load_state_dict(decode(saved["state"], read, device))
         # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
-        _restore_streams(
+        restore_global_states(
             decode(manifest.random[min(self._run.rank, manifest.processes - 1)], read, _CPU), device
         )
 
@@ -180,34 +178,3 @@ def _buffer_facts(step: Step) -> dict[str, object]:
 
 def _parts_of(step: Step) -> list[object]:
     return [step.model, step.scaler, *as_list(step.optimizer), *as_list(step.scheduler)]
-
-
-def _deal(tensors: Mapping[str, Tensor], processes: int) -> dict[str, int]:
-    """A writer for each tensor: the largest first, to the rank that has least."""
-    loads = [(0, rank) for rank in range(processes)]
-    writers = {}
-    for name in sorted(tensors, key=lambda name: -tensors[name].nbytes):
-        load, writers[name] = loads[0]
-        heapq.heapreplace(loads, (load + tensors[name].nbytes, writers[name]))
-    return writers
-
-
-def _streams(device: torch.device) -> dict[str, Any]:
-    """The global generators, as the user's own loop draws from them."""
-    version, words, gauss = random.getstate()
-    streams = {
-        "python": (version, np.array(words, dtype=np.uint32), gauss),
-        "numpy": np.random.get_state(legacy=False),
-        "cpu": torch.get_rng_state(),
-    }
-    generator = _default_generator(device)
-    return streams if generator is None else streams | {device.type: generator.get_state()}
-
-
-def _restore_streams(streams: Mapping[str, Any], device: torch.device) -> None:
-    version, words, gauss = streams["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(streams["numpy"])
-    torch.set_rng_state(streams["cpu"])
-    if (generator := _default_generator(device)) is not None and device.type in streams:
-        generator.set_state(streams[device.type])

@@ -2,10 +2,10 @@
 
 import ctypes
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -68,6 +68,27 @@ class Streams:
         self._restore_numpy()
         for generator, state in zip(self._generators, self._saved_torch, strict=True):
             generator.set_state(state)
+
+
+def global_states(device: torch.device) -> dict[str, Any]:
+    """The global generators, as the user's own loop draws from them."""
+    version, words, gauss = random.getstate()
+    streams = {
+        "python": (version, np.array(words, dtype=np.uint32), gauss),
+        "numpy": np.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state(),
+    }
+    generator = _default_generator(device)
+    return streams if generator is None else streams | {device.type: generator.get_state()}
+
+
+def restore_global_states(streams: Mapping[str, Any], device: torch.device) -> None:
+    version, words, gauss = streams["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(streams["numpy"])
+    torch.set_rng_state(streams["cpu"])
+    if (generator := _default_generator(device)) is not None and device.type in streams:
+        generator.set_state(streams[device.type])
 
 
 def _save_numpy() -> Callable[[], None]:

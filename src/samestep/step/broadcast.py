@@ -1,9 +1,10 @@
 """Copies rank 0's tensors to the other processes, many in one message."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.runtime.group import Group
 
@@ -12,6 +13,10 @@ _ALIGNMENT = 16
 
 
 @torch.no_grad()
+def broadcast_model(group: Group, call: str, model: nn.Module) -> None:
+    broadcast(group, call, filter(is_writable, chain(model.parameters(), model.buffers())))
+
+
 def broadcast(group: Group, call: str, tensors: Iterable[Tensor]) -> None:
     for run in _messages(tensors) if group.size > 1 else ():
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in run]

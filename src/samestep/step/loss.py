@@ -54,11 +54,17 @@ def read_metrics(metrics: object, samples: int) -> dict[str, Term]:
     }
 
 
+def split_output(output: Any) -> tuple[Any, Mapping[str, Any]]:
+    """`loss_fn` returns a loss, alone or with metrics."""
+    if type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping):
+        return output
+    return output, {}
+
+
 def read_output(output: object, samples: int) -> tuple[Term, dict[str, Term]]:
     """The loss, with its graph, and the metrics that `loss_fn` returned."""
-    metrics: dict[str, Term] = {}
-    if type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping):
-        output, metrics = output[0], read_metrics(output[1], samples)
+    output, given = split_output(output)
+    metrics = read_metrics(given, samples) if given else {}
     loss = read_term("the loss", output, samples)
     if not (isinstance(loss.value, Tensor) and loss.value.requires_grad) and not counts_nothing(loss):
         raise ValueError(

@@ -1,11 +1,14 @@
 """The units of ownership: whole parameters, and fixed chunks of large ones."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 # Part of the checkpoint format. Kernels treat a tensor's tail, and each thread's range, apart from the
 # rest, so the cuts must not follow the number of processes.
@@ -49,14 +52,21 @@ def cut(parameter: Tensor, *, divisible: bool) -> list[Piece]:
 
 
 def assign_owners(new: Iterable[Piece], owned: Iterable[Piece], processes: int) -> None:
-    """Give each new piece, largest first, to the process that owns least."""
     totals = [0] * processes
     for piece in owned:
         totals[piece.owner] += piece.size
+    for piece, rank in deal({piece: piece.size for piece in new}, totals).items():
+        piece.owner = rank
+
+
+def deal(sizes: Mapping[T, int], totals: Sequence[int]) -> dict[T, int]:
+    """Give each item, largest first, to the rank that has least. `totals` is what each has already."""
     loads = sorted((total, rank) for rank, total in enumerate(totals))
-    for piece in sorted(new, key=lambda piece: -piece.size):
-        total, piece.owner = loads[0]
-        heapq.heapreplace(loads, (total + piece.size, piece.owner))
+    ranks = {}
+    for item in sorted(sizes, key=lambda item: -sizes[item]):
+        total, ranks[item] = loads[0]
+        heapq.heapreplace(loads, (total + sizes[item], ranks[item]))
+    return ranks
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

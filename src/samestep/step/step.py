@@ -4,7 +4,7 @@ import math
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from samestep.runtime.run import require_run
 from samestep.runtime.streams import Streams
 from samestep.step import checks, observers
 from samestep.step.blame import blame
-from samestep.step.broadcast import broadcast, is_writable
+from samestep.step.broadcast import broadcast_model
 from samestep.step.buffers import Buffers
 from samestep.step.ddp import DdpReduction
 from samestep.step.digest import digest_tensors
@@ -96,7 +96,7 @@ class Step:
         self._state = StepState(model, self._optimizers, schedulers, self.scaler)
         facts = {"precision": precision, "clip_norm": clip_norm, "reduction": reduction, **self._identity}
         self._group.agree("Step()", facts, _SAME_SCRIPT.format("model and Step"))
-        broadcast(self._group, "Step()", filter(is_writable, chain(model.parameters(), model.buffers())))
+        broadcast_model(self._group, "Step()", model)
 
         self._streams = Streams(run.seed, run.device)
         self._heap = Heap(holds_gradients=run.device.type == "cpu")

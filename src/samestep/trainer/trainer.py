@@ -11,6 +11,7 @@ from samestep.loading.batch import Batch
 from samestep.loading.loader import Loader
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
+from samestep.step.loss import split_output
 from samestep.step.result import StepResult
 from samestep.step.step import Step
 from samestep.trainer.builtin.evaluation import EvaluationHook
@@ -249,10 +250,8 @@ class Trainer:
         return chosen
 
     def _loss_and_metrics(self, model: Any, micro_batch: Any) -> dict[str, Any]:
-        output = self.step.loss_fn(model, micro_batch)
-        if type(output) is tuple and len(output) == 2 and isinstance(output[1], Mapping):
-            return {"loss": output[0], **output[1]}
-        return {"loss": output}
+        loss, metrics = split_output(self.step.loss_fn(model, micro_batch))
+        return {"loss": loss, **metrics}
 
     @contextmanager
     def _evaluated_weights(self) -> Iterator[ExitStack]:

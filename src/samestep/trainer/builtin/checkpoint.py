@@ -4,14 +4,13 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.weights import load_weights, save_weights
 from samestep.order.config import whole
-from samestep.step.broadcast import broadcast, is_writable
+from samestep.step.broadcast import broadcast_model
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.options import flag, location, number
 from samestep.trainer.builtin.watchers import Watcher
@@ -135,8 +134,7 @@ class BestCkptSaverHook(Watcher):
             return
         model = trainer.model
         self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
-        tensors = filter(is_writable, chain(model.parameters(), model.buffers()))
-        broadcast(trainer.run._group, "restore_best", tensors)
+        broadcast_model(trainer.run._group, "restore_best", model)
         for hook in trainer.hooks:
             if isinstance(hook, EMAHook):
                 hook.average.clear()  # Or `evaluate` would put the last average in their place.
