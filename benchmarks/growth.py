@@ -39,7 +39,7 @@ def seconds(function, *arguments):
 
 
 def measure(tensors, size):
-    """Seconds to set up, with the first step; seconds a step; seconds a plain loop's step; MiB."""
+    """Seconds to set up, with the first step, and seconds a step, each beside a plain loop's; then MiB."""
 
     def build():
         model = nn.ParameterList(torch.zeros(size) for _ in range(tensors))
@@ -58,9 +58,12 @@ def measure(tensors, size):
     set_up = time.perf_counter() - started
     step(second)
     memory = resident_mib() - before
+    started = time.perf_counter()
     model, optimizer = build()
+    plain_step(first)
+    plain_set_up = time.perf_counter() - started
     turns = [(seconds(step, batch), seconds(plain_step, batch)) for batch in batches]
-    return set_up, *map(median, zip(*turns, strict=True)), memory
+    return set_up, plain_set_up, *map(median, zip(*turns, strict=True)), memory
 
 
 def launch(*arguments, **options):
@@ -108,9 +111,8 @@ def work(task, *shape):
 
 def main():
     launch("long")
-    print(
-        "\n| Ten times the | Set-up | Step | A plain loop's step | Memory |\n| --- | --- | --- | --- | --- |"
-    )
+    print("\n| Ten times the | Set-up | A plain loop's | Step | A plain loop's | Memory |")
+    print("| --- | --- | --- | --- | --- | --- |")
     compare("Tensors, 1,000 to 10,000", (1000, 256), (10_000, 256))
     compare("Parameters, 10M to 100M", (20, 500_000), (20, 5_000_000))
 
