@@ -12,11 +12,11 @@ _MESSAGE_BYTES = 32 * 2**20
 _ALIGNMENT = 16
 
 
-@torch.no_grad()
 def broadcast_model(group: Group, call: str, model: nn.Module) -> None:
     broadcast(group, call, filter(is_writable, chain(model.parameters(), model.buffers())))
 
 
+@torch.no_grad()
 def broadcast(group: Group, call: str, tensors: Iterable[Tensor]) -> None:
     for run in _messages(tensors) if group.size > 1 else ():
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in run]
