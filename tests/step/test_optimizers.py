@@ -224,3 +224,15 @@ def warning_of_state_dict():
 def test_a_partial_optimizer_state_dict_says_so():
     assert agreed_on(1, warning_of_state_dict) == []
     assert "only this process's share" in agreed_on(2, warning_of_state_dict)[0]
+
+
+def change_memory_format_midway():
+    with ss.init(device="cpu"):
+        step, loader = build("vision", shard_optimizer=False)
+        course(step, loader, 2)
+        step.model.to(memory_format=torch.channels_last)
+        return course(step, loader, 4)
+
+
+def test_a_memory_format_that_changes_between_steps():
+    assert agreed_on(2, change_memory_format_midway) == agreed_on(1, change_memory_format_midway)

@@ -1,16 +1,18 @@
 """Folds each micro-batch's gradients into this process's partial sums, as backward yields them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.step.layout import Layout, Segment, as_real, views
+from samestep.step.layout import Layout, Segment, as_real
 from samestep.step.loss import Seed
-from samestep.step.pieces import CHUNK, Piece, sum_dtype
+from samestep.step.pieces import Piece, sum_dtype
+from samestep.step.takeover import Takeover
 from samestep.step.tree import Move
+from samestep.step.wiring import Wiring
 
 # Smaller gradients wait for backward to end and fold in one call, which is cheaper than a hook each.
 EAGER_FROM = 2**15
@@ -21,9 +23,7 @@ Watcher = Callable[[Tensor, Tensor], None]  # Sees a parameter and its gradient,
 
 
 class Accumulator:
-    def __init__(
-        self, layout: Layout, slots: Sequence[dict[Segment, Tensor]], send: Callable[[int], None] | None
-    ) -> None:
+    def __init__(self, layout: Layout, wiring: Wiring, send: Callable[[int], None] | None) -> None:
         """`send(bucket)` is called, in order, as the last micro-batch's backward completes each."""
         pieces: dict[Tensor, list[Piece]] = {}
         for piece in layout.pieces:
@@ -31,9 +31,16 @@ class Accumulator:
         self.parameters = list(pieces)
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self._views = [
-            [[as_real(shaped[piece]) for piece in parts] for parts in pieces.values()]
-            for shaped in map(views, slots)
+            [[places[piece] for piece in parts] for parts in pieces.values()]
+            for places in map(_places, wiring.slots)
         ]
+        solos = {piece for segment in layout.segments if segment.solo for piece in segment.offsets}
+        self._flat_sizes = {
+            index: [piece.size for piece in parts]
+            for index, parts in enumerate(pieces.values())
+            if len(parts) > 1 or parts[0] in solos
+        }
+        self._movable, self._takeover = wiring.movable, Takeover()
         self._buckets = [
             list({self._index[id(piece.parameter)] for segment in bucket for piece in segment.offsets})
             for bucket in layout.buckets
@@ -71,6 +78,7 @@ class Accumulator:
             seed.value.backward(seed.gradient)
             self._in_backward = False
         self._fold(list(self._waiting))
+        self._takeover.settle()
 
     def _reach(self, loss: Tensor) -> set[int] | None:
         """The parameters in the graph, or None if it has reentrant checkpoints.
@@ -112,6 +120,7 @@ class Accumulator:
             if any(index in reached and self.parameters[index].grad is None for index in waiting):
                 return
             self._fold(waiting)
+            self._takeover.settle()
             send(self._next_bucket)
             self._next_bucket += 1
 
@@ -132,8 +141,13 @@ class Accumulator:
             self.unused.discard(index)
             if gradient.is_sparse or gradient.is_complex() or not as_they_are:
                 gradient = self._prepare(parameter, gradient)
+            if index not in self._flat_sizes:
+                sources.append(gradient)
+            elif fresh and held[index][0] in self._movable and self._takeover.take(held[index][0], gradient):
+                continue
+            else:
+                sources += gradient.reshape(-1).split(self._flat_sizes[index])
             targets += held[index]
-            sources += [gradient] if len(held[index]) == 1 else gradient.reshape(-1).split(CHUNK)
         if targets:
             (torch._foreach_copy_ if fresh else torch._foreach_add_)(targets, sources)
         for top in range(slot, slot - carries, -1) if indices else ():
@@ -149,6 +163,15 @@ class Accumulator:
         if self._watcher is not None:
             self._watcher(parameter, gradient)
         return as_real(gradient)
+
+
+def _places(slot: dict[Segment, Tensor]) -> dict[Piece, Tensor]:
+    """A solo's is its very buffer, since a view would stay behind when that moves."""
+    return {
+        piece: flat if segment.solo else as_real(piece.shaped(flat))
+        for segment, buffer in slot.items()
+        for piece, flat in segment.split(buffer).items()
+    }
 
 
 def densify(gradient: Tensor) -> Tensor:

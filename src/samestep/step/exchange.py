@@ -125,7 +125,7 @@ class Exchange:
             torch._foreach_copy_(list(outgoing.values()), list(map(self._result, outgoing)))
 
     def _result(self, piece: Piece) -> Tensor:
-        return piece.weights() if self._wiring.shares_weights else piece.shaped(self._wiring.totals[piece])
+        return piece.weights() if self._wiring.shares_weights else self._wiring.gradient(piece)
 
 
 def _raw(part: Tensor | Piece) -> Tensor:

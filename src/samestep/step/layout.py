@@ -12,6 +12,7 @@ BUCKET_BYTES = 16 * 2**20
 ALONE_FROM = 2**18
 # In elements. Some kernels sum in another order when a tensor's start is not aligned.
 _ALIGNMENT = 64
+_SOLO_DTYPES = torch.float32, torch.float64
 
 
 @dataclass(eq=False)
@@ -22,6 +23,8 @@ class Segment:
     weight_dtype: torch.dtype
     size: int
     offsets: dict[Piece, int]
+    # It is one large parameter and nothing else, so a gradient's own memory can serve as its buffer.
+    solo: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -32,16 +35,18 @@ class Segment:
         return self.size * self.dtype.itemsize
 
     def split(self, values: Tensor) -> dict[Piece, Tensor]:
+        if self.solo:
+            return dict.fromkeys(self.offsets, values)
         return {piece: values[offset : offset + piece.size] for piece, offset in self.offsets.items()}
 
 
 class Layout:
-    """Buckets in the order that backward is likely to fill them, each holding a segment per owner."""
+    """Buckets in the order that backward is likely to fill them, each holding every owner's segments."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         """`pieces` are in the model's order, those of one parameter together."""
         self.pieces = pieces
-        self.buckets = [_place(run) for run in _runs(pieces[::-1])]
+        self.buckets = [_place(run, solos=device.type == "cpu") for run in _runs(pieces[::-1])]
         self.segments = [segment for bucket in self.buckets for segment in bucket]
 
 
@@ -60,10 +65,18 @@ def travels_alone(piece: Piece) -> bool:
     return piece.size >= ALONE_FROM and piece.weights().dim() <= 2 and piece.weights().is_contiguous()
 
 
-def _place(run: list[Piece]) -> list[Segment]:
-    segments: dict[tuple[int, torch.dtype], Segment] = {}
+def _can_be_solo(piece: Piece) -> bool:
+    needs_no_padding = piece.chunk is None and piece.size % _ALIGNMENT == 0
+    return needs_no_padding and travels_alone(piece) and piece.parameter.dtype in _SOLO_DTYPES
+
+
+def _place(run: list[Piece], *, solos: bool) -> list[Segment]:
+    segments: dict[object, Segment] = {}
     for piece in sorted(run, key=travels_alone):
         key = piece.owner, piece.parameter.dtype
+        if solos and _can_be_solo(piece):
+            segments[piece] = Segment(*key, piece.size, {piece: 0}, solo=True)
+            continue
         segment = segments.setdefault(key, Segment(*key, 0, {}))
         segment.offsets[piece] = segment.size
         segment.size += max(1, -(-piece.size // _ALIGNMENT)) * _ALIGNMENT

@@ -42,14 +42,13 @@ class ExactReduction:
     ) -> None:
         self._model, self._optimizers, self._buffers = model, optimizers, buffers
         self._group, self._device = group, device
-        layout = Layout(optimizers.pieces)
+        layout = Layout(optimizers.pieces, device)
         wiring = Wiring(group, device, layout, micro_batches, shares_weights=optimizers.sharded)
-        self._moves = wiring.moves
+        self._moves, self._total_of = wiring.moves, wiring.gradient
         self._exchange = exchange = Exchange(group, wiring)
-        self._accumulator = Accumulator(layout, wiring.slots, exchange.send if exchange.overlaps else None)
+        self._accumulator = Accumulator(layout, wiring, exchange.send if exchange.overlaps else None)
         self._owned = [piece for piece in layout.pieces if piece.owner == group.rank]
         self._flat_totals = [as_real(wiring.totals[piece]) for piece in self._owned]
-        self._totals = {piece: piece.shaped(wiring.totals[piece]) for piece in self._owned}
         self._unused: set[Tensor] = set()
 
     def sum_gradients(self, call: str, forward: Forward) -> Summed:
@@ -85,7 +84,7 @@ class ExactReduction:
         return Summed(chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces])
 
     def _update_owned(self) -> None:
-        step = partial(self._step, gradient_of=self._totals.__getitem__)
+        step = partial(self._step, gradient_of=self._total_of)
         # A user's hook on the optimizer expects one call a step.
         arrived = self._exchange.share(step, early=not self._optimizers.has_step_hooks)
         if arrived:
@@ -94,8 +93,9 @@ class ExactReduction:
 
     def _update_all(self) -> None:
         arrived = self._exchange.share(lambda _: None, early=False)
+        own = {piece: self._total_of(piece) for piece in self._owned}
         # Copies, since an optimizer may write to its gradients.
-        gradients = {piece: gradient.clone() for piece, gradient in (self._totals | arrived).items()}
+        gradients = {piece: gradient.clone() for piece, gradient in (own | arrived).items()}
         self._exchange.release()
         self._step(self._optimizers.pieces, gradients.__getitem__)
 

@@ -45,6 +45,7 @@ class Wiring:
     Attributes:
         moves: This process's move for each micro-batch that it holds.
         slots: What those moves fill: in each, a buffer for every segment.
+        movable: Those of their buffers that nothing else views, which may be pointed at other memory.
         totals: Where each owned piece's whole gradient ends up, flat.
         shares_weights: The results are new weights. Otherwise they are the totals.
         shares_memory: This host's processes read each other's buffers.
@@ -62,17 +63,27 @@ class Wiring:
         self._shared = shared_buffers(group, routes, layout.segments) if can_share else {}
         self._in_place = shares_weights and not any(group.gather("share memory", bool(self._shared)))
         depth = 1 + max(move.slot for move in self.moves.values())
+        self.movable: set[Tensor] = set()
         self.slots = [{s: self._buffer(s, slot) for s in layout.segments} for slot in range(depth)]
         self.totals: dict[Piece, Tensor] = {}
+        self._shaped_totals: dict[Piece, Tensor] = {}
         self.buckets = [self._wire(segments) for segments in layout.buckets]
         self.shares_memory = bool(self._shared)
+
+    def gradient(self, piece: Piece) -> Tensor:
+        """An owned piece's total, in the shape of its weights."""
+        shaped = self._shaped_totals.get(piece)
+        return self.totals[piece].view_as(piece.parameter) if shaped is None else shaped
 
     def _buffer(self, segment: Segment, slot: int) -> Tensor:
         """Slot `i` ends up holding this process's node `i`. Any further ones are scratch."""
         shared = self._shared.get(segment, {})
         if slot < len(self._nodes) and self._nodes[slot] in shared:
             return shared[self._nodes[slot]]
-        return private_buffer(segment, self._device)
+        buffer = private_buffer(segment, self._device)
+        if segment.solo and (slot or shared or self._in_place):  # Otherwise the results pass through it.
+            self.movable.add(buffer)
+        return buffer
 
     def _wire(self, segments: Iterable[Segment]) -> Bucket:
         bucket, rank = Bucket(), self._group.rank
@@ -84,6 +95,7 @@ class Wiring:
             self._wire_sums(segment, across, bucket.across, sums, {})
             if segment.owner == rank:
                 self.totals |= segment.split(sums[self._routes.root])
+                self._shaped_totals |= {} if segment.solo else views({segment: sums[self._routes.root]})
                 bucket.owned += segment.offsets
             self._wire_results(segment, inside, across, bucket)
         return bucket
