@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.step.layout import Layout, Segment, as_real
 from samestep.step.loss import Seed
-from samestep.step.pieces import Piece, sum_dtype
+from samestep.step.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.takeover import Takeover
 from samestep.step.tree import Move
 from samestep.step.wiring import Wiring
@@ -34,13 +34,8 @@ class Accumulator:
             [[places[piece] for piece in parts] for parts in pieces.values()]
             for places in map(_places, wiring.slots)
         ]
-        solos = {piece for segment in layout.segments if segment.solo for piece in segment.offsets}
-        self._flat_sizes = {
-            index: [piece.size for piece in parts]
-            for index, parts in enumerate(pieces.values())
-            if len(parts) > 1 or parts[0] in solos
-        }
-        self._movable, self._takeover = wiring.movable, Takeover()
+        self._solos = {self._index[id(p.parameter)] for s in layout.segments if s.solo for p in s.offsets}
+        self._takeover = Takeover(wiring.movable)
         self._buckets = [
             list({self._index[id(piece.parameter)] for segment in bucket for piece in segment.offsets})
             for bucket in layout.buckets
@@ -141,13 +136,13 @@ class Accumulator:
             self.unused.discard(index)
             if gradient.is_sparse or gradient.is_complex() or not as_they_are:
                 gradient = self._prepare(parameter, gradient)
-            if index not in self._flat_sizes:
-                sources.append(gradient)
-            elif fresh and held[index][0] in self._movable and self._takeover.take(held[index][0], gradient):
-                continue
-            else:
-                sources += gradient.reshape(-1).split(self._flat_sizes[index])
-            targets += held[index]
+            views = held[index]
+            if index in self._solos:
+                if fresh and self._takeover.take(views[0], gradient):
+                    continue
+                gradient = gradient.flatten()
+            targets += views
+            sources += [gradient] if len(views) == 1 else gradient.reshape(-1).split(CHUNK)
         if targets:
             (torch._foreach_copy_ if fresh else torch._foreach_add_)(targets, sources)
         for top in range(slot, slot - carries, -1) if indices else ():
