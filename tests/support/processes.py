@@ -1,9 +1,11 @@
 """Real processes for tests. They fork from a server that has torch imported, so they start at once."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +15,8 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,11 +68,20 @@ class Job:
             process.join(max(0, deadline - time.monotonic()))
         outcomes = []
         for rank, (process, path) in enumerate(zip(self.processes, self._paths, strict=True)):
-            logs = "\n".join(self.output(rank) for rank in range(len(self.processes)))
-            assert not process.is_alive(), f"rank {rank} still runs after {timeout} s:\n{logs}"
+            assert not process.is_alive(), f"rank {rank} still runs after {timeout} s:\n{self._stacks()}"
             value, error = pickle.loads(path.read_bytes()) if path.exists() else (None, None)
             outcomes.append(Outcome(value, error, process.exitcode, self.output(rank)))
         return outcomes
+
+    def _stacks(self):
+        """Every log, after each process that is left, and its workers, has said where it is."""
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                if process.is_alive():
+                    for member in (parent := psutil.Process(process.pid), *parent.children()):
+                        member.send_signal(signal.SIGUSR2)
+                        time.sleep(0.1)
+        return "\n".join(f"rank {rank}:\n{self.output(rank)}" for rank in range(len(self.processes)))
 
 
 def outcomes_on(size, function, *args, **kwargs):
@@ -132,6 +145,7 @@ def _main(function, args, kwargs, variables, path):
     with path.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.register(signal.SIGUSR2, 2)
     try:
         path.write_bytes(pickle.dumps((function(*args, **kwargs), None)))
     except Exception:
