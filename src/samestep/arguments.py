@@ -13,6 +13,13 @@ def whole_number(name: str, value: object, minimum: int | None = None) -> int:
     return int(value)
 
 
+def whole(name: str, value: object, minimum: int | None = None) -> int:
+    """As `whole_number`, but JSON's 1e4 is one too."""
+    return whole_number(
+        name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum
+    )
+
+
 def one_of(name: str, value: str, choices: Collection[str]) -> str:
     if value not in choices:
         raise ValueError(f"Unknown {name} {value!r}. {suggest(value, choices)}")

@@ -10,13 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from samestep.text import printable
+
 # For a command whose arguments end with a script and that script's own arguments.
 TAKES_A_SCRIPT = {"allow_extra_args": True, "allow_interspersed_args": False}
 
 
 def plain(value: object) -> str:
-    """With control characters spelled out."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+    """With control characters spelled out, and lines kept."""
+    return "\n".join(map(printable, str(value).split("\n")))
 
 
 def say(text: object = "", *, error: bool = False) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from samestep.arguments import one_of, suggest, whole_number
+from samestep.arguments import one_of, suggest, whole
 
 
 class Section:
@@ -65,10 +65,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"the key {key!r} appears twice in one section")
     return dict(pairs)
-
-
-def whole(name: str, value: object, minimum: int | None = None) -> int:
-    """As `whole_number`, but JSON's 1e4 is one too."""
-    return whole_number(
-        name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum
-    )

@@ -1,6 +1,5 @@
 """Samples in order of a metric, and the index files of DeepSpeed's DataAnalyzer that hold them."""
 
-import os
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from samestep.files import whole_file
 from samestep.order.permutation import Indices
 
 Numbers = NDArray[Any]
@@ -106,10 +106,6 @@ def write_rows(prefix: str, data: Numbers, lengths: Numbers) -> None:
 
 def write_arrays(path: Path, *arrays: Numbers) -> None:
     """Their bytes end to end. The file appears whole or not at all."""
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
+    with whole_file(path) as file:
         for array in arrays:
             file.write(np.ascontiguousarray(array).data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

@@ -7,8 +7,8 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
-from samestep.arguments import whole_number
-from samestep.order.config import Section, whole
+from samestep.arguments import whole, whole_number
+from samestep.order.config import Section
 
 _KEYS = ("min_difficulty", "max_difficulty", "schedule_type", "schedule_config")
 # DeepSpeed hands its scheduler the whole of a metric's section, or of the legacy one.

@@ -1,7 +1,6 @@
 """Where each sample's members lie in a tar file, under WebDataset's rules for keys and fields."""
 
 import json
-import os
 import re
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from samestep.files import whole_file
 from samestep.shards.errors import ShardError
 from samestep.shards.headers import list_members
 
@@ -56,12 +56,8 @@ class Index(NamedTuple):
     def write(self, path: Path, summary: Summary) -> None:
         facts = {"version": VERSION, "summary": json.dumps(summary), "fields": json.dumps(self.fields)}
         tables: dict[str, Any] = dict(zip(self._fields[1:], self[1:], strict=True))
-        partial = path.with_suffix(".partial")
-        with partial.open("wb") as file:
+        with whole_file(path) as file:
             file.write(save(tables, facts))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
 
     @property
     def samples(self) -> int:

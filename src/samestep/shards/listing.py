@@ -10,7 +10,7 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from samestep.order.config import whole
+from samestep.arguments import whole
 from samestep.shards.errors import MissingShardError, ShardError, shown
 from samestep.shards.origin import Origin, is_remote, retried
 

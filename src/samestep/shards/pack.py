@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from samestep.files import whole_file
 from samestep.order.permutation import Permutation
 from samestep.shards.errors import ShardError
 from samestep.shards.index import MAX_MEMBER_BYTES, split_name
@@ -59,9 +60,8 @@ def pack(
 
 
 def write_json(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=1) + "\n")
-    partial.replace(path)
+    with whole_file(path) as file:
+        file.write(f"{json.dumps(value, indent=1)}\n".encode())
 
 
 def _gather(source: Path) -> tuple[dict[str, dict[str, tuple[str, str | bytes]]], list[str]]:
@@ -119,9 +119,8 @@ def _group(samples: list[_Sample], max_samples: int, max_bytes: int) -> list[lis
 
 def _write(job: tuple[Path, list[_Sample]]) -> None:
     path, samples = job
-    partial = path.with_name(f".{path.name}.partial")
     with ExitStack() as files:
-        file: Any = files.enter_context(partial.open("wb"))
+        file: Any = files.enter_context(whole_file(path))
         if path.suffix == ".gz":
             file = files.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         archive = files.enter_context(tarfile.open(fileobj=file, mode="w", encoding="utf-8"))
@@ -132,4 +131,3 @@ def _write(job: tuple[Path, list[_Sample]]) -> None:
                 header.size = data.seek(0, os.SEEK_END)
                 data.seek(0)
                 archive.addfile(header, data)
-    partial.replace(path)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from samestep.arguments import one_of, suggest
-from samestep.order.config import whole
+from samestep.arguments import one_of, suggest, whole
 from samestep.trainer.hook import Hook, Priority
 
 STAGES = (

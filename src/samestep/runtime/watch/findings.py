@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from samestep.runtime.disagreement import name_ranks
 from samestep.runtime.host import Member
 from samestep.runtime.watch.status import Status
+from samestep.text import printable
 
 _SAME_CALLS = (
     "Every process must take the same steps and make the same joint calls. Look for a call under "
@@ -98,11 +99,6 @@ class Findings:
     def _who(self, status: Status) -> str:
         member = self._members[status.rank]
         return f"rank {status.rank} (host {member.host}, pid {member.pid})"
-
-
-def printable(text: str) -> str:
-    """Another process's words must not steer this one's terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _where(status: Status, exact: bool = True) -> str:

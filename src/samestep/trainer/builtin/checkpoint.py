@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from samestep.arguments import whole
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.weights import load_weights, save_weights
-from samestep.order.config import whole
 from samestep.step.broadcast import broadcast_model
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.options import flag, location, number

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from samestep.order.config import whole
+from samestep.arguments import whole
 from samestep.trainer.builtin.options import flag
 from samestep.trainer.hook import Hook
 

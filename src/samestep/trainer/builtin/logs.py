@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from samestep.arguments import whole
 from samestep.checkpoint.redirect import output_path
-from samestep.order.config import whole
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.options import location
 from samestep.trainer.hook import Hook, Priority

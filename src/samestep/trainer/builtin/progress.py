@@ -13,8 +13,9 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from samestep.arguments import whole
 from samestep.loading.loader import Loader
-from samestep.order.config import whole
+from samestep.text import printable
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.hook import Hook, Priority
 
@@ -88,7 +89,7 @@ class TextLoggerHook(Hook):
         return self._bars
 
     def _say(self, trainer: "Trainer", *parts: str) -> None:
-        line = _printable("  ".join(parts))
+        line = printable("  ".join(parts))
         if self._bars:
             self._bars.console.print(Text(line))
         elif trainer.run.is_main:
@@ -141,7 +142,7 @@ class _Bars:
 
     def _render(self) -> Group:
         # Lines break between figures, not inside one.
-        figures = [_printable(part).replace(" ", "\N{NO-BREAK SPACE}") for part in _show(self.figures)]
+        figures = [printable(part).replace(" ", "\N{NO-BREAK SPACE}") for part in _show(self.figures)]
         return Group(self.progress, Text(textwrap.fill("  ".join(figures), self.console.width)))
 
 
@@ -151,10 +152,6 @@ def _show(values: Mapping[str, float]) -> list[str]:
         for name, value in values.items()
     )
     return list(filter(None, parts))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _total_steps(trainer: "Trainer") -> int | None:

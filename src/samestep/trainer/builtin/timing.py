@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from samestep.arguments import whole
 from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
-from samestep.order.config import whole
 from samestep.trainer.builtin.options import flag, location
 from samestep.trainer.hook import Hook, Priority
 

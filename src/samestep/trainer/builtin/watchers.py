@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import lr_scheduler
 
-from samestep.arguments import one_of, suggest
-from samestep.order.config import whole
+from samestep.arguments import one_of, suggest, whole
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.trainer.builtin.options import flag, number
