@@ -15,6 +15,9 @@ import samestep as ss
 from support.processes import run_on
 from support.workloads import build
 
+# The heartbeat's threads hold their latest message, whose size swings by kilobytes.
+HEARTBEAT = "*/runtime/watch/*", "*/runtime/activity.py", "*/json/*", "*/threading.py", "*/concurrent/*"
+
 
 def bytes_kept_a_step():
     def kept_after(steps):
@@ -22,7 +25,8 @@ def bytes_kept_a_step():
             step(batch)
         gc.collect()
         sys._clear_type_cache()  # It is bounded, but fills slowly.
-        return tracemalloc.get_traced_memory()[0]
+        others = [tracemalloc.Filter(False, path) for path in (*HEARTBEAT, tracemalloc.__file__)]
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(others).traces)
 
     with ss.init(device="cpu"):
         step, loader = build("mlp", micro_batches=2, scheduler=None)
