@@ -88,8 +88,9 @@ def long_run(run, folder, steps=100_000):
     run.print("| --- | --- | --- | --- | --- |")
     model = mlp()
     step, loader = ss.Step(model, adamw(model), loss_fn), ss.Loader(vectors(), batch_size=64, micro_batches=4)
-    with ss.Checkpoints(folder, step, loader, every=1000) as checkpoints:
-        for end in (steps // 10, steps):
+    # Saves this often fill PyTorch's flight recorder in the first half, so the second shows any leak.
+    with ss.Checkpoints(folder, step, loader, every=100) as checkpoints:
+        for end in range(steps // 5, steps + 1, steps // 5):
             first, started = loader.step, time.perf_counter()
             for batch in loader.repeat(steps=end):
                 step(batch)
