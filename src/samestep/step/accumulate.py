@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.step import shortcuts
 from samestep.step.layout import Layout, Segment, as_real
 from samestep.step.loss import Seed
 from samestep.step.pieces import CHUNK, Piece, sum_dtype
@@ -70,7 +71,7 @@ class Accumulator:
         if seed is not None:
             self._reached = self._reach(seed.value) if self._eager else None
             self._in_backward = self._reached is not None
-            seed.value.backward(seed.gradient)
+            shortcuts.backward(seed.value, seed.gradient)
             self._in_backward = False
         self._fold(list(self._waiting))
         self._takeover.settle()

@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from samestep.runtime.group import Group
 from samestep.step.owned import OwnedOptimizer
 from samestep.step.pieces import Piece, assign_owners
+from samestep.step.shortcuts import has_step_hooks
 
 
 class Optimizers:
@@ -53,7 +54,7 @@ class Optimizers:
 
     @property
     def has_step_hooks(self) -> bool:
-        return any(o._optimizer_step_pre_hooks or o._optimizer_step_post_hooks for o in self.optimizers)
+        return any(map(has_step_hooks, self.optimizers))
 
     def settings(self) -> list[list[dict[str, Any]]]:
         """Each optimizer's parameter groups, less the parameters."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from samestep.step import shortcuts
 from samestep.step.pieces import Piece, cut, sum_dtype
 
 # Exact types: a subclass may well look across elements or parameters.
@@ -100,7 +101,7 @@ class OwnedOptimizer:
         try:
             for group, targets in zip(groups, chosen, strict=True):
                 group["params"] = targets
-            self.optimizer.step()
+            shortcuts.step(self.optimizer)
         finally:
             for group, parameters, targets in zip(groups, listed, chosen, strict=True):
                 group["params"] = parameters
