@@ -57,9 +57,9 @@ def has_step_hooks(optimizer: optim.Optimizer) -> bool:
 
 def _backward_is_original() -> bool:
     """Tracers replace these functions, often under the same names."""
-    return getattr(Tensor.backward, "__globals__", None) is vars(torch._tensor) and getattr(
-        torch.autograd.backward, "__globals__", None
-    ) is vars(torch.autograd)
+    method_home = getattr(Tensor.backward, "__globals__", None)
+    function_home = getattr(torch.autograd.backward, "__globals__", None)
+    return method_home is vars(torch._tensor) and function_home is vars(torch.autograd)
 
 
 def _uses_step_of_class(optimizer: optim.Optimizer) -> bool:
