@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.runtime.run import context_of
 
 WIDTH = 1024
 
@@ -109,7 +110,7 @@ def main():
     args = parser.parse_args()
     with ss.init() as run:
         own = tempfile.mkdtemp(prefix="samestep-bench-", dir=args.folder) if run.is_main else None
-        folder = Path(run._group.gather("folder", own)[0])
+        folder = Path(context_of(run).group.gather("folder", own)[0])
         try:
             idle_cost(run, folder)
             resuming(run, folder, args.rounds)

@@ -16,13 +16,14 @@ _HOMES = {
     "JobError": "runtime.disagreement",
     "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
-    "Loss": "step.loss",
+    "Loss": "step.passes.loss",
     "Mixture": "order.mixture",
     "Plan": "order.plan",
     "Priority": "trainer.hook",
+    "PromiseWarning": "runtime.promise",
     "RepeatingLoader": "loading.repeating",
     "Run": "runtime.run",
-    "Scaler": "step.scaler",
+    "Scaler": "scaler.scaler",
     "Schedule": "order.schedule",
     "Step": "step.step",
     "StepResult": "step.result",
@@ -55,16 +56,17 @@ if TYPE_CHECKING:
     from samestep.order.plan import Plan as Plan
     from samestep.order.schedule import Schedule as Schedule
     from samestep.runtime.disagreement import JobError as JobError
+    from samestep.runtime.promise import PromiseWarning as PromiseWarning
     from samestep.runtime.run import Run as Run
     from samestep.runtime.start import init as init
     from samestep.runtime.streams import seed_everything as seed_everything
+    from samestep.scaler.scaler import Scaler as Scaler
     from samestep.shards.dataset import TarShards as TarShards
     from samestep.shards.tokens import TokenWindows as TokenWindows
     from samestep.step.digest import digest as digest
     from samestep.step.evaluate import evaluate as evaluate
-    from samestep.step.loss import Loss as Loss
+    from samestep.step.passes.loss import Loss as Loss
     from samestep.step.result import StepResult as StepResult
-    from samestep.step.scaler import Scaler as Scaler
     from samestep.step.step import Step as Step
     from samestep.trainer.hook import Hook as Hook
     from samestep.trainer.hook import Priority as Priority

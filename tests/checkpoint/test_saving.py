@@ -12,6 +12,7 @@ import samestep as ss
 from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.manifest import read_manifest
 from samestep.checkpoint.record import read_record
+from samestep.runtime.run import context_of
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points
 
@@ -128,13 +129,13 @@ def joint_calls(folder):
         step, loader = build("mlp")
         calls = []
         course(step, loader, 1)
-        calls.append(run._group.activity.calls)
+        calls.append(context_of(run).group.activity.calls)
         course(step, loader, 6)
-        calls.append(run._group.activity.calls)
+        calls.append(context_of(run).group.activity.calls)
         with ss.Checkpoints(folder, step, loader, every=100, minutes=100) as checkpoints:
-            calls.append(run._group.activity.calls)
+            calls.append(context_of(run).group.activity.calls)
             loop(step, loader, checkpoints, 11)
-            return calls[1] - calls[0], run._group.activity.calls - calls[2]
+            return calls[1] - calls[0], context_of(run).group.activity.calls - calls[2]
 
 
 def test_a_step_that_does_not_save_makes_no_extra_joint_call(tmp_path):

@@ -3,14 +3,14 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from samestep.order.lanes import LanePlan, Layout
+from samestep.order.lanes import LanePlan, ShardLayout
 from samestep.order.plan import Plan, share
 
 shard_counts = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(any)
 
 
 def plan_over(counts, window=4, sticky=False, **options):
-    return LanePlan(sum(counts), [Layout(np.array(counts), window, sticky)], **options)
+    return LanePlan(sum(counts), [ShardLayout(np.array(counts), window, sticky)], **options)
 
 
 def lanes_of(plan, epoch):
@@ -24,7 +24,7 @@ def shards_of(samples, counts):
 
 def test_the_order_is_the_released_one():
     options = {"batch_size": 4, "micro_batches": 2, "seed": 42}
-    layouts = [Layout(np.array([10, 20, 5, 25]), 2), Layout(np.array([7]))]
+    layouts = [ShardLayout(np.array([10, 20, 5, 25]), 2), ShardLayout(np.array([7]))]
     alone, mixed = LanePlan(60, layouts[:1], **options), LanePlan(67, layouts, [3, 1], **options)
     assert np.array([alone.indices(0), alone.indices(20)]).ravel().tolist() == [
         31,
@@ -108,7 +108,7 @@ def test_a_seek_gives_what_walking_does():
 
 @given(shard_counts, st.integers(1, 20), st.integers(1, 5), st.integers(1, 5), st.integers(1, 4))
 def test_a_mixture_of_shards_keeps_its_proportions_and_reads_in_passes(counts, other, first, second, lanes):
-    layouts = [Layout(np.array(counts), 2), Layout(np.array([other]))]
+    layouts = [ShardLayout(np.array(counts), 2), ShardLayout(np.array([other]))]
     plan = LanePlan(5 * (first + second), layouts, [first, second], batch_size=6, micro_batches=lanes)
     samples = np.concatenate([lane for epoch in range(3) for lane in lanes_of(plan, epoch)])
     draws = np.split(np.bincount(samples, minlength=sum(counts) + other), [sum(counts)])

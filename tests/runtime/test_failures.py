@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import samestep as ss
 from samestep.runtime.run import active_run
-from samestep.runtime.watch.board import Board
+from samestep.runtime.watch.heartbeat_store import Board
 from samestep.runtime.watch.status import Status
 from support import faults, workloads
 from support.processes import Job, agreed_on, errors_on, outcomes_on

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import samestep as ss
 from samestep.launchers.placement import LaunchError
 from samestep.runtime import meeting_point, rendezvous
+from samestep.runtime.run import context_of
 from support import faults
 from support.processes import agreed_on, errors_on, free_port, outcomes_on, run_on
 
@@ -242,7 +243,7 @@ def test_an_interface_that_does_not_exist_is_named():
 def test_debug_is_eager_synchronous_and_undone(monkeypatch):
     monkeypatch.delenv("CUDA_LAUNCH_BLOCKING", raising=False)
     with pytest.warns(UserWarning, match="eagerly"), ss.init(device="cpu", debug=True, mode="graph") as run:
-        assert run._settings.mode == "eager"
+        assert context_of(run).settings.mode == "eager"
         assert os.environ["CUDA_LAUNCH_BLOCKING"] == "1"
         assert torch.is_anomaly_enabled()
     assert not torch.is_anomaly_enabled()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import samestep as ss
-from samestep.step.scaler_gradients import _multiply_and_check_apart
+from samestep.scaler.gradients import _multiply_and_check_apart
 
 CASES = json.loads((Path(__file__).parents[1] / "data/scaler_cases.json").read_text())["cases"]
 INF, NAN = float("inf"), float("nan")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import samestep as ss
+from samestep.runtime.run import context_of
 from support.processes import agreed_on, errors_on, run_on
 
 INF = float("inf")
@@ -230,7 +231,7 @@ def misuse(mistake):
         loss = loss_of(model(DATA[0]))
         (loss if mistake == "unscaled" else scaler.scale(loss)).backward()
         if mistake == "absent" and run.rank:
-            run._group.gather("something else")
+            context_of(run).group.gather("something else")
         scaler.step(sgd(model))
 
 

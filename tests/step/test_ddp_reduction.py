@@ -7,6 +7,7 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import samestep as ss
+from samestep.step.step import parts_of
 from support.processes import agreed_on, outcomes_on
 from support.workloads import build, course, mlp, points
 
@@ -14,9 +15,9 @@ from support.workloads import build, course, mlp, points
 def with_an_unused_branch():
     with ss.init(device="cpu"):
         step, loader = build("vision", reduction="ddp", find_unused_parameters=True)
-        wrapped, never = step._ddp.wrapped, step.model.never.weight.clone()
+        wrapped, never = parts_of(step).ddp.wrapped, step.model.never.weight.clone()
         found = course(step, loader)
-        assert step._ddp.wrapped is wrapped
+        assert parts_of(step).ddp.wrapped is wrapped
         assert isinstance(wrapped, DistributedDataParallel)
         assert wrapped.module is step.model
         assert torch.equal(step.model.never.weight, never)

@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import samestep as ss
+from samestep.runtime.run import context_of
 from support.processes import agreed_on
 from support.workloads import WORKLOADS, build, course, points
 
@@ -24,7 +25,7 @@ def count_samples():
     with ss.init(device="cpu") as run:
         loader = ss.Loader(torch.arange(1797), batch_size=128, micro_batches=8, drop_last=True)
         metrics = ss.evaluate(nn.Identity(), loader, measure)
-        return metrics, sorted(row for own in run._group.gather("seen", seen) for row in own)
+        return metrics, sorted(row for own in context_of(run).group.gather("seen", seen) for row in own)
 
 
 def test_evaluation_counts_each_of_1797_samples_once():

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import samestep as ss
-from samestep.step import pieces
+from samestep.step.optim import pieces
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points, sentences, token_loss
 
@@ -52,7 +52,7 @@ OPTIMIZERS = {**TORCH_OPTIMIZERS, "unknown": Normalised}
 
 
 def use_small_chunks():
-    from samestep.step import accumulate
+    from samestep.step.reduce import accumulate
 
     pieces.CHUNK = accumulate.CHUNK = 64
     pieces._WHOLE_UP_TO = 100

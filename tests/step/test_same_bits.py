@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.step import accumulate, layout
+from samestep.step.exchange import layout
+from samestep.step.reduce import accumulate
 from support.processes import agreed_on
 from support.workloads import build, course, train
 

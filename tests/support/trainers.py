@@ -4,6 +4,7 @@ import os
 import signal
 
 import samestep as ss
+from samestep.runtime.run import context_of
 from samestep.trainer.stages import STAGES
 from support.workloads import WORKLOADS, build
 
@@ -50,7 +51,7 @@ def kill_at(step, checkpoints):
     def kill(trainer):
         if trainer.iter == step:
             checkpoints._checkpoints.wait()
-            trainer.run._group.gather("kill")
+            context_of(trainer.run).group.gather("kill")
             os.kill(os.getpid(), signal.SIGKILL)
 
     return At("lowest", after_train_iter=kill)

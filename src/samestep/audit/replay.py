@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.audit.job import AuditError, Event, observe
+from samestep.audit.script_run import AuditError, Event, observe
 
 
 @dataclass

@@ -10,11 +10,11 @@ from torch import Tensor
 from samestep.audit.probe import Probe
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.record import read_record
-from samestep.loading.batch import Batch, MicroBatch
-from samestep.step.layout import as_real
-from samestep.step.loss import mean
+from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.step.exchange.layout import as_real
+from samestep.step.passes.loss import mean
 from samestep.step.result import StepResult
-from samestep.step.step import Step
+from samestep.step.step import Step, parts_of
 
 
 class Replayer(Probe):
@@ -44,7 +44,7 @@ class Replayer(Probe):
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         if step not in self._names:
             return
-        recorded = self._recorded.pop((batch.step, self._names[step], batch._uses - 1), None)
+        recorded = self._recorded.pop((batch.step, self._names[step], portion_of(batch).uses - 1), None)
         self.emit(
             "step",
             step=batch.step,
@@ -84,11 +84,11 @@ class Replayer(Probe):
         """Each micro-batch's own mean loss, and the norm of that loss's gradient."""
         losses = {outcome.number: outcome.loss for outcome in result._outcomes}
         described: list[dict[str, object]] = []
-        for part in batch._parts:
+        for part in portion_of(batch).parts:
             loss, norms = losses[part.number], self._norms.get(part.number, {})
             weight = loss.count / batch.size if loss.is_mean else loss.count
             # Of several that are not finite, the last is nearest to where backward met the fault.
-            names = [name for name in reversed(step._optimizers.names.values()) if name in norms]
+            names = [name for name in reversed(parts_of(step).optimizers.names.values()) if name in norms]
             described.append(
                 {
                     "number": part.number,

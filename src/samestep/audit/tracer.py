@@ -17,11 +17,11 @@ from torch import Tensor
 from samestep.audit.probe import Probe
 from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.options import Options
-from samestep.loading.batch import Batch, MicroBatch
+from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.step.digest import digest_tensors
-from samestep.step.loss import Term
+from samestep.step.passes.loss import Term
 from samestep.step.result import StepResult
-from samestep.step.step import Step
+from samestep.step.step import Step, parts_of
 
 
 class Tracer(Probe):
@@ -48,20 +48,20 @@ class Tracer(Probe):
             self._settle(step)
             self.leave()
         if not self._calls:
-            device = step._run.device
+            device = parts_of(step).context.device
             self.emit(
                 "start",
-                micro_batches=batch._micro_batches,
+                micro_batches=portion_of(batch).micro_batches,
                 devices=None if device.type == "cpu" else torch.accelerator.device_count(),
-                ddp=step._ddp is not None,
-                deterministic=step._run._settings.deterministic,
+                ddp=parts_of(step).ddp is not None,
+                deterministic=parts_of(step).context.settings.deterministic,
                 checkpoints=len(self._checkpoints),
                 resumed=any(checkpoints.resumed_from for checkpoints in self._checkpoints),
             )
         self._before = _weights(step) | _settings(step)
         self._parts: dict[int, dict[str, Any]] = {
             part.number: {"samples": part.indices.tolist(), "data": _hash(part.data), "gradients": {}}
-            for part in batch._parts
+            for part in portion_of(batch).parts
         }
 
     def after_forward(self, part: MicroBatch, loss: Term) -> None:
@@ -73,10 +73,10 @@ class Tracer(Probe):
         self._parts[part.number]["gradients"][repr(name)] = _hash(gradient)
 
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
-        self._calls[step._number, batch.step] += 1
+        self._calls[parts_of(step).number, batch.step] += 1
         self.emit(
             "step",
-            key=[batch.step, step._number, self._calls[step._number, batch.step]],
+            key=[batch.step, parts_of(step).number, self._calls[parts_of(step).number, batch.step]],
             before=self._before,
             parts=self._parts,
             after=_weights(step),
@@ -90,7 +90,7 @@ class Tracer(Probe):
         """Let saves finish, and every process write its trace, before any process ends."""
         for checkpoints in self._checkpoints:
             checkpoints.wait()
-        step._group.gather("verify")
+        parts_of(step).context.group.gather("verify")
 
 
 def _weights(step: Step) -> dict[str, str]:
@@ -101,7 +101,7 @@ def _weights(step: Step) -> dict[str, str]:
 
 
 def _settings(step: Step) -> dict[str, str]:
-    groups = chain.from_iterable(step._optimizers.settings())
+    groups = chain.from_iterable(parts_of(step).optimizers.settings())
     return {
         f"{name!r} of parameter group {number}": _hash(value)
         for number, group in enumerate(groups)

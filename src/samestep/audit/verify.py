@@ -9,7 +9,7 @@ from shutil import rmtree
 
 from samestep.audit.causes import Varied, likely_cause
 from samestep.audit.compare import Call, Difference, Key, first_difference, merge
-from samestep.audit.job import AuditError, Event, observe
+from samestep.audit.script_run import AuditError, Event, observe
 
 DEFAULT_SIZES = (1, 2, 3)
 

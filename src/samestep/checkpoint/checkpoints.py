@@ -15,7 +15,7 @@ from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.resume import resume_newest
 from samestep.checkpoint.saver import Saver
-from samestep.runtime.run import require_run
+from samestep.runtime.run import require_context
 from samestep.runtime.signals import Stopped
 
 
@@ -59,7 +59,8 @@ class Checkpoints:
         allow_changes: Collection[str] = (),
         save_frozen: bool = True,
     ) -> None:
-        run = require_run("Checkpoints")
+        context = require_context("Checkpoints")
+        run = context.run
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"Checkpoints takes a folder or URL first, not {folder!r:.60}.")
         allowed = [allow_changes] if isinstance(allow_changes, str) else sorted(allow_changes)
@@ -68,7 +69,7 @@ class Checkpoints:
         self._contents = contents = Contents(run, stateful, save_frozen=save_frozen)
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
         facts["save_frozen"] = save_frozen
-        run._group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")
+        context.group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")
         if contents.steps and not contents.loaders and run.is_main:
             warnings.warn(
                 "Checkpoints has a Step but no Loader, so a resumed run would start its data again. List the "
@@ -78,14 +79,14 @@ class Checkpoints:
         self._closed = False
         with ExitStack() as cleanup:
             cleanup.callback(self._forget)
-            token, slots = open_folder(run._group, options, cleanup)
+            token, slots = open_folder(context.group, options, cleanup)
             loads = bool(slots) and self._loads
             resumed = resume_newest(run, options.folder, slots, contents, allowed) if loads else None
             self.resumed_from = resumed.step if resumed else None
             # `replay` only reads, and has no token.
             self._saver = Saver(run, options, contents, token, slots, resumed, cleanup) if token else None
             self._cleanup = cleanup.pop_all()
-        run._cleanup.callback(self._cleanup.close)
+        context.cleanup.callback(self._cleanup.close)
 
     def maybe_save(self) -> bool:
         """Call it last in the loop's body. Starts a save if one is due, and says whether it did.

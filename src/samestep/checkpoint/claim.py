@@ -20,9 +20,9 @@ from pathlib import Path
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.options import Options
-from samestep.checkpoint.together import together
 from samestep.runtime.disagreement import name_ranks
 from samestep.runtime.group import Group
+from samestep.runtime.joint_work import all_or_none
 
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
 # For a killed job to let go, and for a network file system to show a new file.
@@ -36,7 +36,9 @@ def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[byt
     Returns this job's token, unless it only reads, and the checkpoints that it may resume from.
     """
     folder = options.folder
-    jointly = partial(together, partial(group.gather, "Checkpoints()"), f"Cannot use {folder}")
+    jointly = partial(
+        all_or_none, CheckpointError, partial(group.gather, "Checkpoints()"), f"Cannot use {folder}"
+    )
     token, slots = jointly(lambda: _claim(options, cleanup) if group.rank == 0 else (None, []))[0]
     if token is None:
         return None, slots

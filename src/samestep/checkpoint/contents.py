@@ -11,12 +11,12 @@ from torch import Tensor
 from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.values import Encoder, decode
-from samestep.loading.loader import Loader
-from samestep.runtime.run import Run
+from samestep.loading.loader import Loader, identity_of
+from samestep.runtime.run import Run, context_of
 from samestep.runtime.streams import global_states, restore_global_states
 from samestep.step.checks import as_list
-from samestep.step.pieces import deal
-from samestep.step.step import Step
+from samestep.step.optim.pieces import deal
+from samestep.step.step import Step, parts_of
 
 _CPU = torch.device("cpu")
 # How the facts about a model's tensors start, in a Step's identity.
@@ -43,7 +43,7 @@ class Contents:
         self._run = run
         self.objects: dict[str, Any] = {}
         # A Step saves these itself, and its optimizer's own state_dict holds one process's share only.
-        seen = {id(part) for step in stateful if isinstance(step, Step) for part in _parts_of(step)}
+        seen = {id(part) for step in stateful if isinstance(step, Step) for part in _saved_by(step)}
         counts: Counter[str] = Counter()
         for item in stateful:
             if not all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict")):
@@ -67,8 +67,12 @@ class Contents:
     def identity(self, name: str) -> dict[str, object]:
         """What a checkpoint must have in common with this object to be the same run."""
         if name in self.steps:
-            return {"seed": self._run.seed, **self.steps[name]._identity, **self._buffers_as_built[name]}
-        return dict(self.loaders[name]._identity) if name in self.loaders else {}
+            return {
+                "seed": self._run.seed,
+                **parts_of(self.steps[name]).identity(),
+                **self._buffers_as_built[name],
+            }
+        return dict(identity_of(self.loaders[name])) if name in self.loaders else {}
 
     def environment(self) -> dict[str, object]:
         """What decides the bits besides the script."""
@@ -78,8 +82,8 @@ class Contents:
         return {
             "torch": str(torch.__version__),
             "device": f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else model,
-            "threads": self._run._settings.threads,
-            "mode": self._run._settings.mode,
+            "threads": context_of(self._run).settings.threads,
+            "mode": context_of(self._run).settings.mode,
         }
 
     def capture(self, instead: Mapping[str, Any]) -> tuple[Share, dict[str, Tensor]]:
@@ -87,7 +91,7 @@ class Contents:
         rank, encoder = self._run.rank, Encoder()
         # On every process, since a user's state_dict may be a joint call.
         states = {
-            name: item._state.shared() if name in self.steps else item.state_dict()
+            name: parts_of(item).state.shared() if name in self.steps else item.state_dict()
             for name, item in self.objects.items()
         }
         states.update(instead)
@@ -105,7 +109,7 @@ class Contents:
         owned = {
             name: {
                 key: encoder.encode(state, f"{name}/optimizer/{key}")
-                for key, state in step._state.owned().items()
+                for key, state in parts_of(step).state.owned().items()
             }
             for name, step in self.steps.items()
         }
@@ -155,7 +159,7 @@ def _restore_step(
         key: decode(value, read, _CPU if key == "model" else device) for key, value in saved["state"].items()
     }
     fill_in(step, shared)
-    owned, then, now = saved["owned"], saved["identity"], step._identity
+    owned, then, now = saved["owned"], saved["identity"], parts_of(step).identity()
     changed = {fact for fact in then.keys() | now.keys() if then.get(fact) != now.get(fact)}
     if reshaped := {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}:
         weights, fresh = shared["model"], step.model.state_dict()
@@ -165,16 +169,16 @@ def _restore_step(
         shared["model"] = fresh
         owned = {key: state for key, state in owned.items() if key.partition("#")[0] not in reshaped}
     if "optimizers" in changed:
-        current = step._state.shared()
+        current = parts_of(step).state.shared()
         shared |= {key: current[key] for key in ("param_groups", "schedulers")}
         owned = {}
-    step._state.load(shared, _Lazy(owned, lambda state: decode(state, read, device)))
+    parts_of(step).state.load(shared, _Lazy(owned, lambda state: decode(state, read, device)))
 
 
 def _buffer_facts(step: Step) -> dict[str, object]:
     facts = {f"{MODEL_FACT}{name}" for name, _ in step.model.named_buffers()}
-    return {fact: value for fact, value in step._identity.items() if fact in facts}
+    return {fact: value for fact, value in parts_of(step).identity().items() if fact in facts}
 
 
-def _parts_of(step: Step) -> list[object]:
+def _saved_by(step: Step) -> list[object]:
     return [step.model, step.scaler, *as_list(step.optimizer), *as_list(step.scheduler)]

@@ -8,9 +8,9 @@ from samestep.arguments import suggest
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.frozen import LEFT_OUT
+from samestep.checkpoint.inspection import inspect_slots, locate
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
-from samestep.checkpoint.survey import locate, survey
 from samestep.checkpoint.values import decode
 from samestep.checkpoint.weights import save_weights
 
@@ -48,11 +48,11 @@ def export(
 def _newest_whole(
     folder: Folder, slots: dict[Slot, bool], warn: Callable[[str], None]
 ) -> tuple[Slot, Manifest]:
-    for finding in survey(folder, slots):
-        if isinstance(finding.problem, Damaged):
-            warn(f"Passing over {finding.slot}: {finding.problem}.")
-        elif finding.problem:
-            raise finding.problem
-        elif finding.manifest:
-            return finding.slot, finding.manifest
+    for inspection in inspect_slots(folder, slots):
+        if isinstance(inspection.problem, Damaged):
+            warn(f"Passing over {inspection.slot}: {inspection.problem}.")
+        elif inspection.problem:
+            raise inspection.problem
+        elif inspection.manifest:
+            return inspection.slot, inspection.manifest
     raise CheckpointError(f"No checkpoint in {folder} is whole.")

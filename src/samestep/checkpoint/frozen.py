@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.checkpoint.errors import CheckpointError
 from samestep.step.digest import digest_tensors
-from samestep.step.step import Step
+from samestep.step.step import Step, parts_of
 
 LEFT_OUT = "left_out"
 # Frozen now, but a checkpoint changed them. By Step, since that outlives any one `Checkpoints`.
@@ -24,7 +24,7 @@ class Frozen:
     def leave_out(self, shared: dict[str, Any]) -> dict[str, Any]:
         """A Step's state without them. Each is hashed once."""
         step = self._step
-        trained = {parameter for owned in step._optimizers._owned for parameter in owned.pieces}
+        trained = parts_of(step).optimizers.ever_trained()
         left_out = {}
         for name, parameter in step.model.named_parameters(remove_duplicate=False):
             if parameter.requires_grad or parameter in trained or name in _loaded.get(step, ()):

@@ -39,7 +39,7 @@ _BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
-class Stage:
+class SnapshotMemory:
     """Host memory for one file. It is kept between saves, since new pages cost more than the copy."""
 
     def __init__(self, device: torch.device) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.loading.batch import Batch
-from samestep.loading.loader import Loader
+from samestep.loading.batch import Batch, portion_of
+from samestep.loading.loader import Loader, identity_of
 
 
 class Progress:
@@ -21,7 +21,7 @@ class Progress:
 
     def trained_on(self, batch: Batch) -> None:
         for name, loader in self._loaders.items():
-            if batch._identity is loader._identity:
+            if portion_of(batch).identity is identity_of(loader):
                 self._trained[name] = loader.state_dict() | {"step": batch.step + 1}
 
     def look(self) -> dict[str, dict[str, Any]]:

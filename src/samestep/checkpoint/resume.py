@@ -9,9 +9,9 @@ from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.parts import Parts
-from samestep.checkpoint.together import together
 from samestep.checkpoint.values import decode
-from samestep.runtime.run import Run
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import Run, context_of
 
 _LISTED = 8
 
@@ -38,7 +38,10 @@ def resume_newest(
 
 def _load(run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Collection[str]) -> Manifest:
     jointly = partial(
-        together, partial(run._group.gather, "resume"), f"Cannot resume from {folder.show(slot)}"
+        all_or_none,
+        CheckpointError,
+        partial(context_of(run).group.gather, "resume"),
+        f"Cannot resume from {folder.show(slot)}",
     )
     manifest: Manifest
 

@@ -13,14 +13,14 @@ from samestep.checkpoint.folder import Slot
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.progress import Progress
 from samestep.checkpoint.record import Record
-from samestep.checkpoint.together import together
 from samestep.checkpoint.writer import Writer
-from samestep.loading.batch import Batch
+from samestep.loading.batch import Batch, portion_of
 from samestep.runtime import signals
-from samestep.runtime.run import Run
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import Run, context_of
 from samestep.step.observers import Observer
 from samestep.step.result import StepResult
-from samestep.step.step import Step
+from samestep.step.step import Step, parts_of
 
 _log = logging.getLogger("samestep")
 
@@ -40,7 +40,7 @@ class Saver(Observer):
         resumed: Slot | None,
         cleanup: ExitStack,
     ) -> None:
-        self._group = run._group
+        self._group = context_of(run).group
         self._options, self._contents = options, contents
         # State that cannot be saved should fail now, not an hour into the run.
         self._jointly("Checkpoints()", "Cannot save this state", lambda: bool(contents.capture({})))
@@ -63,14 +63,14 @@ class Saver(Observer):
         cleanup.callback(self._writer.close)
         self._names = {step: name for name, step in contents.steps.items()}
         for step in self._names:
-            step._observers.append(self)
-            cleanup.callback(step._observers.remove, self)
+            parts_of(step).observers.append(self)
+            cleanup.callback(parts_of(step).observers.remove, self)
 
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         self._trained_since_save = True
         self._progress.trained_on(batch)
         if self._group.rank == 0:
-            name, use = self._names[step], batch._uses - 1
+            name, use = self._names[step], portion_of(batch).uses - 1
             try:
                 self._record.add(name, batch.step, use, result.loss, result.grad_norm, result.fingerprint)
             except OSError as error:
@@ -162,4 +162,4 @@ class Saver(Observer):
         return time.monotonic() + 60 * (self._options.minutes or math.inf)
 
     def _jointly(self, call: str, doing: str, work: Callable[[], object]) -> None:
-        together(partial(self._group.gather, call), doing, work)
+        all_or_none(CheckpointError, partial(self._group.gather, call), doing, work)

@@ -18,10 +18,10 @@ from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import MANIFEST, Slot, part_name
 from samestep.checkpoint.manifest import Manifest, Part
 from samestep.checkpoint.options import Options
-from samestep.checkpoint.parts import Stage
+from samestep.checkpoint.parts import SnapshotMemory
 from samestep.checkpoint.record import Record
-from samestep.checkpoint.together import together
-from samestep.runtime.run import Run
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import Run, context_of
 
 # A slow store is no reason to give up. A process that dies closes its connections, which is noticed at once.
 _PATIENCE = timedelta(hours=6)
@@ -43,9 +43,9 @@ class Writer:
         environment: dict[str, object],
         damaged: Collection[Slot],
     ) -> None:
-        self._group, self._folder, self._keep = run._group, options.folder, options.keep
+        self._group, self._folder, self._keep = context_of(run).group, options.folder, options.keep
         self._token, self._record, self._environment, self._damaged = token, record, environment, damaged
-        self._stage = Stage(run.device)
+        self._memory = SnapshotMemory(run.device)
         # The thread cannot share the training loop's process group.
         self._backend = dist.new_group(backend="gloo", timeout=_PATIENCE) if run.world_size > 1 else None
         self._thread: threading.Thread | None = None
@@ -53,11 +53,11 @@ class Writer:
 
     def prepare(self, size: int) -> None:
         """Get memory ready for the first snapshot, in the background."""
-        self._in_background(self._stage.reserve, size)
+        self._in_background(self._memory.reserve, size)
 
     def snapshot(self, share: Share, tensors: Mapping[str, Tensor]) -> None:
         """Copy the tensors aside. No save may be running."""
-        self._taken = share, self._stage.snapshot(tensors), list(tensors)
+        self._taken = share, self._memory.snapshot(tensors), list(tensors)
 
     def start(self, slot: Slot) -> None:
         """Write the latest snapshot."""
@@ -80,7 +80,7 @@ class Writer:
 
     def _run(self, slot: Slot, share: Share, file: memoryview, tensors: list[str]) -> None:
         folder, is_main = self._folder, self._group.rank == 0
-        jointly = partial(together, self._gather, f"Saving {folder.show(slot)} failed")
+        jointly = partial(all_or_none, CheckpointError, self._gather, f"Saving {folder.show(slot)} failed")
 
         def write() -> tuple[Share, Part]:
             folder.write(f"{slot}/{part_name(self._group.rank)}", file)

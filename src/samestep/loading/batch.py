@@ -14,6 +14,19 @@ class MicroBatch(NamedTuple):
     data: Any
 
 
+@dataclass(slots=True)
+class Portion:
+    """This process's part of a batch, as samestep's own parts see it."""
+
+    parts: list[MicroBatch]
+    # Over all processes.
+    micro_batches: int
+    # What decides the loader's order. Processes compare it before they sum anything.
+    identity: Mapping[str, object]
+    # Each `Step` call on this batch takes the next random stream.
+    uses: int = 0
+
+
 @dataclass
 class Batch:
     """Iterates over this process's non-empty micro-batches, which are on the device.
@@ -28,16 +41,15 @@ class Batch:
     step: int
     epoch: int
     size: int
-    _parts: list[MicroBatch] = field(repr=False)
-    _micro_batches: int = field(repr=False)
-    # What decides the loader's order. Processes compare it before they sum anything.
-    _identity: Mapping[str, object] = field(repr=False)
-    # Each `Step` call on this batch takes the next random stream.
-    _uses: int = field(default=0, repr=False)
+    _portion: Portion = field(repr=False)
     difficulties: dict[str, int] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
-        return (part.data for part in self._parts)
+        return (part.data for part in self._portion.parts)
 
     def __len__(self) -> int:
-        return len(self._parts)
+        return len(self._portion.parts)
+
+
+def portion_of(batch: Batch) -> Portion:
+    return batch._portion

@@ -12,13 +12,13 @@ from samestep.loading.fetch import Fetcher, Task
 from samestep.loading.stages import Stages
 from samestep.loading.workers import Workers
 from samestep.order.curriculum import Curriculum
-from samestep.order.lanes import LanePlan, Layout
+from samestep.order.lanes import LanePlan, ShardLayout
 from samestep.order.mixture import Mixture, MixturePlan
 from samestep.order.plan import Plan
 from samestep.order.pool import PoolPlan
 from samestep.shards.ahead import Ahead
-from samestep.shards.dataset import TarShards
-from samestep.shards.tokens import TokenWindows
+from samestep.shards.dataset import TarShards, describe_shards, layout_of, needs_staging
+from samestep.shards.tokens import TokenWindows, describe_tokens
 
 
 class IndexedFeed:
@@ -41,7 +41,7 @@ class IndexedFeed:
             self._tasks = lru_cache(2 * ahead + 2)(self._tasks)
         self._workers = Workers(self._fetcher, self._tasks, **worker_options) if worker_options else None
         sources = _sources(dataset)
-        remote = any(isinstance(source, TarShards) and source._needs_staging for source in sources)
+        remote = any(map(needs_staging, sources))
         self._ahead = Ahead(sources, plan, own) if remote else None
 
     def load(self, position: Position, until: float) -> Delivery:
@@ -72,17 +72,23 @@ def plan_for(dataset: Any, curriculum: Curriculum | None, **options: Any) -> Pla
             raise ValueError("A curriculum that filters samples draws them at random. Remove shuffle=False.")
         return PoolPlan(len(dataset), curriculum._filters, **options)
     sources = _sources(dataset)
-    layouts = [source._layout() if isinstance(source, TarShards) else None for source in sources]
+    layouts = list(map(layout_of, sources))
     if options["shuffle"] and any(layouts):
-        filled = [layout or Layout(np.array([len(s)])) for layout, s in zip(layouts, sources, strict=True)]
+        filled = [
+            layout or ShardLayout(np.array([len(s)])) for layout, s in zip(layouts, sources, strict=True)
+        ]
         return LanePlan(len(dataset), filled, dataset._weights if _is_mixture(dataset) else None, **options)
     return MixturePlan(dataset, **options) if _is_mixture(dataset) else Plan(len(dataset), **options)
 
 
 def describe(dataset: Any) -> dict[str, object]:
     """What, beyond its length, decides the samples that this dataset gives."""
+    if isinstance(dataset, TarShards):
+        return {"dataset": describe_shards(dataset)}
+    if isinstance(dataset, TokenWindows):
+        return {"dataset": describe_tokens(dataset)}
     if not _is_mixture(dataset):
-        return {"dataset": dataset._describe()} if isinstance(dataset, TarShards | TokenWindows) else {}
+        return {}
     facts: dict[str, object] = {"mixture weights": ":".join(map(str, dataset._weights))}
     for number, source in enumerate(_sources(dataset)):
         facts[f"mixture source {number}"] = describe(source).get("dataset", f"{len(source)} samples")

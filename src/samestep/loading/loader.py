@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from samestep.arguments import one_of, whole_number
-from samestep.loading.batch import Batch, MicroBatch
+from samestep.loading.batch import Batch, MicroBatch, Portion
 from samestep.loading.feed import Feed, Position
 from samestep.loading.fetch import Fetcher
 from samestep.loading.indexed import IndexedFeed, describe, plan_for
-from samestep.loading.job import current_job
 from samestep.loading.stages import Stages
 from samestep.loading.stream import Steps, StreamFeed, is_stream
+from samestep.loading.surroundings import current_surroundings
 from samestep.loading.throughput import Meter, Throughput
 from samestep.loading.transfer import Transfer
 from samestep.order.curriculum import Curriculum
@@ -68,15 +68,15 @@ class Loader:
         pin_memory: bool | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
-        self._job = job = current_job()
+        self._around = around = current_surroundings()
         self.dataset, self.skipped = dataset, 0
         self.batch_size, self.micro_batches = checked_batch(batch_size, micro_batches)
-        self._seed = job.seed if seed is None else whole_number("seed", seed)
+        self._seed = around.seed if seed is None else whole_number("seed", seed)
         self._shuffle = bool(shuffle)
         self._skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         self._is_stream = is_stream(dataset)
         self._check(curriculum)
-        self._share = share(job.position, job.processes, self.micro_batches)
+        self._share = share(around.position, around.processes, self.micro_batches)
         self._fetcher = partial(
             Fetcher, seed=self._seed, collate_fn=collate_fn, post_process=post_process, skip=self._skips
         )
@@ -87,7 +87,7 @@ class Loader:
             self._worker_options = {
                 "num_workers": num_workers,
                 "prefetch_factor": whole_number("prefetch_factor", prefetch_factor, 1),
-                "pin_memory": job.device.type in ("cuda", "xpu") if pin_memory is None else pin_memory,
+                "pin_memory": around.device.type in ("cuda", "xpu") if pin_memory is None else pin_memory,
                 "multiprocessing_context": multiprocessing_context,
             }
         self._curriculum = curriculum
@@ -103,7 +103,7 @@ class Loader:
             **describe(dataset),
             **{f"curriculum {m.name}": m.describe() for m in (curriculum._metrics if curriculum else ())},
         }
-        self._transfer = Transfer(job.device)
+        self._transfer = Transfer(around.device)
         self._meter = Meter()
         self._position = Position()
         self._lost_in_a_row = 0
@@ -164,7 +164,7 @@ class Loader:
         meter = self._meter
         with meter:
             while self._position.step < last_step and self._position.epoch < last_epoch:
-                self._job.activity.step = self._position.step
+                self._around.activity.step = self._position.step
                 started = time.perf_counter()
                 batch, self._position, skipped = self._load(self._training, self._position, last_step)
                 self.skipped += skipped
@@ -182,7 +182,7 @@ class Loader:
 
     def _load(self, course: "_Course", position: Position, until: float) -> tuple[Batch, Position, int]:
         """The batch, the position after it, and the samples that it skipped."""
-        activity = self._job.activity
+        activity = self._around.activity
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
         fetched, planned, epoch, after = course.feed.load(position, until)
@@ -191,12 +191,12 @@ class Loader:
         activity.phase = "user code"
         activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
-        batch = Batch(position.step, epoch, size, parts, self.micro_batches, self._identity)
+        batch = Batch(position.step, epoch, size, Portion(parts, self.micro_batches, self._identity))
         batch.difficulties = course.stages.difficulties(position.step)
         return batch, after, planned - size
 
     def _count_kept(self, parts: list[MicroBatch], planned: int) -> int:
-        kept: int = sum(self._job.gather("counting skipped samples", sum(len(p.indices) for p in parts)))
+        kept: int = sum(self._around.gather("counting skipped samples", sum(len(p.indices) for p in parts)))
         self._lost_in_a_row = 0 if kept else self._lost_in_a_row + planned
         if self._lost_in_a_row >= _MOST_LOST_IN_A_ROW:
             raise ValueError(
@@ -215,17 +215,17 @@ class Loader:
         }
         if self._is_stream:
             steps = Steps(self.dataset, own=self._share, fetcher=self._fetcher(None), stages=stages, **order)
-            return _Course(StreamFeed(steps, self._worker_options, self._job.gather), stages, None)
+            return _Course(StreamFeed(steps, self._worker_options, self._around.gather), stages, None)
         plan = plan_for(self.dataset, self._curriculum if training else None, shuffle=self._shuffle, **order)
         feed = IndexedFeed(self.dataset, plan, self._share, self._fetcher, stages, self._worker_options)
         return _Course(feed, stages, plan)
 
     def _check(self, curriculum: Curriculum | None) -> None:
-        if self._job.processes > self.micro_batches:
+        if self._around.processes > self.micro_batches:
             raise ValueError(
-                f"{self._job.processes} processes are more than micro_batches={self.micro_batches}, and each "
-                f"needs one. Start at most {self.micro_batches} processes, or raise micro_batches (which "
-                "changes the bits)."
+                f"{self._around.processes} processes are more than micro_batches={self.micro_batches}, and "
+                f"each needs one. Start at most {self.micro_batches} processes, or raise micro_batches "
+                "(which changes the bits)."
             )
         if not isinstance(curriculum, Curriculum | None):
             raise TypeError(
@@ -239,6 +239,23 @@ class Loader:
                 "on_error='skip' needs a map-style dataset, since a stream that raises cannot go on. Catch "
                 "the error inside the stream."
             )
+
+
+def identity_of(loader: Loader) -> Mapping[str, object]:
+    """What decides the loader's order. Its batches carry this very object."""
+    return loader._identity
+
+
+def evaluation_batches(loader: Loader) -> Iterator[Batch]:
+    return loader._evaluation_batches()
+
+
+def steps_into_epoch(loader: Loader) -> int:
+    return loader.step - (loader._position.epoch_step if loader._is_stream else loader.epoch * len(loader))
+
+
+def skips_samples(loader: Loader) -> bool:
+    return loader._skips
 
 
 class _Course(NamedTuple):

@@ -20,7 +20,7 @@ from samestep.order.plan import Plan, cut
 _BLOCK_SAMPLES = 1024
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     """How a dataset is stored. One without shards counts as a single shard."""
 
     counts: Indices
@@ -37,7 +37,11 @@ class LanePlan(Plan):
     """
 
     def __init__(
-        self, length: int, layouts: Sequence[Layout], weights: Sequence[int] | None = None, **options: Any
+        self,
+        length: int,
+        layouts: Sequence[ShardLayout],
+        weights: Sequence[int] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(length, **options)
         self._blend = Blend(weights or [1])
@@ -106,7 +110,7 @@ class LanePlan(Plan):
 
 
 class _Source:
-    def __init__(self, layout: Layout, start: int, seed: int, number: int) -> None:
+    def __init__(self, layout: ShardLayout, start: int, seed: int, number: int) -> None:
         self.layout, self.seed, self.number = layout, seed, number
         self.length = int(layout.counts.sum())
         self.first_samples = start + np.cumsum(layout.counts) - layout.counts

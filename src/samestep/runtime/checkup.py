@@ -15,7 +15,7 @@ import torch.distributed as dist
 from samestep.runtime import network, shared_memory
 from samestep.runtime.disagreement import name_ranks, who_has_what
 from samestep.runtime.group import Group
-from samestep.runtime.run import Run
+from samestep.runtime.run import Run, context_of
 
 MESSAGE_BYTES = 16 * 2**20
 _SMALL_SHARED_MEMORY = 2**30
@@ -50,7 +50,7 @@ class Checkup:
 
 def examine(run: Run) -> Checkup:
     """Joint. Every process gets the same problems."""
-    group = run._group
+    group = context_of(run).group
     charts = run.gather(_chart(run))
     barrier = message = None
     if group.size > 1:
@@ -60,7 +60,7 @@ def examine(run: Run) -> Checkup:
 
 
 def _chart(run: Run) -> Chart:
-    device, member = run.device, run._group.members[run.rank]
+    device, member = run.device, context_of(run).group.members[run.rank]
     name = getattr(torch.get_device_module(device), "get_device_name", None)
     build = {
         "device": name(device) if name else f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",

@@ -33,7 +33,7 @@ _SHARED_FRAME = 64 * 1024
 _log = logging.getLogger("samestep")
 
 
-class Watcher(Protocol):
+class FailureMonitor(Protocol):
     """Knows of failures in other processes. Both methods raise SystemExit once the job has failed."""
 
     def check(self) -> None: ...
@@ -49,7 +49,7 @@ class Group:
         self.activity = Activity()
         # Every process's calls of `alert`, as of the latest joint call.
         self.alerts = self._own_alerts = 0
-        self.watcher: Watcher | None = None
+        self.monitor: FailureMonitor | None = None
         self._timeout = timeout
         self._barrier: Barrier | None = None
         self._mailboxes: list[list[memoryview]] = []
@@ -171,7 +171,7 @@ class Group:
     def close(self) -> None:
         for backend in self._backends if dist.is_initialized() else ():
             dist.destroy_process_group(backend)
-        self._backends, self._mailboxes, self._barrier, self.watcher = [], [], None, None
+        self._backends, self._mailboxes, self._barrier, self.monitor = [], [], None, None
 
     def open_device_backend(self, device: torch.device, backend: str) -> None:
         """From now on, tensors on the device travel through its own backend. Joint."""
@@ -252,11 +252,11 @@ class Group:
         return None if problem else region
 
     def _explain(self, error: RuntimeError) -> None:
-        if self.watcher is not None:
-            self.watcher.explain(error)
+        if self.monitor is not None:
+            self.monitor.explain(error)
 
     def _check_job(self) -> None:
-        if self.watcher is not None:
-            self.watcher.check()
+        if self.monitor is not None:
+            self.monitor.check()
         elif time.monotonic() - (self.activity.waiting_since or 0.0) > self._timeout:
             raise JobError(f"Rank {self.rank} waited {self._timeout:g} s in init() for its host's processes.")

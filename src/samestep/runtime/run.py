@@ -17,6 +17,7 @@ from samestep.launchers.placement import Placement
 from samestep.order.seeds import derive_seed
 from samestep.runtime.group import Group
 from samestep.runtime.log import RankLog
+from samestep.runtime.promise import Promise
 from samestep.runtime.watch.monitor import Monitor
 
 T = TypeVar("T")
@@ -31,6 +32,20 @@ class Settings:
     debug: bool
     threads: int
     deterministic: bool
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Context:
+    """What samestep's own parts need of a run. Users see the `Run`."""
+
+    run: "Run"
+    device: torch.device
+    settings: Settings
+    group: Group
+    promise: Promise
+    # Closed with the run.
+    cleanup: ExitStack
 
 
 class Run:
@@ -68,7 +83,9 @@ class Run:
         self.seed = settings.seed
         self.rank_seed = derive_seed(settings.seed, "rank", self.rank)
         self.log = RankLog(self.rank)
-        self._settings = settings
+        self._context = Context(
+            self, device, settings, group, Promise(group, strict=settings.strict), cleanup
+        )
         self._group = group
         self._monitor = monitor
         self._cleanup = cleanup
@@ -161,11 +178,15 @@ class Run:
 _current: Run | None = None
 
 
-def active_run() -> Run | None:
-    return _current
+def active_context() -> Context | None:
+    return None if _current is None else context_of(_current)
 
 
-def require_run(user: str) -> Run:
+def require_context(user: str) -> Context:
     if _current is None:
         raise RuntimeError(f"{user} needs a run. Call samestep.init() first, before you build the model.")
-    return _current
+    return context_of(_current)
+
+
+def context_of(run: Run) -> Context:
+    return run._context

@@ -20,7 +20,7 @@ from samestep.runtime.device import claim_device, device_kind
 from samestep.runtime.group import Group
 from samestep.runtime.log import RankLog
 from samestep.runtime.rendezvous import Rendezvous, own_address
-from samestep.runtime.run import Run, Settings, active_run
+from samestep.runtime.run import Run, Settings, active_context
 from samestep.runtime.streams import seed_everything
 from samestep.runtime.watch.monitor import Monitor
 
@@ -40,6 +40,7 @@ def init(
     warn_after: float = 60,
     deterministic: bool = True,
     backend: str = "auto",
+    strict: bool = False,
 ) -> Run:
     """Find the launcher, pick the device, join the other processes and seed. Call it before all else.
 
@@ -57,6 +58,7 @@ def init(
         deterministic: False allows nondeterministic kernels, and gives up the promise where they run.
         backend: "auto" is the device's own, such as NCCL. "gloo" goes through the CPU, and lets several
             processes share one device.
+        strict: Raise each `PromiseWarning` as an error, on every process.
     """
     one_of("mode", mode, ("eager", "graph"))
     one_of("backend", backend, ("auto", "gloo"))
@@ -66,10 +68,10 @@ def init(
         warnings.warn("debug=True runs eagerly, so mode='graph' is ignored.", stacklevel=2)
         mode = "eager"
     settings = Settings(
-        whole_number("seed", seed), mode, debug, whole_number("threads", threads, 1), deterministic
+        whole_number("seed", seed), mode, debug, whole_number("threads", threads, 1), deterministic, strict
     )
-    if (earlier := active_run()) is not None:
-        earlier.close()  # A notebook cell that runs again.
+    if (earlier := active_context()) is not None:
+        earlier.run.close()  # A notebook cell that runs again.
     adopted = dist.is_initialized()
     placement = _adopted_placement(launcher) if adopted else detect(os.environ, launcher)
     if not placement.is_worker:
@@ -96,7 +98,7 @@ def init(
         monitor = None
         if group.size > 1:
             agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            group.watcher = monitor = Monitor(group, store, address, timeout, warn_after, agent=agent)
+            group.monitor = monitor = Monitor(group, store, address, timeout, warn_after, agent=agent)
         try:
             placement = _complete(placement, group, kind, adopted=adopted)
             over_gloo = backend == "gloo" or (adopted and native not in dist.get_backend_config())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samestep.arguments import whole_number
-from samestep.order.lanes import Layout
+from samestep.order.lanes import ShardLayout
 from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
 from samestep.shards.disk import default_cache
@@ -104,11 +104,11 @@ class TarShards:
     def __repr__(self) -> str:
         return f"TarShards({len(self._urls)} shards, {self._starts[-1]} samples)"
 
-    def _layout(self) -> Layout | None:
+    def _layout(self) -> ShardLayout | None:
         """None if the shard-aware order is off, or a subclass has changed what the indices mean."""
         if self._window is None or len(self) != self._starts[-1]:
             return None
-        return Layout(np.array(self._counts, dtype=np.int64), self._window, self._sticky)
+        return ShardLayout(np.array(self._counts, dtype=np.int64), self._window, self._sticky)
 
     def _describe(self) -> str:
         """The same wherever the shards lie, and whether or not they are compressed."""
@@ -145,3 +145,16 @@ class TarShards:
                 f"{self._counts[shard]}. Either it changed during the run, or the counts are wrong: write "
                 "them again with `samestep shards index --write-counts`."
             )
+
+
+def layout_of(dataset: object) -> ShardLayout | None:
+    """How a dataset's shards steer the order, if they do."""
+    return dataset._layout() if isinstance(dataset, TarShards) else None
+
+
+def needs_staging(dataset: object) -> bool:
+    return isinstance(dataset, TarShards) and dataset._needs_staging
+
+
+def describe_shards(dataset: TarShards) -> str:
+    return dataset._describe()

@@ -113,3 +113,7 @@ def _inspect(path: str, dtype: DTypeLike | None, header: int) -> _File:
     if file.dtype.kind not in "iu":
         raise ValueError(f"The token file {path} holds {file.dtype}, and tokens are integers.")
     return file
+
+
+def describe_tokens(dataset: TokenWindows) -> str:
+    return dataset._describe()

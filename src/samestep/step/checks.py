@@ -10,7 +10,8 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.arguments import suggest
-from samestep.step.optimizers import Optimizers
+from samestep.scaler.scaler import Scaler
+from samestep.step.optim.optimizers import Optimizers
 
 _OPTIONS = ("scheduler", "clip_norm", "precision", "scaler", "max_skips", "shard_optimizer", "reduction")
 
@@ -125,8 +126,6 @@ def check_options(
 def choose_scaler(scaler: object, precision: str) -> Any:
     if scaler is None and precision != "fp16":
         return None
-    from samestep.step.scaler import Scaler
-
     if scaler is not None and not isinstance(scaler, Scaler):
         raise TypeError(
             f"scaler must be a samestep.Scaler, not {type(scaler).__name__}. It loads GradScaler's state."

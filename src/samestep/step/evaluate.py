@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.loading.batch import Batch, MicroBatch
-from samestep.loading.loader import Loader
-from samestep.runtime.run import require_run
+from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.loader import Loader, evaluation_batches, identity_of
+from samestep.runtime.run import require_context
 from samestep.runtime.streams import Streams
-from samestep.step.buffers import Buffers
-from samestep.step.loss import Term, means, read_metrics, to_host
-from samestep.step.precision import Precision
+from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.loss import Term, means, read_metrics, to_host
+from samestep.step.passes.precision import Precision
 
 
 def evaluate(
@@ -40,20 +40,22 @@ class Evaluation:
     """One pass over a loader, a batch at a time. Building it, and `means`, are joint calls."""
 
     def __init__(self, model: nn.Module, loader: Loader, precision: str = "fp32") -> None:
-        run = require_run("evaluate")
+        context = require_context("evaluate")
         if not isinstance(loader, Loader):
             raise TypeError(
                 f"evaluate needs a samestep.Loader, not {type(loader).__name__}. Give it the dataset."
             )
-        self._model, self._loader, self._group = model.to(run.device), loader, run._group
-        self._precision = Precision(precision, run.device)
-        self._streams = Streams(run.seed, run.device)
+        self._model, self._loader, self._group = model.to(context.device), loader, context.group
+        self._precision = Precision(precision, context.device)
+        self._streams = Streams(context.settings.seed, context.device)
         self._buffers = Buffers(model.modules())
         self._metrics: list[tuple[tuple[int, int], dict[str, Term]]] = []
-        self._group.agree("evaluate", loader._identity, "Build the same dataset and Loader on every process.")
+        self._group.agree(
+            "evaluate", identity_of(loader), "Build the same dataset and Loader on every process."
+        )
 
     def batches(self) -> Iterator[Batch]:
-        return self._loader._evaluation_batches()
+        return evaluation_batches(self._loader)
 
     def outputs(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> list[tuple[MicroBatch, Any]]:
         """`fn` of each of this process's micro-batches."""
@@ -61,7 +63,7 @@ class Evaluation:
         outputs = []
         start = self._buffers.snapshot()
         with self._streams, torch.no_grad(), _eval_mode(self._model):
-            for part in batch._parts:
+            for part in portion_of(batch).parts:
                 self._streams.key("evaluate", batch.step, part.number)
                 try:
                     with self._precision.autocast():

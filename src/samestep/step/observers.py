@@ -1,15 +1,12 @@
 """A way to look inside steps, for the step record, `verify` and `replay`. Observers change nothing."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
 from samestep.loading.batch import Batch, MicroBatch
-from samestep.step.loss import Term
+from samestep.step.passes.loss import Term
 from samestep.step.result import StepResult
-
-if TYPE_CHECKING:
-    from samestep.step.step import Step
 
 
 class Observer:
@@ -17,7 +14,7 @@ class Observer:
 
     sees_gradients = False
 
-    def before_step(self, step: "Step", batch: Batch) -> None:
+    def before_step(self, step: Any, batch: Batch) -> None:
         pass
 
     def after_forward(self, part: MicroBatch, loss: Term) -> None:
@@ -26,7 +23,7 @@ class Observer:
     def on_gradient(self, part: MicroBatch, name: str, gradient: Tensor) -> None:
         """A micro-batch's gradient as it enters the sum: weighted by its share, and by any loss scale."""
 
-    def after_step(self, step: "Step", batch: Batch, result: StepResult) -> None:
+    def after_step(self, step: Any, batch: Batch, result: StepResult) -> None:
         pass
 
 

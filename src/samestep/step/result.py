@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from samestep.step.loss import Term, exact_sum, mean, means
+from samestep.step.passes.loss import Term, exact_sum, mean, means
 
 Row = tuple[int, tuple[Any, ...], dict[str, tuple[Any, ...]]]
 

@@ -8,8 +8,9 @@ from torch import nn
 
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
-from samestep.step.broadcast import is_writable
-from samestep.step.optimizers import Optimizers
+from samestep.scaler.scaler import advance
+from samestep.step.exchange.broadcast import is_writable
+from samestep.step.optim.optimizers import Optimizers
 
 
 class StepState:
@@ -25,7 +26,7 @@ class StepState:
     def advance(self, *, overflowed: bool) -> None:
         """The scaler follows attempted updates, and schedulers follow applied ones."""
         if self._scaler is not None:
-            self._scaler._advance(overflowed)
+            advance(self._scaler, overflowed=overflowed)
         self.skips_in_a_row = self.skips_in_a_row + 1 if overflowed else 0
         if not overflowed:
             self.updates += 1

@@ -11,24 +11,24 @@ import torch
 from torch import nn, optim
 
 from samestep.arguments import one_of, whole_number
-from samestep.loading.batch import Batch
+from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.determinism import explain_nondeterminism
 from samestep.runtime.heap import Heap
-from samestep.runtime.run import require_run
+from samestep.runtime.run import require_context
 from samestep.runtime.streams import Streams
 from samestep.step import checks, observers
-from samestep.step.blame import blame
-from samestep.step.broadcast import broadcast_model
-from samestep.step.buffers import Buffers
-from samestep.step.ddp import DdpReduction
 from samestep.step.digest import digest_tensors
-from samestep.step.forward import Forward, LossFunction
-from samestep.step.graph import compile_loss
-from samestep.step.loss import mean_factor
-from samestep.step.optimizers import Optimizers
-from samestep.step.owned import is_known_to_shard
-from samestep.step.precision import Precision
-from samestep.step.reduction import ExactReduction, Reduction
+from samestep.step.exchange.broadcast import broadcast_model
+from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.owned import is_known_to_shard
+from samestep.step.overflow import explain_overflow
+from samestep.step.parts import StepParts
+from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.forward import Forward, LossFunction
+from samestep.step.passes.graph import compile_loss
+from samestep.step.passes.loss import mean_factor
+from samestep.step.passes.precision import Precision
+from samestep.step.reduce.exact import ExactReduction, Reduction
 from samestep.step.result import StepResult, Summed
 from samestep.step.state import StepState
 
@@ -74,8 +74,8 @@ class Step:
         reduction: str = "exact",
         **ddp_options: Any,
     ) -> None:
-        self._run = run = require_run("Step")
-        self._group = run._group
+        self._context = context = require_context("Step")
+        self._group, device = context.group, context.device
         optimizers, schedulers = checks.as_list(optimizer), checks.as_list(scheduler)
         checks.check_model(model, one_of("reduction", reduction, ("exact", "ddp")))
         checks.warn_if_compiled(model, loss_fn)
@@ -85,32 +85,44 @@ class Step:
         self.model, self.optimizer, self.loss_fn, self.scheduler = model, optimizer, loss_fn, scheduler
         self.clip_norm = clip_norm
         self.scaler = checks.choose_scaler(scaler, precision)
-        self._precision = Precision(precision, run.device)
+        self._precision = Precision(precision, device)
         self._max_skips = whole_number("max_skips", max_skips, 1)
-        self._loss_fn = compile_loss(loss_fn) if run._settings.mode == "graph" else loss_fn
+        self._loss_fn = compile_loss(loss_fn) if context.settings.mode == "graph" else loss_fn
 
         if shard_optimizer is None:
             shard_optimizer = all(map(is_known_to_shard, optimizers))
-        model.to(run.device)
+        model.to(device)
         self._optimizers = Optimizers(model, optimizers, self._group, sharded=shard_optimizer)
         self._state = StepState(model, self._optimizers, schedulers, self.scaler)
-        facts = {"precision": precision, "clip_norm": clip_norm, "reduction": reduction, **self._identity}
+        self._buffers, self._observers = Buffers(model.modules()), list(observers.for_every_step)
+        self._parts = StepParts(
+            context,
+            next(_numbers),
+            model,
+            self._optimizers,
+            self._state,
+            self._precision,
+            self._buffers,
+            self._observers,
+        )
+        facts = {
+            "precision": precision,
+            "clip_norm": clip_norm,
+            "reduction": reduction,
+            **self._parts.identity(),
+        }
         self._group.agree("Step()", facts, _SAME_SCRIPT.format("model and Step"))
         broadcast_model(self._group, "Step()", model)
 
-        self._streams = Streams(run.seed, run.device)
-        self._heap = Heap(holds_gradients=run.device.type == "cpu")
-        self._buffers = Buffers(model.modules())
+        self._streams = Streams(context.settings.seed, device)
+        self._heap = Heap(holds_gradients=device.type == "cpu")
         self._bystanders = Buffers(())
         self._narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
-        self._observers = list(observers.for_every_step)
-        self._number = next(_numbers)
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
-        self._ddp: DdpReduction | None = None
         self._watch_other_steps()
         if reduction == "ddp":
-            self._use_ddp(ddp_options)
+            self._parts.use_ddp(ddp_options)
 
     def __call__(self, batch: Batch) -> StepResult:
         """Run the batch's micro-batches, sum their gradients and, if the sum is finite, update."""
@@ -130,16 +142,18 @@ class Step:
             if not summed.count:
                 reason = "the batch has nothing to count"
             elif overflowed:
-                reason = self._blame(reduction, forward, summed)
+                reason = self._explain_overflow(reduction, forward, summed)
             else:
                 reason = None
                 activity.phase = "update"
                 if not self._optimizers.sharded:
-                    self._streams.key("update", batch.step, batch._uses)  # An unknown optimizer may draw.
+                    self._streams.key(
+                        "update", batch.step, portion_of(batch).uses
+                    )  # An unknown optimizer may draw.
                 reduction.update(factor * self._clipping(norm), forward)
             if summed.count:
                 self._state.advance(overflowed=overflowed)
-        batch._uses += 1
+        portion_of(batch).uses += 1
         activity.seconds_computing += time.perf_counter() - activity.seconds_waiting - started
         return self._conclude(batch, summed.result(batch.step, norm, reason))
 
@@ -159,21 +173,6 @@ class Step:
         """Continue from a `state_dict`, taken on any number of processes."""
         self._state.load(state, state["optimizer_state"])
 
-    @property
-    def _identity(self) -> dict[str, object]:
-        """What a saved state must have in common with this step."""
-        kinds = [type(optimizer).__name__ for optimizer in self._optimizers.optimizers]
-        return {"optimizers": ", ".join(kinds), **checks.model_shape(self.model)}
-
-    def _use_ddp(self, options: Mapping[str, Any]) -> None:
-        """Wrap the model, once. It must come before the first step and before any state is loaded."""
-        if self._ddp is None:
-            self._optimizers.replicate()
-            device = self._run.device
-            self._ddp = DdpReduction(
-                self.model, self._optimizers, self._buffers, self._group, device, options
-            )
-
     def _prepare(self, batch: Batch) -> Reduction:
         """Agree on the data and lay out the buffers: at the first step, and when either changes."""
         if not isinstance(batch, Batch):
@@ -182,18 +181,23 @@ class Step:
                 "`for batch in loader: step(batch)`."
             )
         self._group.activity.step = batch.step
-        if batch._identity != self._agreed_loader:
+        if portion_of(batch).identity != self._agreed_loader:
             self._group.agree(
-                "a loader's first step", batch._identity, _SAME_SCRIPT.format("dataset and Loader")
+                "a loader's first step", portion_of(batch).identity, _SAME_SCRIPT.format("dataset and Loader")
             )
-            self._agreed_loader = batch._identity
+            self._agreed_loader = portion_of(batch).identity
         self._optimizers.refresh()
-        if self._prepared_for != (wanted := (self._optimizers.pieces, batch._micro_batches)):
+        if self._prepared_for != (wanted := (self._optimizers.pieces, portion_of(batch).micro_batches)):
             trained = checks.trained_parameters(self._optimizers)
             self._group.agree("choosing what trains", trained, "Freeze the same parameters on every process.")
-            device = self._run.device
-            self._reduction: Reduction = self._ddp or ExactReduction(
-                self.model, self._optimizers, self._buffers, self._group, device, batch._micro_batches
+            device = self._context.device
+            self._reduction: Reduction = self._parts.ddp or ExactReduction(
+                self.model,
+                self._optimizers,
+                self._buffers,
+                self._group,
+                device,
+                portion_of(batch).micro_batches,
             )
             self._prepared_for = wanted
         return self._reduction
@@ -213,7 +217,9 @@ class Step:
         )
 
     def _sum_gradients(self, reduction: Reduction, forward: Forward) -> Summed:
-        call = f"step {forward.batch.step}" + (f" of Step {self._number + 1}" if self._number else "")
+        call = f"step {forward.batch.step}" + (
+            f" of Step {self._parts.number + 1}" if self._parts.number else ""
+        )
         try:
             return reduction.sum_gradients(call, forward)
         except RuntimeError as error:
@@ -226,15 +232,15 @@ class Step:
         """The same rule as `torch.nn.utils.clip_grad_norm_`."""
         return 1.0 if self.clip_norm is None else min(1.0, self.clip_norm / (norm + 1e-6))
 
-    def _blame(self, reduction: Reduction, forward: Forward, summed: Summed) -> str:
+    def _explain_overflow(self, reduction: Reduction, forward: Forward, summed: Summed) -> str:
         def again(observer: observers.Observer) -> None:
             forward.observers = [observer]
             self._sum_gradients(reduction, forward)
 
-        return blame(summed, self._optimizers, self._group, None if self._ddp else again)
+        return explain_overflow(summed, self._optimizers, self._group, None if self._parts.ddp else again)
 
     def _conclude(self, batch: Batch, result: StepResult) -> StepResult:
-        if self._run._settings.debug:
+        if self._context.settings.debug:
             tensors = self.model.state_dict().items()
             digests = {
                 name: digest_tensors([(name, t)])[:12] for name, t in tensors if isinstance(t, torch.Tensor)
@@ -258,3 +264,7 @@ class Step:
         modules = {module for step in _live_steps for module in step.model.modules() if module._buffers}
         for step in _live_steps:
             step._bystanders = Buffers(modules.difference(step.model.modules()))
+
+
+def parts_of(step: Step) -> StepParts:
+    return step._parts

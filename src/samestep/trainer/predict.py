@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.loader import Loader
+from samestep.loading.loader import Loader, skips_samples
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.run import require_run
+from samestep.runtime.run import require_context
 from samestep.step.evaluate import Evaluation
 
 
@@ -30,7 +30,7 @@ def predict(
     Returns:
         What `fn` would return for the whole dataset as one micro-batch.
     """
-    group = require_run("predict")._group
+    group = require_context("predict").group
     evaluation = Evaluation(model, loader, precision)
     own = [
         ((batch.step, part.number), part.indices, _detached(output))
@@ -40,7 +40,7 @@ def predict(
     everyone = sorted((entry for part in group.gather("predict", own) for entry in part), key=lambda e: e[0])
     group.activity.phase = "user code"
     sizes = [len(indices) for _, indices, _ in everyone]
-    if loader._skips and sum(sizes) < len(loader.dataset):
+    if skips_samples(loader) and sum(sizes) < len(loader.dataset):
         raise ValueError(
             f"The loader skipped {len(loader.dataset) - sum(sizes)} sample(s), so the outputs would not line "
             "up with the dataset. Predict on a Subset without them."

@@ -4,16 +4,19 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from samestep.arguments import whole_number
 from samestep.loading.batch import Batch
-from samestep.loading.loader import Loader
+from samestep.loading.loader import Loader, steps_into_epoch
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import context_of
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
-from samestep.step.loss import split_output
+from samestep.step.passes.loss import split_output
 from samestep.step.result import StepResult
-from samestep.step.step import Step
+from samestep.step.step import Step, parts_of
 from samestep.trainer.builtin.evaluation import EvaluationHook
 from samestep.trainer.builtin.progress import TextLoggerHook
 from samestep.trainer.builtin.timing import IterTimerHook
@@ -69,7 +72,7 @@ class Trainer:
     ) -> None:
         _check_parts(step, loader, val_loader, val_fn)
         self.step, self.loader, self.val_loader = step, loader, val_loader
-        self.run, self.model = step._run, step.model
+        self.run, self.model = parts_of(step).context.run, step.model
         self.batch: Batch | None = None
         self.result: StepResult | None = None
         self.scalars: dict[str, float] = {}
@@ -117,7 +120,9 @@ class Trainer:
         self.max_steps = None if steps is None else whole_number("steps", steps, 0)
         self.max_epochs = None if epochs is None else whole_number("epochs", epochs, 0)
         self.stop_reason = None
-        self.run._group.agree("fit()", {"epochs": epochs, "steps": steps}, "Call fit alike on every process.")
+        context_of(self.run).group.agree(
+            "fit()", {"epochs": epochs, "steps": steps}, "Call fit alike on every process."
+        )
         if not self.model.training and self.run.is_main:
             warnings.warn(
                 "The model is in eval mode, as from_pretrained leaves it, and fit does not change that: "
@@ -151,7 +156,7 @@ class Trainer:
             self._setting(**inside, _in_loop=in_loop, _cleanup=cleanup),
         ):
             self._fire("before_val")
-            evaluation = Evaluation(self.model, source, self.step._precision.name)
+            evaluation = Evaluation(self.model, source, parts_of(self.step).precision.name)
             self._fire("before_val_epoch")
             for self.batch in evaluation.batches():
                 self._held = self._counters()._replace(inner_iter=self.batch.step)
@@ -167,7 +172,7 @@ class Trainer:
         """`samestep.predict` on `val_loader` or another loader, with the weights that `evaluate` uses."""
         with self._evaluated_weights():
             return predict(
-                self.model, self._loader_or_default(loader), fn, precision=self.step._precision.name
+                self.model, self._loader_or_default(loader), fn, precision=parts_of(self.step).precision.name
             )
 
     def describe_hooks(self) -> str:
@@ -214,7 +219,9 @@ class Trainer:
             self.scalars["skipped"] = self._skipped
 
     def _agree_to_stop(self) -> bool:
-        if reason := next(filter(None, self.run._group.gather("fit's next step", self.stop_reason)), None):
+        if reason := next(
+            filter(None, context_of(self.run).group.gather("fit's next step", self.stop_reason)), None
+        ):
             self.stop_reason = reason
         return bool(reason)
 
@@ -227,22 +234,15 @@ class Trainer:
         if self._held is not None:
             return self._held
         loader = self.loader
-        began = loader._position.epoch_step if loader._is_stream else loader.epoch * len(loader)
-        return _Counters(loader.step, loader.epoch, loader.step - began)
+        return _Counters(loader.step, loader.epoch, steps_into_epoch(loader))
 
     def _fire(self, stage: str) -> None:
         self._stages.fire(stage, self)
 
     def _on_main(self, failure: str, work: Callable[[], object]) -> None:
         """Rank 0 does the work, and if it fails, every process raises."""
-        problem, cause = None, None
-        try:
-            if self.run.is_main:
-                work()
-        except Exception as error:
-            problem, cause = f"{failure}: {error}", error
-        if problem := self.run._group.gather("a hook's file", problem)[0]:
-            raise OSError(problem) from cause
+        gather = partial(context_of(self.run).group.gather, "a hook's file")
+        all_or_none(OSError, gather, failure, lambda: self.run.is_main and bool(work()), worded=False)
 
     def _loader_or_default(self, loader: Loader | None) -> Loader:
         if (chosen := self.val_loader if loader is None else loader) is None:

@@ -11,7 +11,7 @@ from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
     from samestep.checkpoint.folder import Folder
-    from samestep.checkpoint.survey import Finding
+    from samestep.checkpoint.inspection import Inspection
 
 _LISTED = 10
 
@@ -21,33 +21,33 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Check the manifests only.")] = False,
 ) -> None:
     """List checkpoints and check their checksums. Exits with 1 if one is damaged."""
-    from samestep.checkpoint.survey import locate, survey
+    from samestep.checkpoint.inspection import inspect_slots, locate
 
     with reporting(CheckpointError, OSError):
         place, slots = locate(folder)
-        findings = list(survey(place, slots, read_tensors=not quick))
-        rows = [_row(finding, "listed" if quick else "whole") for finding in reversed(findings)]
+        inspections = list(inspect_slots(place, slots, read_tensors=not quick))
+        rows = [_row(inspection, "listed" if quick else "whole") for inspection in reversed(inspections)]
         show_table(["checkpoint", "saved (UTC)", "processes", "size", "state"], rows)
         say()
-        if newest := next((f.manifest for f in findings if f.manifest and not f.problem), None):
+        if newest := next((f.manifest for f in inspections if f.manifest and not f.problem), None):
             say(f"Step {newest.step} holds: {', '.join(newest.objects)}")
             facts = {**newest.objects.get("Loader", {}).get("identity", {}), **newest.environment}
             say("; ".join(f"{name}: {value}" for name, value in facts.items()))
         _show_record(place)
-    problems = [finding.problem for finding in findings if finding.problem]
+    problems = [inspection.problem for inspection in inspections if inspection.problem]
     for problem in problems:
         say(problem)
     raise typer.Exit(1 if problems else 0)
 
 
-def _row(finding: "Finding", good: str) -> list[object]:
-    state = good if finding.published else "unfinished"
-    if finding.problem:
-        state = "damaged" if isinstance(finding.problem, Damaged) else "newer format"
-    if (manifest := finding.manifest) is None:
-        return [finding.slot, "", "", "", state]
+def _row(inspection: "Inspection", good: str) -> list[object]:
+    state = good if inspection.published else "unfinished"
+    if inspection.problem:
+        state = "damaged" if isinstance(inspection.problem, Damaged) else "newer format"
+    if (manifest := inspection.manifest) is None:
+        return [inspection.slot, "", "", "", state]
     size = decimal(sum(part["bytes"] for part in manifest.files.values()))
-    return [finding.slot, manifest.saved_at[:19].replace("T", " "), manifest.processes, size, state]
+    return [inspection.slot, manifest.saved_at[:19].replace("T", " "), manifest.processes, size, state]
 
 
 def _show_record(folder: "Folder") -> None:

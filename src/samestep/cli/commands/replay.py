@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from samestep.audit import replay as audit
-from samestep.audit.job import AuditError, Event
+from samestep.audit.script_run import AuditError, Event
 from samestep.cli.display import TAKES_A_SCRIPT, reporting, say, show_table
 
 

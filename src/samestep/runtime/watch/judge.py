@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from samestep.runtime.group import Group
 from samestep.runtime.log import RankLog
-from samestep.runtime.watch.board import News, Unreachable
 from samestep.runtime.watch.findings import Finding, Findings
+from samestep.runtime.watch.heartbeat_store import News, Unreachable
 from samestep.runtime.watch.peers import Peers
 from samestep.runtime.watch.slowness import Slowness
 from samestep.runtime.watch.status import Sampler, Status
@@ -22,7 +22,7 @@ _INSIDE_A_STEP = ("forward", "backward", "exchange", "update")
 
 class Judge:
     def __init__(self, group: Group, peers: Peers, timeout: float, warn_after: float, *, agent: bool) -> None:
-        self._peers, self._board = peers, peers.board
+        self._peers, self._heartbeats = peers, peers.heartbeats
         self._timeout, self._warn_after, self._agent = timeout, warn_after, agent
         self._findings = Findings(group.members)
         self._slowness = Slowness(group.members[group.rank].host)
@@ -53,12 +53,12 @@ class Judge:
         with suppress(Unreachable):
             finding = finding or self._stall(reached)
             if finding is not None and reached:
-                return self._board.convict(finding)
+                return self._heartbeats.convict(finding)
         return finding
 
     def _hear(self, own: Status) -> bool:
         try:
-            news = self._board.beat(own)
+            news = self._heartbeats.beat(own)
         except Unreachable:
             return False
         self._heard_store = time.monotonic()
@@ -141,17 +141,17 @@ class Judge:
             return self.news.warning
         if (warning := self._inquire(f"warning/{position}")) is not None:
             warning.about = position
-            self._board.warn(warning)
+            self._heartbeats.warn(warning)
         return warning
 
     def _inquire(self, task: str) -> Finding | None:
         """One volunteer reads every status, for all who wait."""
         if self._reading is None:
-            if self._board.volunteer(task):
-                self._reading = time.monotonic(), self._board.everyone()
+            if self._heartbeats.volunteer(task):
+                self._reading = time.monotonic(), self._heartbeats.everyone()
             return None
         started, earlier = self._reading
         if time.monotonic() - started < _INQUIRY_SECONDS:
             return None
         self._reading = None
-        return self._findings.blame(earlier, self._board.everyone(), self.own)
+        return self._findings.blame(earlier, self._heartbeats.everyone(), self.own)

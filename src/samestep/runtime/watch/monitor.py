@@ -15,8 +15,8 @@ import torch.distributed as dist
 from samestep.runtime.disagreement import JobError
 from samestep.runtime.group import Group
 from samestep.runtime.watch.alarm import Alarm, die_of_sigterm
-from samestep.runtime.watch.board import Unreachable
 from samestep.runtime.watch.findings import Finding
+from samestep.runtime.watch.heartbeat_store import Unreachable
 from samestep.runtime.watch.judge import Judge
 from samestep.runtime.watch.peers import Peers
 from samestep.runtime.watch.status import describe_error
@@ -91,7 +91,7 @@ class Monitor:
             status.fate = ("exited" if error.code else "left") if isinstance(error, SystemExit) else "raised"
         if not self._peers.to_store.is_cut():
             with suppress(Unreachable):
-                self._peers.board.depart(status, _GOODBYE_SECONDS)
+                self._peers.heartbeats.depart(status, _GOODBYE_SECONDS)
                 self._acknowledge()
                 # The store may end with rank 0, and a launcher ends the others after an exception.
                 if status.rank == 0 or status.fate == "raised":
@@ -125,20 +125,20 @@ class Monitor:
     def _acknowledge(self) -> None:
         if not self._informed:
             self._informed = True
-            self._peers.board.tally("informed", 1)
+            self._peers.heartbeats.tally("informed", 1)
 
     def _await_tally(self, name: str, target: int, seconds: float) -> None:
         started = time.monotonic()
         while (waited := time.monotonic() - started) < seconds and not self._peers.to_store.is_cut():
-            if self._peers.board.tally(name, 0) >= target:
+            if self._peers.heartbeats.tally(name, 0) >= target:
                 return
             time.sleep(0.002 + waited / 10)
 
     def _let_others_report(self, verdict: Finding) -> None:
         """A launcher kills the rest when one process exits."""
         if not self._peers.to_store.is_cut():
-            self._peers.board.convict(verdict)
-            self._peers.board.tally("reported", self._group.rank not in verdict.ranks)
+            self._peers.heartbeats.convict(verdict)
+            self._peers.heartbeats.tally("reported", self._group.rank not in verdict.ranks)
             self._acknowledge()
             self._await_tally("reported", self._group.size - len(verdict.ranks), _VERDICT_SECONDS)
 

@@ -14,7 +14,7 @@ from samestep.runtime import shared_memory
 from samestep.runtime.activity import MIRROR_BYTES, MirroredActivity, read_mirror
 from samestep.runtime.group import Group
 from samestep.runtime.rendezvous import tcp_store
-from samestep.runtime.watch.board import Board
+from samestep.runtime.watch.heartbeat_store import HeartbeatStore
 from samestep.runtime.watch.lifeline import Lifeline, open_anchor
 from samestep.runtime.watch.status import Status
 
@@ -44,7 +44,9 @@ class Peers:
         self.to_next_rank = Lifeline(anchors[self.next_rank])
         # A connection of its own, since a client serves one thread at a time.
         separate = store.clone()  # type: ignore[attr-defined]
-        self.board = Board(dist.PrefixStore(f"watch/{names[0]}", separate), group.rank, group.size)
+        self.heartbeats = HeartbeatStore(
+            dist.PrefixStore(f"watch/{names[0]}", separate), group.rank, group.size
+        )
         group.gather("init")
         if ticket is not None:
             os.close(ticket.descriptor)
@@ -68,4 +70,4 @@ class Peers:
     def close(self) -> None:
         self.to_store.close()
         self.to_next_rank.close()
-        self.board.close()
+        self.heartbeats.close()

@@ -10,10 +10,11 @@ from samestep.arguments import whole
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.weights import load_weights, save_weights
-from samestep.step.broadcast import broadcast_model
+from samestep.runtime.run import context_of
+from samestep.step.exchange.broadcast import broadcast_model
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.options import flag, location, number
-from samestep.trainer.builtin.watchers import Watcher
+from samestep.trainer.builtin.watchers import MetricHook
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class _Continued(Checkpoints):
     _loads = False
 
 
-class BestCkptSaverHook(Watcher):
+class BestCkptSaverHook(MetricHook):
     """Keeps the weights that scored best in `<save_dir>/best.safetensors`, which `load_state_dict` takes.
 
     Args:
@@ -134,7 +135,7 @@ class BestCkptSaverHook(Watcher):
             return
         model = trainer.model
         self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
-        broadcast_model(trainer.run._group, "restore_best", model)
+        broadcast_model(context_of(trainer.run).group, "restore_best", model)
         for hook in trainer.hooks:
             if isinstance(hook, EMAHook):
                 hook.average.clear()  # Or `evaluate` would put the last average in their place.

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.arguments import suggest
 from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError
+from samestep.step.step import parts_of
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -56,8 +57,6 @@ class DDPHook(Hook):
             )
 
     def before_run(self, trainer: "Trainer") -> None:
-        trainer.step._use_ddp(self._options)
-        assert trainer.step._ddp is not None
-        self.wrapped = trainer.step._ddp.wrapped
+        self.wrapped = parts_of(trainer.step).use_ddp(self._options).wrapped
 
     before_val = before_run

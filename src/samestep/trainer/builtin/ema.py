@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.step.pieces import sum_dtype
+from samestep.step.optim.pieces import sum_dtype
 from samestep.trainer.builtin.options import flag, number
 from samestep.trainer.hook import Hook, Priority
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import lr_scheduler
 
 from samestep.arguments import one_of, suggest, whole
+from samestep.runtime.run import context_of
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
+from samestep.step.step import parts_of
 from samestep.trainer.builtin.options import flag, number
 from samestep.trainer.hook import Hook, Priority
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer
 
 
-class Watcher(Hook):
+class MetricHook(Hook):
     """Sees one metric of each evaluation that `fit` makes."""
 
     def __init__(self, metric_key: str, rule: str | None) -> None:
@@ -42,7 +44,7 @@ class Watcher(Hook):
 
     def _read(self, trainer: "Trainer", metrics: Mapping[str, float]) -> float:
         """Rank 0's value, since a hook may have added it there alone."""
-        known = trainer.run._group.gather("reading a metric", dict(metrics))[0]
+        known = context_of(trainer.run).group.gather("reading a metric", dict(metrics))[0]
         if self.metric_key not in known:
             raise ValueError(
                 f"{type(self).__name__} watches the unknown metric {self.metric_key!r}. "
@@ -56,7 +58,7 @@ class Watcher(Hook):
             raise ValueError(f"{type(self).__name__} needs metrics. Pass Trainer(val_loader=...).")
         if self._checked:
             return
-        trial = Evaluation(trainer.model, trainer.val_loader, trainer.step._precision.name)
+        trial = Evaluation(trainer.model, trainer.val_loader, parts_of(trainer.step).precision.name)
         trial.count(next(trial.batches()), trainer._val_fn)
         if self.metric_key not in trial.means():
             with trainer._setting(metrics=trainer.metrics):
@@ -75,7 +77,7 @@ class Watcher(Hook):
             vars(self).update({name: value for name, value in state.items() if name != "watched"})
 
 
-class EarlyStopHook(Watcher):
+class EarlyStopHook(MetricHook):
     """Stops when a metric no longer improves. A run that it has stopped stays stopped when resumed.
 
     Args:
@@ -122,7 +124,7 @@ class EarlyStopHook(Watcher):
             trainer.stop(f"{self.metric_key} did not improve in {self.misses} evaluation(s)")
 
 
-class PlateauLrSchedulerHook(Watcher):
+class PlateauLrSchedulerHook(MetricHook):
     """Lowers the learning rate by `torch.optim.lr_scheduler.ReduceLROnPlateau`, beside any other scheduler.
 
     Args:

@@ -1,0 +1,1 @@
+"""The loss scaler, which works without `Step`."""

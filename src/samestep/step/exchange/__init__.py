@@ -1,0 +1,1 @@
+"""Buckets, and their routes between processes."""

@@ -1,0 +1,43 @@
+"""What checkpoints, the trainer and the audits need of a `Step`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from samestep.runtime.run import Context
+from samestep.step import checks
+from samestep.step.observers import Observer
+from samestep.step.optim.optimizers import Optimizers
+from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.precision import Precision
+from samestep.step.reduce.ddp import DdpReduction
+from samestep.step.state import StepState
+
+
+@dataclass(eq=False)
+class StepParts:
+    context: Context
+    # Counts the Steps that this process has built, from 0.
+    number: int
+    model: nn.Module
+    optimizers: Optimizers
+    state: StepState
+    precision: Precision
+    buffers: Buffers
+    observers: list[Observer]
+    ddp: DdpReduction | None = None
+
+    def identity(self) -> dict[str, object]:
+        """What a saved state must have in common with this step."""
+        kinds = [type(optimizer).__name__ for optimizer in self.optimizers.optimizers]
+        return {"optimizers": ", ".join(kinds), **checks.model_shape(self.model)}
+
+    def use_ddp(self, options: Mapping[str, Any]) -> DdpReduction:
+        """Wrap the model, once. It must come before the first step and before any state is loaded."""
+        if self.ddp is None:
+            self.optimizers.replicate()
+            group, device = self.context.group, self.context.device
+            self.ddp = DdpReduction(self.model, self.optimizers, self.buffers, group, device, options)
+        return self.ddp

@@ -1,0 +1,1 @@
+"""One micro-batch: its loss, precision, compiling, buffers and hidden state."""

@@ -1,0 +1,41 @@
+"""Autocast, and the weight that each micro-batch's loss gets before backward."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from samestep.arguments import one_of
+from samestep.step.optim.pieces import sum_dtype
+from samestep.step.passes.loss import Seed, Term, counts_nothing
+
+_AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name = one_of("precision", name, _AUTOCAST_DTYPES)
+        self._device, self._dtype = device, _AUTOCAST_DTYPES[name]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._dtype is None else torch.autocast(self._device.type, self._dtype)
+
+
+def seed_for(loss: Term, scale: float, samples: int, micro_batches: int, *, narrow: bool) -> Seed | None:
+    """Means are weighted by their share of `samples`. Totals wait for the global count.
+
+    With `narrow` (fp16), a total would overflow where a mean would not, so backward runs on the mean
+    and the gradients are multiplied back in fp32.
+    """
+    if counts_nothing(loss):
+        return None
+    value = loss.value if loss.value.dtype == torch.float32 else loss.value.to(sum_dtype(loss.value.dtype))
+    if loss.is_mean:
+        return Seed(value, torch.full_like(value, scale * loss.count / samples))
+    if not narrow:
+        return Seed(value, torch.full_like(value, scale))
+    count = (
+        loss.count.detach().to(value.dtype) if isinstance(loss.count, Tensor) else torch.tensor(loss.count)
+    )
+    multiplier = torch.where(count > 0, count, 1) * micro_batches
+    return Seed(value, torch.full_like(value, scale) / multiplier, multiplier)

@@ -1,0 +1,86 @@
+"""Gradients whose memory has other holders are summed, and left as they were."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+import samestep as ss
+from samestep.step.exchange import layout
+from support.processes import agreed_on
+from support.workloads import classification_loss, course, points
+
+SHAPE = 512, 512
+
+
+class ThroughWorkspace(torch.autograd.Function):
+    """Every backward returns the same memory."""
+
+    @staticmethod
+    def forward(context, weight, workspace):
+        context.workspace = workspace
+        return weight.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.workspace[:] = gradient
+        return torch.as_tensor(context.workspace).view(SHAPE), None
+
+
+class Entangled(nn.Module):
+    """Large parameters whose gradients' memory has other holders, and one whose has none."""
+
+    def __init__(self):
+        super().__init__()
+        names = "plain", "twin", "other_twin", "top", "bottom", "reused", "foreign", "watched", "rare"
+        self.weights = nn.ParameterDict({name: torch.randn(SHAPE) / 100 for name in names})
+        self.first, self.last = nn.Linear(8, 512), nn.Linear(512, 4)
+        self.workspace, self.array, self.seen = torch.empty(SHAPE), torch.empty(SHAPE).numpy(), []
+        self.weights["watched"].register_hook(lambda g: self.seen.append((g.detach(), g.clone())))
+
+    def forward(self, inputs):
+        w, hidden = self.weights, self.first(inputs)
+        matrices = [
+            w["plain"],
+            (w["twin"].flatten() + w["other_twin"].flatten()).view(SHAPE),
+            ThroughWorkspace.apply(w["reused"], self.workspace),
+            ThroughWorkspace.apply(w["foreign"], self.array),
+            w["watched"],
+            *([w["rare"]] if inputs[0, 0] > 0 else []),
+        ]
+        for matrix in matrices:
+            hidden = hidden + (hidden @ matrix).tanh()
+        return self.last(hidden + hidden.repeat(1, 2) @ torch.cat([w["top"], w["bottom"]]))
+
+
+def train(**options):
+    layout.BUCKET_BYTES = 2**21
+    with ss.init(device="cpu"):
+        model = Entangled()
+        step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), classification_loss, **options)
+        found = course(step, ss.Loader(points(), batch_size=35, micro_batches=5), 3)
+        assert model.seen
+        assert all(torch.equal(now, then) for now, then in model.seen), "a hook's gradient was overwritten"
+        return found
+
+
+@cache
+def alone():
+    return agreed_on(1, train)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "exchange", "sharded"),
+    [
+        ("a", "auto", True),
+        ("aa", "auto", True),
+        ("aaa", "backend", True),
+        ("aab", "auto", True),
+        ("ab", "auto", False),
+        ("aa", "auto", False),
+    ],
+)
+def test_gradients_that_share_memory(hosts, exchange, sharded):
+    env = {"SAMESTEP_EXCHANGE": exchange}
+    assert agreed_on(len(hosts), train, hosts=hosts, env=env, shard_optimizer=sharded) == alone()
