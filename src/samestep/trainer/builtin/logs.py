@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from samestep.arguments import whole
+from samestep.arguments import location, whole
 from samestep.checkpoint.redirect import output_path
 from samestep.trainer.builtin.evaluation import step_of_evaluation
-from samestep.trainer.builtin.options import location
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
