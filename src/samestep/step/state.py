@@ -17,8 +17,15 @@ class StepState:
     """In two parts: `shared` is equal on every process, and `owned` is divided among them."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, schedulers: Sequence[Any], scaler: Any
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        schedulers: Sequence[Any],
+        scaler: Any,
+        attributes: Any = None,
     ) -> None:
+        """`attributes` has `state_dict` and `load_state_dict`, for what passes change outside the buffers."""
+        self._attributes = attributes
         self._model, self._optimizers, self._schedulers, self._scaler = model, optimizers, schedulers, scaler
         self.updates = 0
         self.skips_in_a_row = 0
@@ -46,6 +53,7 @@ class StepState:
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
             "updates": self.updates,
             "skips_in_a_row": self.skips_in_a_row,
+            **({} if self._attributes is None else {"attributes": self._attributes.state_dict()}),
         }
 
     def owned(self) -> dict[str, dict[str, Any]]:
@@ -69,6 +77,8 @@ class StepState:
         for name, saved in shared["other_buffers"].items():
             if name in buffers and buffers[name].shape == saved.shape and is_writable(buffers[name]):
                 buffers[name].detach().copy_(saved)
+        if self._attributes is not None and "attributes" in shared:
+            self._attributes.load_state_dict(shared["attributes"])
         for scheduler, state in zip(self._schedulers, shared["schedulers"], strict=True):
             scheduler.load_state_dict(copy.deepcopy(state))
         self._optimizers.load(shared["param_groups"], owned)

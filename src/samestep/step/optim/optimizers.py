@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from samestep.runtime.group import Group
-from samestep.step.optim.owned import OwnedOptimizer, has_step_hooks
+from samestep.step.optim.hooks import has_step_hooks, refusing_steps
+from samestep.step.optim.owned import OwnedOptimizer, is_known_to_shard
 from samestep.step.optim.pieces import Piece, assign_owners
 
 
@@ -18,6 +20,7 @@ class Optimizers:
     Attributes:
         sharded: Each piece is updated by its owner alone, not by every process.
         pieces: Those that train, in the model's order.
+        stepping: True only while samestep itself is calling `optimizer.step()`.
     """
 
     def __init__(
@@ -26,6 +29,8 @@ class Optimizers:
         self.optimizers, self.sharded = optimizers, sharded
         self.pieces: list[Piece] = []
         self._model, self._group = model, group
+        self.stepping = False
+        self._refusals: ExitStack | None = None
         self._owned: list[OwnedOptimizer] = []
         self._signature: list[tuple[int, bool]] | None = None
         self._name_parameters()
@@ -48,12 +53,32 @@ class Optimizers:
         self.sharded, self._signature = False, None
 
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:
-        for owned in self._owned:
-            owned.step(gradients)
+        self.stepping = True
+        try:
+            for owned in self._owned:
+                owned.step(gradients)
+        finally:
+            self.stepping = False
+
+    @property
+    def refuse_own_steps(self) -> bool:
+        """While it is true, the script's own call of `optimizer.step()` raises."""
+        return self._refusals is not None
+
+    @refuse_own_steps.setter
+    def refuse_own_steps(self, refuse: bool) -> None:
+        if refuse and self._refusals is None:
+            self._refusals = ExitStack()
+            for optimizer in self.optimizers:
+                self._refusals.enter_context(refusing_steps(optimizer, unless=lambda: self.stepping))
+        elif not refuse and self._refusals is not None:
+            self._refusals.close()
+            self._refusals = None
 
     @property
     def has_step_hooks(self) -> bool:
-        return any(map(has_step_hooks, self.optimizers))
+        """Whether code other than torch's runs in `optimizer.step()`, and so expects one call a step."""
+        return any(not is_known_to_shard(each) or has_step_hooks(each) for each in self.optimizers)
 
     def ever_trained(self) -> set[Tensor]:
         """The parameters that train now, or did."""

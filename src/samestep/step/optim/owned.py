@@ -1,7 +1,6 @@
 """Runs the user's optimizer on the pieces that this process owns, so that its state shards by itself."""
 
 import copy
-import importlib
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,17 +22,6 @@ _PER_PARAMETER = _ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
 def is_known_to_shard(optimizer: optim.Optimizer) -> bool:
     """Whether a parameter's update depends on no other parameter."""
     return type(optimizer) in _PER_PARAMETER
-
-
-def has_step_hooks(optimizer: optim.Optimizer) -> bool:
-    """Its own, or those registered for every optimizer. torch has no public way to ask."""
-    module = importlib.import_module("torch.optim.optimizer")  # torch.optim deletes its name for it.
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or module._global_optimizer_pre_hooks
-        or module._global_optimizer_post_hooks
-    )
 
 
 class OwnedOptimizer:
