@@ -5,6 +5,7 @@ import pytest
 
 import samestep as ss
 from samestep.shards import origin
+from samestep.shards.disk import Disk
 from support.processes import Job, run_on
 from support.servers import CuttingProxy, FileServer, s3  # noqa: F401
 from support.shards import sample, write_shards
@@ -102,7 +103,7 @@ def test_the_budget_holds_and_does_not_change_the_order(server, tmp_path):
     assert sum(path.stat().st_size for path in server.folder.iterdir()) > 3 * budget
     for batch in loader_over(remote(server.url, budget=budget, window=1), micro_batches=2).repeat(epochs=2):
         seen += keys_of([batch])
-        with remote(server.url)._cache._disk.lock("budget"):
+        with Disk(tmp_path / "cache", None).lock("budget"):
             assert staged_bytes(tmp_path / "cache") <= budget
     assert seen == keys_of(
         loader_over(ss.TarShards(server.folder, window=1), micro_batches=2).repeat(epochs=2)

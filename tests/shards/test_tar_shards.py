@@ -56,7 +56,8 @@ def test_what_the_tar_command_wrote_reads_as_in_webdataset(tmp_path, format):
     (tmp_path / "d/link.jpg").symlink_to("a.jpg")
     command = ["tar", f"--format={format}", "--sort=name", "-cf", "s.tar", "d", "__meta__"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    samples = list(ss.TarShards(tmp_path / "s.tar"))
+    with pytest.warns(UserWarning, match=r"s\.tar has 1 symbolic link.*'d/link\.jpg'"):
+        samples = list(ss.TarShards(tmp_path / "s.tar"))
     assert len(samples) == 2
     assert samples == read_by_webdataset([tmp_path / "s.tar"])
 
@@ -92,7 +93,7 @@ def test_the_quick_scan_agrees_with_tarfile_or_declines(members, format, mtime, 
             if quick is None:
                 assert damage is not None or any("é" in name for name, _ in members)
             else:
-                assert quick == any_members(file, path.stat().st_size, "s")
+                assert quick == any_members(file, path.stat().st_size, "s").members
 
 
 def test_every_way_to_name_shards_gives_the_same_dataset(tmp_path):
@@ -135,7 +136,7 @@ def test_the_index_is_built_once_and_again_when_the_shard_or_the_format_changes(
     assert keys() == (["b"], 2)
     next(cache.glob("index/*")).write_bytes(b"damaged")
     assert keys() == (["b"], 3)
-    monkeypatch.setattr(index_module, "VERSION", "2")
+    monkeypatch.setattr(index_module, "VERSION", "3")
     assert keys() == (["b"], 4)
 
 

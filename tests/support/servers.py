@@ -76,6 +76,8 @@ class FileServer(ThreadingHTTPServer):
         sent: Body bytes by path.
         drop: How many more downloads of each file name to cut off halfway.
         stall: File names whose next download stops halfway, until the server closes.
+        validators: Whether it sends an ETag.
+        queries: The queries that it accepts, or None for any.
     """
 
     daemon_threads = True
@@ -89,6 +91,8 @@ class FileServer(ThreadingHTTPServer):
         self.sent = Counter()
         self.drop = Counter()
         self.stall = set()
+        self.validators = True
+        self.queries = None
         self.stalled = threading.Event()
         self.closing = threading.Event()
 
@@ -137,13 +141,17 @@ class _Handler(BaseHTTPRequestHandler):
         self._path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, self._path))
         file = self.server.folder.joinpath(*(p for p in self._path.split("/") if not p.startswith("@")))
+        if self.server.queries is not None and urlsplit(self.path).query not in self.server.queries:
+            self.send_error(403)
+            return None
         if not file.is_file():
             self.send_error(404)
             return None
         status = file.stat()
         self.send_response(200)
         self.send_header("Content-Length", str(status.st_size))
-        self.send_header("ETag", f'"{status.st_mtime_ns}"')
+        if self.server.validators:
+            self.send_header("ETag", f'"{status.st_mtime_ns}"')
         self.end_headers()
         return file
 

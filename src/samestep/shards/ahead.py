@@ -11,10 +11,10 @@ from typing import Any
 from samestep.order.lanes import LanePlan
 from samestep.order.plan import Plan, share
 from samestep.shards.cache import Cache
-from samestep.shards.dataset import TarShards
+from samestep.shards.dataset import TarShards, catalog_of, layout_of, needs_staging
 from samestep.shards.errors import ShardError
-from samestep.shards.origin import is_remote
 from samestep.shards.parallel import on_processes
+from samestep.shards.urls import is_remote
 
 _Shard = tuple[Cache, str]
 
@@ -27,7 +27,7 @@ class Ahead:
 
     def __init__(self, sources: Sequence[Any], plan: Plan, lanes: range) -> None:
         self._plan, self._lanes = plan, lanes
-        self._sources = {n: s for n, s in enumerate(sources) if isinstance(s, TarShards) and s._needs_staging}
+        self._sources = {n: catalog_of(s) for n, s in enumerate(sources) if needs_staging(s)}
         self._wanted: list[_Shard] = []
         self._downloads = _Downloads()
         weakref.finalize(self, self._downloads.queue.clear)
@@ -36,7 +36,7 @@ class Ahead:
         """Stage what is read from this step on, most urgent first. What is behind may be evicted."""
         sources = self._sources
         coming = [(sources[n], shard) for n, shard in self._coming(step, until) if n in sources]
-        wanted = list(dict.fromkeys((source._cache, source._urls[shard]) for source, shard in coming))
+        wanted = list(dict.fromkeys((source.cache, source.urls[shard]) for source, shard in coming))
         if wanted != self._wanted:
             for cache, url in () if self._wanted else dict(reversed(wanted)).items():
                 # Clients import on first use, and a worker forked during a thread's import would hang.
@@ -53,7 +53,7 @@ class Ahead:
             return plan.shards_ahead(step, self._lanes, until)
         if type(plan) is not Plan or plan.shuffle:
             return []  # Any shard may be next, so each is staged when a sample needs it.
-        starts, at = self._sources[0]._starts, step % plan.steps_per_epoch
+        starts, at = self._sources[0].starts, step % plan.steps_per_epoch
         stop = min(plan.length, starts[-1], (at + until - step) * plan.batch_size)
         first, last = (bisect_right(starts, sample) - 1 for sample in (at * plan.batch_size, stop - 1))
         return [(0, shard) for shard in range(first, min(first + _AHEAD_IN_ORDER, last) + 1)]
@@ -61,7 +61,7 @@ class Ahead:
 
 def shards_of_host(dataset: TarShards, host: int, hosts: int, epoch: int, **order: Any) -> list[int]:
     """What one of several equal hosts reads in an epoch."""
-    layout = dataset._layout()
+    layout = layout_of(dataset)
     assert layout is not None
     plan = LanePlan(len(dataset), [layout], **order)
     return plan.shards_of_epoch(epoch, share(host, hosts, plan.micro_batches))
@@ -69,10 +69,11 @@ def shards_of_host(dataset: TarShards, host: int, hosts: int, epoch: int, **orde
 
 def stage_now(dataset: TarShards, shards: list[int]) -> None:
     """Stage all of these, or say that they do not fit."""
-    cache, urls = dataset._cache, [dataset._urls[shard] for shard in shards]
+    catalog = catalog_of(dataset)
+    cache, urls = catalog.cache, [catalog.urls[shard] for shard in shards]
     summaries = on_processes(cache.prepare, urls, "Staging shards")
     for shard, summary in zip(shards, summaries, strict=True):
-        dataset._check_count(shard, summary.samples)
+        catalog.check_count(shard, summary)
     if evicted := len(urls) - sum(map(cache.holds, urls, summaries)):
         raise ShardError(
             f"{evicted} of the {len(urls)} shards did not fit in the budget. Raise it, or leave the rest to "

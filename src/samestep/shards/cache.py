@@ -2,22 +2,27 @@
 
 import gzip
 import io
+import logging
 import os
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from samestep.order.seeds import fingerprint
 from samestep.shards.disk import Disk
-from samestep.shards.errors import ShardError, shown
+from samestep.shards.errors import RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Index, Summary, scan
-from samestep.shards.origin import Origin, Version, is_remote, retried
+from samestep.shards.marks import GZIP_MAGIC, mark_of
+from samestep.shards.origin import Origin, Version, retried
+from samestep.shards.urls import is_remote, shown, split_query, unsigned
 
 _CHUNK_BYTES = 2**20
-_GZIP_MAGIC = b"\x1f\x8b"
+
+_log = logging.getLogger("samestep")
 
 
 class Cache:
@@ -30,20 +35,33 @@ class Cache:
         self.origin = Origin(storage_options)
         self._disk = Disk(folder, budget)
         self._max_unpacked = max_unpacked
+        self._built_at, self._told_of_refetch = time.time(), False
 
     def summary(self, url: str) -> Summary | None:
         """What is known of the shard as it is now, without reading it."""
-        return self._summary(url, self.origin.version(url))
+        return self._summary(url, self._version(url))
 
     def prepare(self, url: str, *, urgent: bool = True) -> Summary:
         file, summary = self._open(url, urgent)
         file.close()
         return summary
 
-    def open(self, url: str) -> tuple[IO[bytes], Index]:
+    def open(self, url: str) -> tuple[IO[bytes], Index, Summary]:
         """The uncompressed tar, which stays readable if it is evicted, and its index."""
-        file, _ = self._open(url, urgent=True)
-        return file, retried(os.fspath(self._index_path(url)), lambda: Index.read(self._index_path(url)))
+        path = self._index_path(url)
+
+        def read(summary: Summary) -> Index | None:
+            return retried(os.fspath(path), lambda: Index.read(path, summary))
+
+        for usable in (lambda _: True, lambda summary: read(summary) is not None):
+            file, summary = self._open(url, urgent=True, usable=usable)
+            if (index := read(summary)) is not None:
+                return file, index, summary
+            file.close()
+        raise ShardError(
+            f"The index of the shard {shown(url)} does not read back as it was written. Check the disk of "
+            f"the cache {self.folder}, or set cache to another."
+        )
 
     def holds(self, url: str, summary: Summary) -> bool:
         """Whether a shard that was prepared can still be read without staging it again."""
@@ -55,13 +73,29 @@ class Cache:
             with suppress(OSError):
                 os.utime(self._staged_path(url, summary.stamp), (0, 0))
 
-    def _open(self, url: str, urgent: bool) -> tuple[IO[bytes], Summary]:
-        version = self.origin.version(url)
+    def _version(self, url: str) -> Version:
         try:
-            if ready := self._ready(url, version):
-                return ready
+            return self.origin.version(url)
+        except RefusedError:
+            # A signature expires, and the copy that it fetched is as good as before.
+            if split_query(url)[1] and (summary := Summary.read(self._index_path(url))) is not None:
+                return Version(summary.stamp, None)
+            raise
+
+    def _open(
+        self, url: str, urgent: bool, usable: Callable[[Summary], bool] = lambda _: True
+    ) -> tuple[IO[bytes], Summary]:
+        version = self._version(url)
+
+        def ready() -> tuple[IO[bytes], Summary] | None:
+            summary = self._summary(url, version)
+            return self._ready(url, summary) if summary and usable(summary) else None
+
+        try:
+            if found := ready():
+                return found
             with self._disk.lock(_name(url)):
-                return self._ready(url, version) or self._build(url, version, urgent)
+                return ready() or self._build(url, version, urgent)
         except ShardError:
             raise
         except OSError as error:
@@ -71,15 +105,25 @@ class Cache:
             ) from error
 
     def _summary(self, url: str, version: Version) -> Summary | None:
-        summary = Summary.read(self._index_path(url))
-        return summary if summary is not None and summary.stamp == version.stamp else None
-
-    def _ready(self, url: str, version: Version) -> tuple[IO[bytes], Summary] | None:
-        if (summary := self._summary(url, version)) is None:
+        if (summary := Summary.read(self._index_path(url))) is None:
             return None
+        if version.stamp is not None:
+            return summary if summary.stamp == version.stamp else None
+        # Nothing tells whether the shard has changed, so only this run's own copy will do.
+        if summary.indexed_at >= self._built_at:
+            return summary
+        if not self._told_of_refetch:
+            self._told_of_refetch = True
+            _log.warning(
+                "samestep: the store of %s sends no ETag or time, so each run fetches its shards again.",
+                shown(url),
+            )
+        return None
+
+    def _ready(self, url: str, summary: Summary) -> tuple[IO[bytes], Summary] | None:
         if not (is_remote(url) or summary.compressed):
             return retried(url, lambda: open(url, "rb", buffering=0)), summary
-        staged = self._staged_path(url, version.stamp)
+        staged = self._staged_path(url, summary.stamp)
         try:
             with suppress(PermissionError):
                 os.utime(staged)
@@ -91,28 +135,27 @@ class Cache:
         """Called under the shard's lock."""
         index_path = self._index_path(url)
         index_path.parent.mkdir(parents=True, exist_ok=True)
-        earlier = Summary.read(index_path)
-        if earlier is not None and earlier.stamp != version.stamp:
+        stamp = version.stamp or f"fetched/{time.time_ns()}"
+        if (earlier := Summary.read(index_path)) is not None and earlier.stamp != stamp:
             self._staged_path(url, earlier.stamp).unlink(missing_ok=True)
         partial = self._disk.folder / f"{_name(url)}.partial"
         with ExitStack() as undo:
             compressed = False
             if not is_remote(url):
                 file = undo.enter_context(retried(url, lambda: self.origin.open(url)))
-                compressed = file.read(2) == _GZIP_MAGIC
+                compressed = file.read(2) == GZIP_MAGIC
             if staging := compressed or is_remote(url):
                 undo.close()
                 undo.callback(partial.unlink, missing_ok=True)
                 self._disk.folder.mkdir(exist_ok=True)
                 compressed = retried(url, lambda: self._download(url, version.size, partial, urgent))
                 file = undo.enter_context(partial.open("rb", BUFFER_BYTES))
-            summary = earlier
-            if summary is None or summary.stamp != version.stamp:
-                index = scan(file, shown(url))
-                summary = Summary(version.stamp, index.samples, compressed)
-                index.write(index_path, summary)
+            index, summary = scan(file, shown(url))
+            mark = mark_of(file) if is_remote(url) else None
+            summary = summary._replace(stamp=stamp, indexed_at=time.time(), compressed=compressed, mark=mark)
+            index.write(index_path, summary)
             if staging:
-                self._disk.publish(partial, self._staged_path(url, version.stamp))
+                self._disk.publish(partial, self._staged_path(url, stamp))
             undo.pop_all()
         return file, summary
 
@@ -123,7 +166,7 @@ class Cache:
         room = self._disk.reserve(partial, size or 1, size or 1, name, urgent=urgent)
         with self.origin.open(url) as remote, partial.open("r+b") as copy:
             source = io.BufferedReader(_Whole(remote, size), _CHUNK_BYTES)
-            compressed = source.peek(2).startswith(_GZIP_MAGIC)
+            compressed = source.peek(2).startswith(GZIP_MAGIC)
             stream = gzip.GzipFile(fileobj=source) if compressed else source
             try:
                 while chunk := stream.read1(_CHUNK_BYTES):
@@ -174,4 +217,4 @@ class _Whole(io.RawIOBase):
 
 def _name(url: str) -> str:
     """Nothing that a shard holds or is called ever becomes a path."""
-    return fingerprint(os.fsencode(url))
+    return fingerprint(os.fsencode(unsigned(url)))

@@ -1,26 +1,23 @@
 """`TarShards`: random access to WebDataset tar files."""
 
 import operator
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samestep.arguments import whole_number
+from samestep.arguments import flag, whole_number
 from samestep.order.lanes import ShardLayout
-from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
+from samestep.shards.catalog import Catalog
 from samestep.shards.disk import default_cache
-from samestep.shards.errors import DecodeError, ShardError, blames_sample, shown
+from samestep.shards.errors import DecodeError, blames_sample
 from samestep.shards.listing import Counts, Location, list_shards
-from samestep.shards.origin import is_remote
-from samestep.shards.parallel import on_processes, on_threads
 from samestep.shards.reader import Reader
 from samestep.shards.sizes import byte_count
+from samestep.shards.urls import shown
 
 # Well inside the usual limit of 1,024 open files.
 _MOST_OPEN = 256
@@ -59,20 +56,19 @@ class TarShards:
         max_unpacked: int | str = "16GiB",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of an item, not {transform!r:.80}.")
         self.transform = transform
         self._window = None if window is None else whole_number("window", window, 1)
-        self._sticky = bool(sticky)
-        self._cache = Cache(
+        self._sticky = flag("sticky", sticky)
+        opened = Cache(
             Path(default_cache() if cache is None else cache).expanduser().absolute(),
             None if budget is None else byte_count("budget", budget),
             byte_count("max_unpacked", max_unpacked),
             storage_options,
         )
-        self._urls, listed = list_shards(urls, counts, self._cache.origin)
-        # Whether reading a shard may first take a download, an unpacking or an indexing.
-        self._needs_staging = listed is not None or any(map(is_remote, self._urls))
-        self._counts = self._index() if listed is None else listed
-        self._starts = [0, *accumulate(self._counts)]
+        self._catalog = Catalog(*list_shards(urls, counts, opened.origin), opened)
+        self._starts = self._catalog.starts
         self._readers: dict[int, Reader] = {}
 
     def __len__(self) -> int:
@@ -92,7 +88,7 @@ class TarShards:
         try:
             return self.transform(sample)
         except Exception as error:
-            name = f"the sample {key!r} of the shard {shown(self._urls[shard])}"
+            name = f"the sample {key!r} of the shard {shown(self._catalog.urls[shard])}"
             if not blames_sample(error):
                 error.add_note(f"The transform raised this on {name}.")
                 raise
@@ -102,59 +98,46 @@ class TarShards:
         return {**self.__dict__, "_readers": {}}
 
     def __repr__(self) -> str:
-        return f"TarShards({len(self._urls)} shards, {self._starts[-1]} samples)"
-
-    def _layout(self) -> ShardLayout | None:
-        """None if the shard-aware order is off, or a subclass has changed what the indices mean."""
-        if self._window is None or len(self) != self._starts[-1]:
-            return None
-        return ShardLayout(np.array(self._counts, dtype=np.int64), self._window, self._sticky)
-
-    def _describe(self) -> str:
-        """The same wherever the shards lie, and whether or not they are compressed."""
-        names = "/".join(shown(url).rpartition("/")[2].partition(".")[0] for url in self._urls)
-        shards = fingerprint(os.fsencode(names), np.array(self._counts, dtype="<i8").tobytes())
-        return f"{len(self._urls)} shards ({shards}), window={self._window}, sticky={self._sticky}"
-
-    def _index(self) -> list[int]:
-        look = self._cache.summary
-        known = on_threads(look, self._urls) if self._needs_staging else list(map(look, self._urls))
-        summaries = {url: summary for url, summary in zip(self._urls, known, strict=True) if summary}
-        missing = [url for url in dict.fromkeys(self._urls) if url not in summaries]
-        summaries.update(
-            zip(missing, on_processes(self._cache.prepare, missing, "Indexing shards"), strict=True)
-        )
-        self._needs_staging |= any(summary.compressed for summary in summaries.values())
-        return [summaries[url].samples for url in self._urls]
+        return f"TarShards({len(self._catalog.urls)} shards, {self._starts[-1]} samples)"
 
     def _open(self, shard: int) -> Reader:
-        url = self._urls[shard]
+        url = self._catalog.urls[shard]
         kept = [entry for entry in list(self._readers.items())[1 - _MOST_OPEN :] if not entry[1].is_stale()]
         self._readers = dict(kept)
-        file, index = self._cache.open(url)
+        file, index, summary = self._catalog.cache.open(url)
         reader = Reader(file, index, shown(url), staged=file.name != url)
         last = f" (the last is {index.key(index.samples - 1)!r})" if index.samples else ""
-        self._check_count(shard, index.samples, last)
+        self._catalog.check_count(shard, summary, last)
         self._readers[shard] = reader
         return reader
 
-    def _check_count(self, shard: int, found: int, detail: str = "") -> None:
-        if found != self._counts[shard]:
-            raise ShardError(
-                f"The shard {shown(self._urls[shard])} holds {found} samples{detail}, but its count is "
-                f"{self._counts[shard]}. Either it changed during the run, or the counts are wrong: write "
-                "them again with `samestep shards index --write-counts`."
-            )
+
+def catalog_of(dataset: TarShards) -> Catalog:
+    return dataset._catalog
 
 
 def layout_of(dataset: object) -> ShardLayout | None:
-    """How a dataset's shards steer the order, if they do."""
-    return dataset._layout() if isinstance(dataset, TarShards) else None
+    """How a dataset's shards steer the order. None if a subclass has changed what the indices mean."""
+    if not isinstance(dataset, TarShards) or dataset._window is None or len(dataset) != dataset._starts[-1]:
+        return None
+    return ShardLayout(np.array(dataset._catalog.counts, dtype=np.int64), dataset._window, dataset._sticky)
 
 
 def needs_staging(dataset: object) -> bool:
-    return isinstance(dataset, TarShards) and dataset._needs_staging
+    return isinstance(dataset, TarShards) and dataset._catalog.needs_staging
 
 
 def describe_shards(dataset: TarShards) -> str:
-    return dataset._describe()
+    """What decides the order. The same wherever the shards lie, and whether or not they are compressed."""
+    shards = f"{len(dataset._catalog.urls)} shards ({dataset._catalog.digest()})"
+    return f"{shards}, window={dataset._window}, sticky={dataset._sticky}"
+
+
+def contents_mark(dataset: object) -> str | None:
+    """Differs for other data, and not for moved or recompressed data. None if it would take a download."""
+    return dataset._catalog.mark if isinstance(dataset, TarShards) else None
+
+
+def recount_note(dataset: object) -> str | None:
+    """Why an earlier release found fewer samples in the same shards, if it did."""
+    return dataset._catalog.recount_note() if isinstance(dataset, TarShards) else None

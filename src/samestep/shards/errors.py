@@ -1,7 +1,9 @@
 """What goes wrong with shards."""
 
+from samestep.text import PrintableError
 
-class ShardError(ValueError):
+
+class ShardError(PrintableError, ValueError):
     """A shard cannot be read. Never skipped, since another host or another day might read it."""
 
 
@@ -9,7 +11,11 @@ class MissingShardError(ShardError, FileNotFoundError):
     """A shard is not where it was said to be."""
 
 
-class DecodeError(ValueError):
+class RefusedError(ShardError):
+    """The server does not accept the credentials or the signature."""
+
+
+class DecodeError(PrintableError, ValueError):
     """The user's transform failed on a sample."""
 
 
@@ -19,12 +25,3 @@ def blames_sample(error: BaseException) -> bool:
     system = isinstance(error, OSError) and error.errno is not None
     outside = ShardError | MemoryError | ImportError | ConnectionError | TimeoutError | FileNotFoundError
     return not (system or isinstance(error, outside))
-
-
-def shown(url: str) -> str:
-    """A URL without the password or the signature that it may carry."""
-    scheme, separator, rest = url.partition("://")
-    if not separator or not scheme.startswith("http"):
-        return url
-    host, slash, path = rest.partition("?")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"

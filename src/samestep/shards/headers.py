@@ -3,14 +3,18 @@
 import os
 import re
 import tarfile
+from dataclasses import dataclass, field
+from posixpath import normpath
 from typing import IO
 
 import numpy as np
 
+from samestep.shards import padding
 from samestep.shards.errors import ShardError
 
-# The name, the offset of the data, and its size, which is -1 for a sparse file.
+# The name, the offset of the data, and its size, for which these may stand.
 Member = tuple[str, int, int]
+SPARSE, DANGLING, SYMBOLIC = -1, -2, -3
 
 # Open a file with this buffer, so that one read holds the headers of several small members.
 BUFFER_BYTES = 2**15
@@ -22,16 +26,25 @@ _OCTAL = 8 ** np.arange(5, -1, -1)
 _CHECKED_AT_ONCE = 4096
 
 
-def list_members(file: IO[bytes], shard: str) -> list[Member]:
+@dataclass
+class Listing:
+    members: list[Member] = field(default_factory=list)
+    # The places in `members` of hard links, and of all that follows the first archive.
+    indirect: set[int] = field(default_factory=set)
+    # What may be damage, though a writer could have made it. It follows "The shard NAME".
+    doubt: str | None = None
+
+
+def list_members(file: IO[bytes], shard: str) -> Listing:
     size = file.seek(0, os.SEEK_END)
-    return plain_members(file) or any_members(file, size, shard)
+    return Listing(members) if (members := plain_members(file)) else any_members(file, size, shard)
 
 
 def plain_members(file: IO[bytes]) -> list[Member] | None:
     """Many times faster than tarfile, and a batch may be waiting. None for anything unusual or damaged."""
     members: list[Member] = []
     headers, extras, read, seek = [], [], file.read, file.seek
-    at = seek(0)
+    at, kind = seek(0), _FILE
     try:
         while (header := read(_BLOCK)) != _END_MARKER:
             size, kind = int(header[124:135], 8), header[156]
@@ -48,7 +61,9 @@ def plain_members(file: IO[bytes]) -> list[Member] | None:
                 if not _are_plain(headers, extras):
                     return None
                 headers, extras = [], []
-        return members if _are_plain(headers, extras) else None
+        rest = read(padding.USUAL_ZEROS)
+        ends = kind != _PAX and _BLOCK + len(rest) <= padding.USUAL_ZEROS and not rest.strip(b"\0")
+        return members if ends and _are_plain(headers, extras) else None
     except (ValueError, IndexError):
         return None
 
@@ -62,31 +77,86 @@ def _are_plain(headers: list[bytes], extras: list[bytes]) -> bool:
     return bool((intact & short).all() and _ONLY_TIMES.fullmatch(b"".join(extras)))
 
 
-def any_members(file: IO[bytes], size: int, shard: str) -> list[Member]:
-    """tarfile takes a damaged header for the archive's end, so the end is checked too."""
-    file.seek(0)
-    members: list[Member] = []
-    last = None
-    try:
-        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
-            for entry in archive:
-                last = entry.name
-                if entry.size < 0 or archive.offset > size:
-                    raise ShardError(
-                        f"The shard {shard} is truncated inside the member {last!r}, at {size} bytes. "
-                        "Copy it again."
-                    )
-                if entry.isreg():
-                    members.append((last, entry.offset_data, -1 if entry.issparse() else entry.size))
-            file.seek(archive.offset)
-            if file.read(_BLOCK) == _END_MARKER:
-                return members
-    except ShardError:
-        raise
-    except (tarfile.TarError, ValueError, RecursionError, OverflowError, MemoryError):
-        pass
-    if last is None:
-        raise ShardError(
-            f"The shard {shard} is truncated, or is not a tar file, plain or gzipped. Copy it again."
+def any_members(file: IO[bytes], size: int, shard: str) -> Listing:
+    """tarfile takes a damaged header, or any zeros, for the end, so what follows is checked too."""
+    walk, start, archives = _Walk(file, size, shard), 0, 1
+    while True:
+        end = walk.archive(start)
+        following = padding.end_of_zeros(file, end)
+        length, zeros = following - start, following - end
+        if zeros < _BLOCK:
+            raise walk.damage()
+        if following == size and archives == 1 and zeros <= padding.USUAL_ZEROS:
+            break
+        if following == size and archives == 1 and padding.fills_a_large_record(length, zeros):
+            walk.listing.doubt = (
+                f"ends in {zeros:,} zero bytes: either it was written in large records, or its end is lost."
+            )
+            break
+        if not padding.is_usual(length, zeros):
+            raise walk.damage(f": {zeros:,} bytes are zeros, from byte {end:,} on")
+        if following == size:
+            break
+        if padding.are_whole_pages(file, end, following):
+            raise ShardError(
+                f"The shard {shard} is damaged after the member {walk.last!r}, or two archives were joined "
+                f"there: {zeros:,} bytes are zeros, and could be either. Copy it again. If it is joined, "
+                "unpack it with `tar --ignore-zeros` and pack it as one archive."
+            )
+        start, archives = following, archives + 1
+        walk.listing.doubt = (
+            f"is read as {archives} concatenated archives. If it was written as one, zeros have replaced "
+            "some of its members."
         )
-    raise ShardError(f"The shard {shard} is truncated or damaged after the member {last!r}. Copy it again.")
+    return walk.listing
+
+
+class _Walk:
+    """Through the archives of one file."""
+
+    def __init__(self, file: IO[bytes], size: int, shard: str) -> None:
+        self._file, self._size, self._shard = file, size, shard
+        self._data: dict[str, tuple[int, int]] = {}
+        self.listing = Listing()
+        self.last: str | None = None
+
+    def archive(self, start: int) -> int:
+        """List its members, and return where the last one ends."""
+        self._file.seek(start)
+        try:
+            with tarfile.open(fileobj=self._file, mode="r:", encoding="utf-8") as archive:
+                for entry in archive:
+                    self.last = entry.name
+                    if entry.size < 0 or archive.offset > self._size:
+                        raise ShardError(
+                            f"The shard {self._shard} is truncated inside the member {self.last!r}, at "
+                            f"{self._size} bytes. Copy it again."
+                        )
+                    self._add(entry, first_archive=start == 0)
+                return archive.offset
+        except ShardError:
+            raise
+        except (tarfile.TarError, ValueError, RecursionError, OverflowError, MemoryError):
+            raise self.damage() from None
+
+    def damage(self, detail: str = "") -> ShardError:
+        fault = f"is truncated or damaged after the member {self.last!r}"
+        if self.last is None:
+            fault = "is truncated, or is not a tar file, plain or gzipped"
+        return ShardError(f"The shard {self._shard} {fault}{detail}. Copy it again.")
+
+    def _add(self, entry: tarfile.TarInfo, *, first_archive: bool) -> None:
+        name = normpath(entry.name)
+        if entry.isreg():
+            data = entry.offset_data, SPARSE if entry.issparse() else entry.size
+        elif entry.issym():
+            data = 0, SYMBOLIC
+        # tar stores a file that it is given twice as a link to itself.
+        elif entry.islnk() and (target := normpath(entry.linkname)) != name:
+            data = self._data.get(target, (0, DANGLING))
+        else:
+            return
+        if entry.islnk() or not first_archive:
+            self.listing.indirect.add(len(self.listing.members))
+        self._data[name] = data
+        self.listing.members.append((entry.name, *data))

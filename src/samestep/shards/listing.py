@@ -5,20 +5,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from typing import Any
 
-from braceexpand import braceexpand
-
 from samestep.arguments import whole
-from samestep.shards.errors import MissingShardError, ShardError, shown
-from samestep.shards.origin import Origin, is_remote, retried
+from samestep.shards.braces import expand
+from samestep.shards.errors import MissingShardError, ShardError
+from samestep.shards.origin import Origin, retried
+from samestep.shards.urls import SUFFIXES, folder_of, inside, is_remote, public, shown
 
 Location = str | os.PathLike[str]
 Counts = Location | Mapping[str, Any] | Iterable[int]
 
-MAX_SHARDS = 1_000_000
-_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_MOST_COUNTS_BYTES = 2**28
 
 
 def list_shards(
@@ -26,30 +24,32 @@ def list_shards(
 ) -> tuple[list[str], list[int] | None]:
     """Local shards come back as absolute paths. Given counts and no glob, no shard is looked at."""
     patterns = [_normal(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
-    if counts is None and len(patterns) == 1 and patterns[0].endswith(".json"):
-        counts, patterns = patterns[0], [patterns[0].rpartition("/")[0]]
+    if counts is None and len(patterns) == 1 and public(patterns[0]).endswith(".json"):
+        counts, patterns = patterns[0], [folder_of(patterns[0])]
     if isinstance(counts, str | os.PathLike):
         counts = _read_json(_normal(counts), origin)
     if isinstance(counts, Mapping):
         counts = _by_name(counts)
         if len(patterns) == 1 and _is_root(patterns[0]):
-            return [f"{patterns[0].rstrip('/')}/{name}" for name in counts], list(counts.values())
-    shards = [shard for pattern in patterns for name in _braces(pattern) for shard in _matches(name, origin)]
+            return [inside(patterns[0], name) for name in counts], list(counts.values())
+    elif counts is not None:
+        counts = [whole("A shard's count", count, 0) for count in counts]
+    names = list(expand(patterns))
+    # Names that each have a count are shards, and their store is spared a question about each.
+    ask = not (isinstance(counts, list) and len(counts) == len(names) > 1)
+    shards = [shard for name in names for shard in _matches(name, origin, ask_store=ask)]
     if not shards:
         raise ShardError("The list of shards is empty. Check the path or pattern that made it.")
     if isinstance(counts, Mapping):
         return shards, [_count_of(shard, counts) for shard in shards]
-    if counts is None:
-        return shards, None
-    listed = [whole("A shard's count", count, 0) for count in counts]
-    if len(listed) != len(shards):
-        raise ShardError(f"There are {len(shards)} shards but {len(listed)} counts. Give one for each.")
-    return shards, listed
+    if counts is not None and len(counts) != len(shards):
+        raise ShardError(f"There are {len(shards)} shards but {len(counts)} counts. Give one for each.")
+    return shards, counts
 
 
 def names_for_counts(shards: list[str]) -> list[str]:
     """Each shard's path from the folder that holds them all."""
-    paths = [shown(shard) for shard in shards]
+    paths = [public(shard) for shard in shards]
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath breaks URLs)
     names = [path[start:] for path in paths]
     if len(set(names)) < len(names):
@@ -69,33 +69,23 @@ def _normal(location: Location) -> str:
 def _is_root(pattern: str) -> bool:
     if not is_remote(pattern) and os.path.exists(pattern):
         return os.path.isdir(pattern)
-    return not shown(pattern).endswith(_SUFFIXES) and not any(mark in pattern for mark in "{*?[")
+    return not public(pattern).endswith(SUFFIXES) and not any(mark in public(pattern) for mark in "{*?[")
 
 
-def _braces(pattern: str) -> list[str]:
-    if "{" not in pattern or os.path.exists(pattern):
-        return [pattern]
-    try:
-        names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except ValueError:
-        raise ShardError(f"The braces in {shown(pattern)} do not pair up.") from None
-    if len(names) > MAX_SHARDS:
-        raise ShardError(f"{shown(pattern)} names more than {MAX_SHARDS} shards, which is the limit.")
-    return names
-
-
-def _matches(name: str, origin: Origin) -> list[str]:
+def _matches(name: str, origin: Origin, *, ask_store: bool = False) -> list[str]:
     """Sorted, since hosts list a folder in different orders."""
     remote = is_remote(name)
-    is_glob = glob.has_magic(shown(name)) and (remote or not os.path.exists(name))
+    is_glob = glob.has_magic(public(name)) and (remote or not os.path.exists(name))
     if is_glob and remote:
         filesystem, path = origin.filesystem(name)
         found = [filesystem.unstrip_protocol(match) for match in retried(name, lambda: filesystem.glob(path))]
     elif is_glob:
         found = [match for match in glob.glob(name, recursive=True) if os.path.isfile(match)]
-    elif name.endswith("/") or (not remote and not name.endswith(_SUFFIXES) and os.path.isdir(name)):
+    elif name.endswith("/") or (
+        (ask_store or not remote) and not name.endswith(SUFFIXES) and origin.is_folder(name)
+    ):
         everything = f"{(name if remote else glob.escape(name)).rstrip('/')}/**"
-        found = [match for match in _matches(everything, origin) if match.endswith(_SUFFIXES)]
+        found = [match for match in _matches(everything, origin) if match.endswith(SUFFIXES)]
     else:
         return [name]
     if not found:
@@ -106,9 +96,13 @@ def _matches(name: str, origin: Origin) -> list[str]:
 def _read_json(url: str, origin: Origin) -> Any:
     def read() -> bytes:
         with origin.open(url) as file:
-            return file.read()
+            text = b""
+            while len(text) <= _MOST_COUNTS_BYTES and (more := file.read(2**24)):
+                text += more
+            return text
 
-    text = retried(url, read)
+    if len(text := retried(url, read)) > _MOST_COUNTS_BYTES:
+        raise ShardError(f"The counts file {shown(url)} is larger than 256 MiB, which is the limit.")
     try:
         counts = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -136,7 +130,7 @@ def _by_name(counts: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _count_of(shard: str, counts: Mapping[str, int]) -> int:
-    name = shown(shard)
+    name = public(shard)
     while name and name not in counts:
         name = name.partition("/")[2]
     if not name:

@@ -6,27 +6,29 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple, TypeVar
 
-from samestep.shards.errors import MissingShardError, ShardError, shown
+from samestep.shards.errors import MissingShardError, RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
+from samestep.shards.urls import is_http, is_remote, shown, unsigned
+from samestep.text import printable
 
 T = TypeVar("T")
 
 _PAUSES = (0.1, 0.5, 2.0, 5.0, 15.0)  # Seconds before each further attempt.
 _SILENCE_SECONDS = 60
 _BLOCK_BYTES = 16 * 2**20
-_TAGS = ("ETag", "etag", "md5Hash", "Content-MD5", "Last-Modified", "LastModified", "mtime", "created")
+# What each store calls that which changes with a file. Digests of the contents come before times.
+_TAGS = (
+    *("ETag", "etag", "md5Hash", "Content-MD5", "Digest", "blob_id", "xet_hash", "sha"),
+    *("Last-Modified", "LastModified", "mtime", "last_modified", "modificationTime", "modify", "created"),
+)
 
 _log = logging.getLogger("samestep")
 
 
 class Version(NamedTuple):
-    # Changes when the shard does.
-    stamp: str
+    # Changes when the shard does. None if the store offers nothing that would.
+    stamp: str | None
     size: int | None
-
-
-def is_remote(url: str) -> bool:
-    return "://" in url
 
 
 class Origin:
@@ -40,7 +42,7 @@ class Origin:
 
         options = self._options if is_remote(url) else {}
         try:
-            if url.startswith(("http://", "https://")):
+            if is_http(url):
                 from aiohttp import ClientTimeout
 
                 # aiohttp's default ends any download after five minutes, and no stalled one sooner.
@@ -68,8 +70,16 @@ class Origin:
             return filesystem.info(path)
 
         facts = retried(url, look)
-        tag = next((facts[name] for name in _TAGS if facts.get(name)), "")
-        return Version(f"{facts['size']}/{tag}", facts["size"])
+        tag = next((facts[name] for name in _TAGS if facts.get(name)), None)
+        return Version(tag and f"{facts['size']}/{tag}", facts["size"])
+
+    def is_folder(self, url: str) -> bool:
+        if not is_remote(url):
+            return os.path.isdir(url)
+        if is_http(url):  # fsspec would download the file to look for links in it.
+            return False
+        filesystem, path = self.filesystem(url)
+        return bool(retried(url, lambda: filesystem.isdir(path)))
 
     def open(self, url: str) -> IO[bytes]:
         """For one read from start to end."""
@@ -77,9 +87,7 @@ class Origin:
             return open(url, "rb", BUFFER_BYTES)
         filesystem, path = self.filesystem(url)
         # 0 makes HTTP one request, which needs no support for ranges.
-        file: IO[bytes] = filesystem.open(
-            path, "rb", block_size=0 if url.startswith("http") else _BLOCK_BYTES
-        )
+        file: IO[bytes] = filesystem.open(path, "rb", block_size=0 if is_http(url) else _BLOCK_BYTES)
         return file
 
 
@@ -93,15 +101,18 @@ def retried(url: str, action: Callable[[], T]) -> T:
             raise
         except Exception as error:
             # fsspec reports every HTTP failure, even a refused connection, as a missing file.
-            hidden = url.startswith("http") and isinstance(error, FileNotFoundError) and error.__cause__
+            hidden = is_http(url) and isinstance(error, FileNotFoundError) and error.__cause__
             cause = hidden or error
             status = getattr(cause, "status", None)
-            if isinstance(cause, FileNotFoundError) or status in (404, 410):
+            signed = unsigned(url) != url
+            if isinstance(cause, FileNotFoundError) or status == 404 or (status == 410 and not signed):
                 raise MissingShardError(f"There is no file {shown(url)}. Check the path.") from None
             reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}"
-            reason = reason.replace(url, shown(url))
-            refused = isinstance(cause, PermissionError) or status in (400, 401, 403)
-            if refused or (pause := next(pauses, None)) is None:
-                raise ShardError(f"Could not read {shown(url)} ({reason}).") from None
+            reason = printable(reason.replace(url, shown(url)))
+            failure = f"Could not read {shown(url)} ({reason})."
+            if isinstance(cause, PermissionError) or status in (400, 401, 403, 410):
+                raise RefusedError(failure + signed * " Its signature may have expired.") from None
+            if (pause := next(pauses, None)) is None:
+                raise ShardError(failure) from None
             _log.warning("samestep: reading %s failed (%s). Trying again.", shown(url), reason)
             time.sleep(pause)

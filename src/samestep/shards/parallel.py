@@ -14,6 +14,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _MOST_PROCESSES = 16
+_MOST_QUEUED = 4096
 # A forked worker inherits it, so it need not be picklable.
 _inherited: Callable[[Any], Any]
 
@@ -42,7 +43,9 @@ def on_threads(function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
     """For calls that mostly wait on a network."""
     pool = ThreadPoolExecutor(_MOST_PROCESSES)
     try:
-        return list(pool.map(function, items))
+        # In slices, so that a failure shows before a million calls have been queued.
+        slices = (items[at : at + _MOST_QUEUED] for at in range(0, len(items), _MOST_QUEUED))
+        return [result for some in slices for result in pool.map(function, some)]
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -58,18 +58,18 @@ def index(
     max_unpacked: _MaxUnpacked = "16GiB",
 ) -> None:
     """Check and index shards. Remote and compressed ones are staged on the way."""
-    from samestep.shards.dataset import TarShards
+    from samestep.shards.dataset import TarShards, catalog_of
     from samestep.shards.listing import names_for_counts
     from samestep.shards.pack import write_json
 
     with reporting(ValueError, TypeError, OSError):
-        dataset = TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked)
-        counts = dataset._index()
+        catalog = catalog_of(TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked))
+        counts = [summary.samples for summary in catalog.index()]
         if write_counts is not None:
-            write_json(write_counts, dict(zip(names_for_counts(dataset._urls), counts, strict=True)))
+            write_json(write_counts, dict(zip(names_for_counts(catalog.urls), counts, strict=True)))
         else:
-            for shard, found in enumerate(counts):
-                dataset._check_count(shard, found)
+            for shard, summary in enumerate(catalog.index()):
+                catalog.check_count(shard, summary)
     say(f"Indexed {sum(counts):,} samples in {len(counts):,} shards.")
 
 
@@ -88,7 +88,7 @@ def stage(
 ) -> None:
     """Copy shards to this host's cache before a run: all of them, or one host's part of an epoch."""
     from samestep.shards.ahead import shards_of_host, stage_now
-    from samestep.shards.dataset import TarShards
+    from samestep.shards.dataset import TarShards, catalog_of
 
     with reporting(ValueError, TypeError, OSError):
         if host >= hosts:
@@ -98,12 +98,13 @@ def stage(
                 "--hosts needs the Loader's --batch-size, and --micro-batches of at least --hosts."
             )
         dataset = TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked)
-        wanted = list(range(len(dataset._urls)))
+        catalog = catalog_of(dataset)
+        wanted = list(range(len(catalog.urls)))
         if hosts > 1:
             order = {"batch_size": batch_size, "micro_batches": micro_batches, "seed": seed}
             wanted = shards_of_host(dataset, host, hosts, epoch, **order)
         stage_now(dataset, wanted)
-    say(f"{len(wanted):,} of {len(dataset._urls):,} shards are ready in {dataset._cache.folder}.")
+    say(f"{len(wanted):,} of {len(catalog.urls):,} shards are ready in {catalog.cache.folder}.")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,129 @@
+"""Shards on stores and file systems that lack something: validators, lasting URLs, flock."""
+
+import errno
+import fcntl
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import samestep as ss
+from samestep.shards import disk
+from samestep.shards.dataset import contents_mark
+from samestep.shards.urls import folder_of, unsigned
+from support.processes import Job
+from support.servers import FileServer, s3  # noqa: F401
+from support.shards import sample, write_shards, write_tar
+
+SAMPLES = list(map(sample, range(6)))
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    write_shards(tmp_path / "served", [2, 4])
+    (tmp_path / "served/counts.json").write_text(json.dumps({"00.tar": 2, "01.tar": 4}))
+    with FileServer(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.mark.parametrize("counts", [None, [1]])
+def test_without_validators_each_run_fetches_a_shard_once(server, tmp_path, counts, caplog):
+    server.validators = False
+    for run, key in enumerate("ab", 1):
+        write_tar(server.folder / "s.tar", [(f"{key}.x", key.encode())])
+        shards = ss.TarShards(f"{server.url}/s.tar", counts=counts)
+        assert shards[0] == {"__key__": key, "x": key.encode()}
+        assert len([*ss.Loader(shards, batch_size=1, micro_batches=1, collate_fn=list).repeat(epochs=2)]) == 2
+        assert server.downloads() == {"/s.tar": run}
+    assert len(list(tmp_path.glob("cache/staged/*"))) == 1
+    assert caplog.text.count("sends no ETag or time") == 1
+
+
+class Hub(MemoryFileSystem):
+    """Describes a file as huggingface_hub's file system does."""
+
+    protocol = "hub"
+    _strip_protocol = classmethod(lambda cls, path: "/" + path.removeprefix("hub://").lstrip("/"))
+
+    def info(self, path, **_):
+        data = self.cat_file(path)
+        return {"name": path, "size": len(data), "type": "file", "blob_id": str(hash(data)), "lfs": None}
+
+
+def test_the_hubs_blob_id_tells_a_changed_shard_from_an_unchanged_one(tmp_path):
+    fsspec.register_implementation("hub", Hub, clobber=True)
+    copies = []
+    for key in "aab":
+        Hub().pipe_file("/s.tar", write_tar(tmp_path / "s.tar", [(f"{key}.x", b"")]).read_bytes())
+        assert ss.TarShards("hub://s.tar", cache=tmp_path / "cache")[0]["__key__"] == key
+        copies += tmp_path.glob("cache/staged/*")
+    assert copies[0] == copies[1] != copies[2]
+
+
+def test_signatures_come_and_go_and_the_copy_stays(server):
+    server.queries = {"sig=1/a", "sig=2"}
+    first = ss.TarShards(f"{server.url}/counts.json?sig=1/a")
+    assert first[0] == SAMPLES[0]
+    assert list(ss.TarShards(f"{server.url}/{{00..01}}.tar?sig=2")) == SAMPLES
+    assert server.downloads() == {"/counts.json": 1, "/00.tar": 1, "/01.tar": 1}
+    server.queries = set()
+    assert list(first) == list(ss.TarShards(f"{server.url}/{{00..01}}.tar?sig=2")) == SAMPLES
+    with pytest.raises(ValueError, match=r"02\.tar \(HTTP status 403\)\. Its signature may have expired"):
+        ss.TarShards(f"{server.url}/02.tar?sig=2")
+
+
+def test_only_signatures_are_left_out_of_a_shards_identity():
+    for query in ("X-Amz-Date=1&X-Amz-Signature=2", "sv=1&se=2&sig=3", "Expires=1&Signature=2", "token=1"):
+        assert unsigned(f"https://h/a.tar?versionId=7&{query}") == "https://h/a.tar?versionId=7"
+    for url in ("https://h/get?token=1", "https://h/a.tar?sp=1", "https://h/get?file=a.tar", "s3://b/?sig=1"):
+        assert unsigned(url) == url
+    assert folder_of("https://h/d/counts.json?X-Amz-Signature=1") == "https://h/d"
+
+
+def test_a_remote_mark_is_the_local_one_and_never_worth_a_download(server):
+    assert contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar", counts=[2, 4])) is None
+    assert not server.requests
+    assert contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar")) == contents_mark(
+        ss.TarShards(server.folder)
+    )
+
+
+def test_s3_folders_need_no_slash_and_presigned_urls_work(s3, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
+    for path in write_shards(tmp_path / "local", [2, 4]):
+        s3.client.upload_file(path, s3.bucket, f"v1.2/{path.name}")
+    s3.client.upload_file(path, s3.bucket, "bare")
+    assert list(ss.TarShards(f"{s3.url}/v1.2")) == list(ss.TarShards(s3.url, counts=[2, 4])) == SAMPLES
+    assert list(ss.TarShards(f"{s3.url}/bare")) == SAMPLES[2:]
+    for seconds in (100, 200):
+        url = s3.client.generate_presigned_url("get_object", {"Bucket": s3.bucket, "Key": "bare"}, seconds)
+        assert list(ss.TarShards(url, cache=tmp_path / "signed")) == SAMPLES[2:]
+    assert len(list(tmp_path.glob("signed/staged/*"))) == 1
+
+
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def read_on_another_host(url):
+    fcntl.flock, disk._SILENCE_SECONDS, socket.gethostname = no_flock, 1.0, lambda: "elsewhere"
+    return ss.TarShards(url)[0]
+
+
+@pytest.mark.parametrize("wanted", [0, 1], ids=["the same shard", "its room"])
+def test_without_flock_a_dead_host_blocks_nobody_and_a_live_one_does(server, monkeypatch, wanted):
+    server.stall.add("00.tar")
+    with Job(1, read_on_another_host, f"{server.url}/00.tar") as dying, ThreadPoolExecutor(1) as pool:
+        assert server.stalled.wait(120)
+        monkeypatch.setattr(fcntl, "flock", no_flock)
+        monkeypatch.setattr(disk, "_SILENCE_SECONDS", 1.0)
+        read = pool.submit(lambda: ss.TarShards(f"{server.url}/0{wanted}.tar", budget=15_000)[0])
+        with pytest.raises(TimeoutError):
+            read.result(2)
+        dying.processes[0].kill()
+        assert read.result(60) == SAMPLES[2 * wanted]
