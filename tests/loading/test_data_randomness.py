@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import samestep as ss
+from samestep.loading import loader as loader_module
+from samestep.runtime import streams as streams_module
 from samestep.runtime.streams import Streams
 
 
@@ -109,3 +111,33 @@ def test_data_code_runs_on_one_thread_as_in_a_worker():
         assert (values(loader, 1), torch.get_num_threads()) == ([[1]], 2)
     finally:
         torch.set_num_threads(before)
+
+
+def test_no_data_code_sees_a_worker():
+    def look(*_):
+        return [torch.utils.data.get_worker_info() is None]
+
+    options = {"collate_fn": look, "post_process": lambda seen, _: seen + look()}
+    assert values(ss.Loader([0], batch_size=1, micro_batches=1, num_workers=1, **options), 1) == [
+        [[True] * 2]
+    ]
+
+
+def test_the_devices_generator_is_keyed_without_workers(run, monkeypatch):
+    """No device is at hand, so a CPU generator stands in for its own."""
+    generator, device = torch.Generator(), torch.device("meta")
+    monkeypatch.setattr(streams_module, "_default_generator", lambda d: generator if d == device else None)
+    around = loader_module.current_surroundings()._replace(device=device)
+    monkeypatch.setattr(loader_module, "current_surroundings", lambda: around)
+
+    def draw(*_):
+        return torch.rand((), generator=generator).item()
+
+    def drawn(seed):
+        before = generator.manual_seed(seed).get_state()
+        options = {"collate_fn": draw, "post_process": lambda first, _: (first, draw())}
+        found = values(ss.Loader([0, 1], batch_size=2, micro_batches=2, **options))
+        assert torch.equal(generator.get_state(), before)
+        return found
+
+    assert drawn(1) == drawn(2)

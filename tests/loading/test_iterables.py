@@ -101,3 +101,34 @@ def read_a_stream_split_by_rank():
 def test_processes_that_read_different_streams_are_stopped():
     for output in errors_on(2, read_a_stream_split_by_rank):
         assert "read different samples from the stream at step 0" in output
+
+
+def test_a_shuffled_hugging_face_stream_has_its_own_order_in_a_worker():
+    import datasets
+
+    stream = (
+        datasets.Dataset.from_dict({"x": range(64)}).to_iterable_dataset(4).shuffle(seed=1, buffer_size=16)
+    )
+
+    def read(loader, steps):
+        return [x for batch in loader.repeat(steps=steps) for part in batch for x in part["x"].tolist()]
+
+    expected = [sample["x"] for sample in stream]
+    first, resumed = loader_over(stream), loader_over(stream, num_workers=2)
+    begun = read(first, 4)
+    resumed.load_state_dict(first.state_dict())
+    assert begun + read(resumed, 11) == expected == read(loader_over(stream, num_workers=1), 11)
+
+
+class NeedsWorker(IterableDataset):
+    def __iter__(self):
+        return iter(range(get_worker_info().id, 6))
+
+
+def test_code_that_runs_only_in_a_worker_still_runs_and_is_told():
+    def collate(samples):
+        return torch.tensor(samples) + get_worker_info().id
+
+    for dataset, options in ((NeedsWorker(), {}), (range(6), {"collate_fn": collate, "shuffle": False})):
+        with pytest.warns(ss.PromiseWarning, match="get_worker_info"):
+            assert contents(loader_over(dataset, num_workers=1, **options)) == [(0, 0, list(range(6)))]

@@ -5,16 +5,17 @@ import time
 from collections import namedtuple
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import samestep as ss
-from samestep.loading.transfer import Transfer
+from samestep.loading.transfer import Transfer, pinnable
 from support import workloads
 from support.processes import Job, agreed_on, errors_on, run_on
 
@@ -222,6 +223,15 @@ def test_throughput_parts_waiting_from_the_loop_and_leaves_out_pauses(monkeypatc
         ([], {}, "dataset is empty"),
         (iter([1]), {}, "A list_iterator is neither"),
         ({1, 2}, {}, "A set is neither"),
+        ("data/train.csv", {}, "not the path 'data/train.csv'"),
+        (b"train.bin", {}, "not the path 'train.bin'"),
+        (Path("data"), {}, "not the path 'data'"),
+        ({"train": [1], "test": [2]}, {}, r"Choose a split, as in dataset\['train'\]"),
+        (ss.Loader([1], batch_size=1, micro_batches=1), {}, "dataset is a Loader"),
+        ([1], {"shuffle": "false"}, "shuffle must be true or false"),
+        ([1], {"drop_last": "no"}, "drop_last must be true or false"),
+        ([1], {"pin_memory": "no"}, "pin_memory must be true or false"),
+        ([1], {"collate_fn": "pad"}, "collate_fn must be a function"),
         ([1], {"num_workers": -1}, "num_workers must be at least 0"),
         ([1], {"on_error": "skipp"}, "Did you mean 'skip'"),
         ([1], {"curriculum": {}}, "curriculum must be a Curriculum, not dict"),
@@ -230,6 +240,25 @@ def test_throughput_parts_waiting_from_the_loop_and_leaves_out_pauses(monkeypatc
 def test_bad_arguments_are_explained(dataset, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         loader_over(dataset, **options)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [("imdb", "each sample is one character"), (DataLoader(range(8), batch_size=2), "batched again")],
+)
+def test_what_is_seldom_meant_as_a_dataset_is_warned_of(dataset, message):
+    with pytest.warns(UserWarning, match=message):
+        assert next(iter(loader_over(dataset))).size == 4
+
+
+def test_an_expanded_tensor_can_be_pinned():
+    """Pinning is this copy, into memory that only an accelerator can give."""
+    positions = torch.arange(5).expand(3, 5)
+    ready = pinnable(positions)
+    assert torch.equal(
+        torch.empty_strided(ready.shape, ready.stride(), dtype=torch.int64).copy_(ready), positions
+    )
+    assert pinnable(ROWS.T).stride() == ROWS.T.stride()
 
 
 def too_few_micro_batches():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from samestep.loading.fetch import isolated
+from samestep.loading.isolation import isolated
 from samestep.order.permutation import Indices
 from samestep.order.ranking import Ranking, index_prefixes, write_arrays, write_rows
 from samestep.order.seeds import fingerprint

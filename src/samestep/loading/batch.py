@@ -4,17 +4,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from samestep.loading.trail import Bookmark
 from samestep.order.permutation import Indices
 
 
 class MicroBatch(NamedTuple):
     number: int
-    # The samples that `data` holds.
+    # The samples that `data` was made from.
     indices: Indices
     data: Any
+    # Its rows, if `collate_fn` or `post_process` dropped or added some.
+    rows: int | None = None
+    # Why a mean over it may be weighted wrongly, if it may.
+    doubt: str = ""
+    # What making it showed to break the promise: causes, each with its message.
+    notes: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """What a mean over this micro-batch is a mean of."""
+        return len(self.indices) if self.rows is None else self.rows
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Portion:
     """This process's part of a batch, as samestep's own parts see it."""
 
@@ -25,6 +37,8 @@ class Portion:
     identity: Mapping[str, object]
     # Each `Step` call on this batch takes the next random stream.
     uses: int = 0
+    # Where the loader stood once it had given this batch. None in evaluation.
+    after: Bookmark | None = None
 
 
 @dataclass

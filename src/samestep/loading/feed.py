@@ -1,16 +1,10 @@
 """What a `Loader` asks of the part that reads its dataset."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 from samestep.loading.batch import MicroBatch
-
-
-class Position(NamedTuple):
-    step: int = 0
-    epoch: int = 0
-    # The step at which that epoch began, and the samples that earlier epochs held.
-    epoch_step: int = 0
-    epoch_samples: int = 0
+from samestep.order.order import Position
 
 
 class Delivery(NamedTuple):
@@ -24,5 +18,13 @@ class Delivery(NamedTuple):
 
 
 class Feed(Protocol):
-    def load(self, position: Position, until: float) -> Delivery:
-        """The step at this position. The loop that asks will stop before step `until`."""
+    def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
+        """The step at this position. The loop that asks will stop before `last_step` or `last_epoch`."""
+
+    def steps_per_epoch(self) -> int | None:
+        """None if only reading an epoch would tell."""
+
+    def save(self, position: Position) -> dict[str, Any]:
+        """What `restore` needs on any number of processes. It may be a joint call."""
+
+    def restore(self, state: Mapping[str, Any]) -> Position: ...

@@ -2,18 +2,20 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
+from samestep.loading import rows
 from samestep.loading.batch import MicroBatch
+from samestep.loading.epochs import Epochs
+from samestep.loading.isolation import NEEDS_WORKER, as_worker, isolated, misses_worker, show_worker
 from samestep.loading.stages import Stage, truncate
+from samestep.loading.transfer import map_tensors, pinnable
 from samestep.order.permutation import Indices
-from samestep.runtime.streams import Streams
 from samestep.shards.errors import DecodeError, blames_sample
 
 _log = logging.getLogger("samestep")
@@ -26,48 +28,89 @@ class Task(NamedTuple):
     stage: Stage
 
 
+class Recipe(NamedTuple):
+    """How a loader makes micro-batches of samples."""
+
+    seed: int
+    collate_fn: Callable[[list[Any]], Any] | None
+    post_process: Callable[[Any, dict[str, Any]], Any] | None
+    skip: bool
+    # Whose generator is keyed too. Workers stay on the CPU.
+    device: torch.device
+    # Whether DataLoader pins what workers send.
+    pinned: bool
+
+
 class Fetcher:
     """A map-style dataset from tasks to micro-batches, which is what DataLoader's workers index."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        seed: int,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        post_process: Callable[[Any, dict[str, Any]], Any] | None,
-        skip: bool,
-    ) -> None:
-        self._dataset = dataset
-        self._seed = seed
-        self._collate = collate_fn or default_collate
-        self._post_process = post_process
-        self._skip = skip
-        self._in_memory = collate_fn is None and _is_in_memory(dataset)
+    def __init__(self, dataset: Any, recipe: Recipe) -> None:
+        self._dataset, self._recipe = dataset, recipe
+        self._in_memory = recipe.collate_fn is None and _is_in_memory(dataset)
+        self.epochs = Epochs(dataset, recipe.seed)
 
     def __getitem__(self, task: Task) -> MicroBatch:
-        if self._in_memory and self._post_process is None:
+        if self._in_memory and self._recipe.post_process is None:
             return MicroBatch(task.number, task.indices, _truncated(_take(self._dataset, task.indices), task))
-        return self.build(task)
+        self.epochs.tell(task.stage.state["epoch"])
+        try:
+            return self.build(task)
+        except AttributeError as error:
+            if not show_worker(error):
+                raise
+        part = self.build(task)
+        return part._replace(notes=(*part.notes, NEEDS_WORKER))
 
     def build(self, task: Task, samples: Any = None) -> MicroBatch:
-        """From the task's samples, which are read unless given. `data` is None if all were skipped."""
-        indices = task.indices
-        with isolated(self._seed) as streams:
+        """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
+        recipe, in_worker = self._recipe, get_worker_info()
+        with isolated(recipe.seed, recipe.device) as streams:
             if self._in_memory:
-                data = _take(self._dataset, indices)
+                part = MicroBatch(task.number, task.indices, _take(self._dataset, task.indices))
             else:
                 streams.key("data", task.step, task.number)
-                if samples is None:
-                    indices, samples = self._read(indices)
-                if not len(indices):
-                    return MicroBatch(task.number, indices, None)
-                data = self._collate(samples)
-            data = _truncated(data, task)
-            if self._post_process is not None:
+                indices, samples = self._read(task.indices) if samples is None else (task.indices, samples)
+                part = MicroBatch(task.number, indices, None)
+                if len(indices) and recipe.collate_fn is None:
+                    with as_worker(in_worker):  # It then stacks straight into shared memory.
+                        part = part._replace(data=default_collate(samples))
+                elif len(indices):
+                    part = self._collated(part, samples)
+            if part.count and task.stage.cuts:
+                part = part._replace(data=_truncated(part.data, task))
+            if part.count and recipe.post_process is not None:
                 streams.key("post_process", task.step, task.number)
-                # A copy, since a process's micro-batches share it only when there are no workers.
-                data = self._post_process(data, copy.deepcopy(task.stage.state))
-        return MicroBatch(task.number, indices, data)
+                part = self._processed(part, task.stage)
+        return part._replace(data=map_tensors(part.data, pinnable)) if recipe.pinned else part
+
+    def _collated(self, part: MicroBatch, samples: Any) -> MicroBatch:
+        assert self._recipe.collate_fn is not None
+        # A copy, since a collator may change the list. `__getitems__` may also return a batch of its own.
+        given = list(samples) if isinstance(samples, list) and len(samples) == part.count else None
+        try:
+            data = self._recipe.collate_fn(samples)
+        except Exception:
+            # One that drops None may never have met a whole batch of them.
+            if given is None or any(sample is not None for sample in given):
+                raise
+            data = None
+        if rows.is_empty(data):
+            return part._replace(rows=0)
+        if given is None:
+            return part._replace(data=data)
+        counted = rows.after_collation(given, data)
+        if counted.number == sum(readable := [sample is not None for sample in given]) < len(given):
+            part = part._replace(indices=part.indices[readable])
+        return _counted(part, data, counted, "collate_fn")
+
+    def _processed(self, part: MicroBatch, stage: Stage) -> MicroBatch:
+        assert self._recipe.post_process is not None
+        columns = rows.columns_of(part.data, part.count)
+        # A copy, since a process's micro-batches share it only when there are no workers.
+        data = self._recipe.post_process(part.data, copy.deepcopy(stage.state))
+        if rows.is_empty(data):
+            return part._replace(data=None, rows=0)
+        return _counted(part, data, rows.after_processing(columns, part.count, data), "post_process")
 
     def _read(self, indices: Indices) -> tuple[Indices, Any]:
         """The indices that could be read, and their samples."""
@@ -91,7 +134,7 @@ class Fetcher:
                 samples.append(self._dataset[index])
                 kept.append(index)
             except Exception as error:
-                if not (self._skip and blames_sample(error)):
+                if not (self._recipe.skip and blames_sample(error)) or misses_worker(error):
                     error.add_note(f"The dataset raised this while reading the sample at index {index}.")
                     if isinstance(error, DecodeError):
                         error.add_note("Loader(on_error='skip') skips and counts such samples.")
@@ -100,18 +143,16 @@ class Fetcher:
         return indices if len(kept) == len(indices) else np.array(kept, dtype=np.int64), samples
 
 
-@contextmanager
-def isolated(seed: int) -> Iterator[Streams]:
-    """Where users' data code runs: on borrowed generators and, as in a worker, on one thread."""
-    threads = torch.get_num_threads()
-    try:
-        if threads > 1:
-            torch.set_num_threads(1)  # The thread count changes bits.
-        with Streams(seed) as streams:
-            yield streams
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+def _counted(part: MicroBatch, data: Any, counted: rows.Rows, maker: str) -> MicroBatch:
+    doubt = part.doubt
+    if counted.unexplained:
+        doubt = (
+            f"{maker} made {counted.unexplained} rows of {counted.number} samples, and there is no telling "
+            "whether it dropped or added samples or only laid them out anew. A mean over the micro-batch is "
+            "weighted by its samples, which may be wrong. Return samestep.Loss(total, count) instead."
+        )
+    number = None if counted.number == len(part.indices) else counted.number
+    return part._replace(data=data, rows=number, doubt=doubt)
 
 
 def _truncated(data: Any, task: Task) -> Any:
@@ -135,7 +176,7 @@ def _take(dataset: Any, indices: Indices) -> Any:
         return _take(dataset.dataset, np.array([dataset.indices[index] for index in indices.tolist()]))
     if isinstance(dataset, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
-    rows = torch.from_numpy(indices)
+    chosen = torch.from_numpy(indices)
     if isinstance(dataset, TensorDataset):
-        return [tensor[rows] for tensor in dataset.tensors]
-    return dataset[rows]
+        return [tensor[chosen] for tensor in dataset.tensors]
+    return dataset[chosen]

@@ -2,22 +2,28 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
-from samestep.arguments import one_of, whole_number
-from samestep.loading.batch import Batch, MicroBatch, Portion
-from samestep.loading.feed import Feed, Position
-from samestep.loading.fetch import Fetcher
-from samestep.loading.indexed import IndexedFeed, describe, plan_for
+from samestep.arguments import flag, one_of, whole_number
+from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
+from samestep.loading.feed import Feed
+from samestep.loading.fetch import Fetcher, Recipe
+from samestep.loading.indexed import IndexedFeed
+from samestep.loading.isolation import CPU
+from samestep.loading.marks import marks_in
+from samestep.loading.orders import Request, describe, indexed_by_order, order_for
+from samestep.loading.refusals import check_dataset, is_stream
 from samestep.loading.stages import Stages
-from samestep.loading.stream import Steps, StreamFeed, is_stream
+from samestep.loading.stream import Steps, StreamFeed
 from samestep.loading.surroundings import current_surroundings
 from samestep.loading.throughput import Meter, Throughput
+from samestep.loading.trail import Bookmark, Trail
 from samestep.loading.transfer import Transfer
-from samestep.order.curriculum import Curriculum
-from samestep.order.plan import Plan, checked_batch, share
+from samestep.order.curriculum import Curriculum, filters_of, metrics_of
+from samestep.order.order import Position
+from samestep.order.plan import checked_batch, share
 
 # Steps that lose every sample point to a fault in the code, not in the data.
 _MOST_LOST_IN_A_ROW = 1000
@@ -43,7 +49,7 @@ class Loader:
         on_error: "skip" leaves out a sample that fails to decode, and counts it in `skipped`.
         seed: Replaces the run's seed for this loader's order and augmentation.
         prefetch_factor: Micro-batches that each worker keeps ready. The default covers two steps.
-        pin_memory: Have workers' results pinned in the background. The default is to, on CUDA and XPU.
+        pin_memory: Copy to the device from pinned memory. The default is to, on CUDA and XPU.
         multiprocessing_context: How workers start, as in DataLoader.
 
     Attributes:
@@ -69,29 +75,35 @@ class Loader:
         multiprocessing_context: Any = None,
     ) -> None:
         self._around = around = current_surroundings()
+        if isinstance(dataset, Loader):
+            raise TypeError("Loader's dataset is a Loader. Use that one, or give this one its .dataset.")
+        check_dataset(dataset, speaks=around.position == 0)
         self.dataset, self.skipped = dataset, 0
         self.batch_size, self.micro_batches = checked_batch(batch_size, micro_batches)
         self._seed = around.seed if seed is None else whole_number("seed", seed)
-        self._shuffle = bool(shuffle)
+        self._shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         self._skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         self._is_stream = is_stream(dataset)
         self._check(curriculum)
+        for name, function in (("collate_fn", collate_fn), ("post_process", post_process)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r:.60}.")
         self._share = share(around.position, around.processes, self.micro_batches)
-        self._fetcher = partial(
-            Fetcher, seed=self._seed, collate_fn=collate_fn, post_process=post_process, skip=self._skips
-        )
+        pins = around.device.type in ("cuda", "xpu") if pin_memory is None else flag("pin_memory", pin_memory)
         self._worker_options: dict[str, Any] = {}
+        self._recipe = Recipe(self._seed, collate_fn, post_process, self._skips, around.device, pinned=False)
         if whole_number("num_workers", num_workers, 0):
             if prefetch_factor is None:
                 prefetch_factor = max(2, -(-2 * len(self._share) // num_workers))
             self._worker_options = {
                 "num_workers": num_workers,
                 "prefetch_factor": whole_number("prefetch_factor", prefetch_factor, 1),
-                "pin_memory": around.device.type in ("cuda", "xpu") if pin_memory is None else pin_memory,
+                "pin_memory": pins,
                 "multiprocessing_context": multiprocessing_context,
             }
+            self._recipe = self._recipe._replace(device=CPU, pinned=pins)
         self._curriculum = curriculum
-        self._training = self._open(bool(drop_last), training=True)
+        self._training = self._open(drop_last, training=True)
         self._evaluation: _Course | None = None
         self._identity: dict[str, object] = {
             "seed": self._seed,
@@ -99,24 +111,27 @@ class Loader:
             "batch_size": self.batch_size,
             "micro_batches": self.micro_batches,
             "shuffle": self._shuffle,
-            "drop_last": bool(drop_last),
+            "drop_last": drop_last,
             **describe(dataset),
-            **{f"curriculum {m.name}": m.describe() for m in (curriculum._metrics if curriculum else ())},
+            **{f"curriculum {m.name}": m.describe() for m in metrics_of(curriculum)},
         }
-        self._transfer = Transfer(around.device)
+        self._transfer = Transfer(around.device, pin=pins)
         self._meter = Meter()
-        self._position = Position()
-        self._lost_in_a_row = 0
+        self._trail = Trail()
+        self._marks: dict[str, str] | None = None
+        # The batch whose notes no Step may have told yet.
+        self._noted: weakref.ref[Portion] | None = None
+        self._lost_in_a_row, self._fetching = 0, False
 
     @property
     def step(self) -> int:
         """The step of the next batch, which is the number delivered so far."""
-        return self._position.step
+        return self._trail.latest.position.step
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._position.epoch
+        return self._trail.latest.position.epoch
 
     @property
     def throughput(self) -> Throughput:
@@ -125,12 +140,9 @@ class Loader:
 
     def __len__(self) -> int:
         """Steps in an epoch."""
-        if self._training.plan is not None:
-            return self._training.plan.steps_per_epoch
-        if not hasattr(self.dataset, "__len__"):
+        if (steps := self._training.feed.steps_per_epoch()) is None:
             raise TypeError("This loader has no length, since its dataset is a stream without __len__.")
-        full, rest = divmod(len(self.dataset), self.batch_size)
-        return full + (rest > 0 and not self._identity["drop_last"])
+        return steps
 
     def __bool__(self) -> bool:
         return True  # Or `if loader` would ask a stream for its length.
@@ -142,58 +154,76 @@ class Loader:
         """Batches until the run has had `steps` steps or `epochs` epochs in all, or without end."""
         last_step = math.inf if steps is None else whole_number("steps", steps, 0)
         last_epoch = math.inf if epochs is None else whole_number("epochs", epochs, 0)
-        if not self._is_stream:
-            last_step = min(last_step, last_epoch * len(self))
         return self._batches_until(last_step, last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position delivered so far. Prefetch never shows in it."""
-        state = self._position._asdict() if self._is_stream else {"step": self.step}
-        return {**state, "skipped": self.skipped} if self.skipped else state
+        return state_at(self, self._trail.latest._replace(skipped=self.skipped))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Seek to a saved position, on any number of processes."""
-        step = whole_number("step", state["step"], 0)
-        if self._is_stream:
-            self._position = Position(*(whole_number(key, state.get(key, 0), 0) for key in Position._fields))
-        else:
-            self._position = Position(step, step // len(self))
+        whole_number("step", state["step"], 0)
+        position = self._training.feed.restore(state)
         self.skipped = whole_number("skipped", state.get("skipped", 0), 0)
+        self._trail.seek(position, self.skipped)
 
     def _batches_until(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
-        meter = self._meter
+        meter, trail = self._meter, self._trail
         with meter:
-            while self._position.step < last_step and self._position.epoch < last_epoch:
-                self._around.activity.step = self._position.step
+            while (position := trail.latest.position).step < last_step and position.epoch < last_epoch:
+                self._around.activity.step = position.step
                 started = time.perf_counter()
-                batch, self._position, skipped = self._load(self._training, self._position, last_step)
+                batch, after, skipped = self._load(self._training, position, last_step, last_epoch)
                 self.skipped += skipped
+                portion_of(batch).after = trail.advance(portion_of(batch), after, self.skipped)
                 meter.samples += batch.size
                 meter.waiting += time.perf_counter() - started
                 yield batch
+        self._flush_notes()
 
     def _evaluation_batches(self) -> Iterator[Batch]:
         """Every sample once, in the same way each time, leaving the position alone."""
-        course = self._evaluation = self._evaluation or self._open(drop_last=False, training=False)
-        position, until = Position(), math.inf if course.plan is None else course.plan.steps_per_epoch
+        course, position = self._evaluation_course(), Position()
         while position.epoch == 0:
-            batch, position, _ = self._load(course, position, until)
+            batch, position, _ = self._load(course, position, math.inf, 1)
             yield batch
+        self._flush_notes()
 
-    def _load(self, course: "_Course", position: Position, until: float) -> tuple[Batch, Position, int]:
+    def _evaluation_course(self) -> "_Course":
+        self._evaluation = self._evaluation or self._open(drop_last=False, training=False)
+        return self._evaluation
+
+    def _load(
+        self, course: "_Course", position: Position, last_step: float, last_epoch: float
+    ) -> tuple[Batch, Position, int]:
         """The batch, the position after it, and the samples that it skipped."""
+        if self._noted is not None and self._noted() is None:
+            self._flush_notes()
         activity = self._around.activity
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
-        fetched, planned, epoch, after = course.feed.load(position, until)
-        parts = [MicroBatch(n, indices, self._transfer(data)) for n, indices, data in fetched if len(indices)]
-        size = self._count_kept(parts, planned) if self._skips else planned
+        try:
+            self._fetching = course is self._training
+            fetched, planned, epoch, after = course.feed.load(position, last_step, last_epoch)
+        finally:
+            self._fetching = False
+        parts = [part._replace(data=self._transfer(part.data)) for part in fetched if part.count]
+        size = self._count_kept(fetched, planned) if self._skips else planned
         activity.phase = "user code"
         activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
         batch = Batch(position.step, epoch, size, Portion(parts, self.micro_batches, self._identity))
         batch.difficulties = course.stages.difficulties(position.step)
+        for cause, message in (note for part in fetched for note in part.notes):
+            self._around.promise.note(cause, message)
+            self._noted = self._noted or weakref.ref(portion_of(batch))
         return batch, after, planned - size
+
+    def _flush_notes(self) -> None:
+        """A Step tells them for all processes at once. This is for a loop that has none."""
+        if self._noted is not None:
+            self._noted = None
+            self._around.promise.flush()
 
     def _count_kept(self, parts: list[MicroBatch], planned: int) -> int:
         kept: int = sum(self._around.gather("counting skipped samples", sum(len(p.indices) for p in parts)))
@@ -207,18 +237,21 @@ class Loader:
 
     def _open(self, drop_last: bool, *, training: bool) -> "_Course":
         stages = Stages(self._curriculum, training=training)
-        order: dict[str, Any] = {
+        if self._is_stream:
+            sizes = self.batch_size, self.micro_batches, drop_last
+            steps = Steps(self.dataset, *sizes, self._share, self._recipe, stages)
+            return _Course(StreamFeed(steps, self._worker_options, self._around), stages)
+        options = {
             "batch_size": self.batch_size,
             "micro_batches": self.micro_batches,
             "seed": self._seed,
+            "shuffle": self._shuffle,
             "drop_last": drop_last,
         }
-        if self._is_stream:
-            steps = Steps(self.dataset, own=self._share, fetcher=self._fetcher(None), stages=stages, **order)
-            return _Course(StreamFeed(steps, self._worker_options, self._around.gather), stages, None)
-        plan = plan_for(self.dataset, self._curriculum if training else None, shuffle=self._shuffle, **order)
-        feed = IndexedFeed(self.dataset, plan, self._share, self._fetcher, stages, self._worker_options)
-        return _Course(feed, stages, plan)
+        order = order_for(Request(self.dataset, options, filters_of(self._curriculum if training else None)))
+        fetcher = Fetcher(indexed_by_order(self.dataset), self._recipe)
+        feed = IndexedFeed(self.dataset, order, self._share, fetcher, stages, self._worker_options)
+        return _Course(feed, stages)
 
     def _check(self, curriculum: Curriculum | None) -> None:
         if self._around.processes > self.micro_batches:
@@ -232,7 +265,7 @@ class Loader:
                 f"curriculum must be a Curriculum, not {type(curriculum).__name__}. Build one with "
                 "Curriculum(schedule, ...) or Curriculum.from_config(config)."
             )
-        if self._is_stream and curriculum is not None and curriculum._filters:
+        if self._is_stream and filters_of(curriculum):
             raise ValueError("A curriculum that filters samples needs a map-style dataset, not a stream.")
         if self._is_stream and self._skips:
             raise ValueError(
@@ -246,16 +279,47 @@ def identity_of(loader: Loader) -> Mapping[str, object]:
     return loader._identity
 
 
+def marks_of(loader: Loader) -> dict[str, str]:
+    """Short names for what the dataset held when this was first called, each under a phrase that names it.
+
+    They tell other data of the same size, and stay as they are when the data moves.
+    """
+    if loader._marks is None:
+        loader._marks = {} if loader._is_stream else dict(marks_in(loader.dataset))
+    return loader._marks
+
+
+def is_fetching(loader: Loader) -> bool:
+    """Whether training waits for a batch. The loader's state is still the one before that batch."""
+    return loader._fetching
+
+
+def trail_of(loader: Loader) -> Trail:
+    return loader._trail
+
+
+def state_at(loader: Loader, bookmark: Bookmark) -> dict[str, Any]:
+    """What `state_dict` returned at this bookmark."""
+    state = loader._training.feed.save(bookmark.position)
+    return {**state, "skipped": bookmark.skipped} if bookmark.skipped else state
+
+
 def evaluation_batches(loader: Loader) -> Iterator[Batch]:
     return loader._evaluation_batches()
 
 
+def evaluation_steps(loader: Loader) -> int | None:
+    """How many batches `evaluation_batches` gives, if that is known beforehand."""
+    return loader._evaluation_course().feed.steps_per_epoch()
+
+
 def steps_into_epoch(loader: Loader) -> int:
-    return loader.step - (loader._position.epoch_step if loader._is_stream else loader.epoch * len(loader))
+    return loader.step - loader._trail.latest.position.epoch_step
 
 
 def skips_samples(loader: Loader) -> bool:
-    return loader._skips
+    """Whether evaluation may give fewer samples than the dataset's length."""
+    return not loader._is_stream
 
 
 class _Course(NamedTuple):
@@ -263,4 +327,3 @@ class _Course(NamedTuple):
 
     feed: Feed
     stages: Stages
-    plan: Plan | None

@@ -8,7 +8,7 @@ import torch
 
 from samestep.arguments import suggest
 from samestep.loading.transfer import map_tensors
-from samestep.order.curriculum import Curriculum, Fields
+from samestep.order.curriculum import Curriculum, Fields, metrics_of
 
 
 class Stage(NamedTuple):
@@ -29,7 +29,7 @@ class Stages:
             return {}
         if self._training:
             return self._curriculum.difficulties(step + 1)
-        return {metric.name: metric.schedule.maximum for metric in self._curriculum._metrics}
+        return {metric.name: metric.schedule.maximum for metric in metrics_of(self._curriculum)}
 
     def at(self, step: int, epoch: int, consumed: int) -> Stage:
         state: dict[str, Any] = {"step": step, "epoch": epoch}
@@ -37,7 +37,7 @@ class Stages:
             return Stage(state)
         levels = self.difficulties(step)
         state.update(current_difficulties=levels, curriculum_step=step + 1, consumed_samples=consumed)
-        metrics = self._curriculum._metrics if self._training else []
+        metrics = metrics_of(self._curriculum) if self._training else []
         return Stage(state, tuple((m.truncate, levels[m.name]) for m in metrics if m.truncate))
 
 

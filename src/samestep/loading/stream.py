@@ -1,52 +1,61 @@
 """Feeds a loader from an iterable dataset. Every process reads all of it and keeps its own micro-batches."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
-from samestep.loading.feed import Delivery, Position
-from samestep.loading.fetch import Fetcher, Task, isolated
+from samestep.loading.feed import Delivery
+from samestep.loading.fetch import Fetcher, Recipe, Task
+from samestep.loading.isolation import NEEDS_WORKER, isolated, show_worker
+from samestep.loading.marks import digest
+from samestep.loading.members import listeners_in
 from samestep.loading.stages import Stages
+from samestep.loading.surroundings import Surroundings
 from samestep.loading.workers import data_loader
+from samestep.order.order import Position
 from samestep.order.plan import cut
 from samestep.runtime.disagreement import JobError, who_has_what
 
 
-def is_stream(dataset: Any) -> bool:
-    if isinstance(dataset, IterableDataset):
-        return True
-    if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
-        return False
-    if hasattr(dataset, "__iter__") and not isinstance(dataset, Iterator | set | frozenset):
-        return True
-    raise TypeError(
-        "Loader needs a dataset with __len__ and __getitem__, or one that can be iterated again in the same "
-        f"order, such as an IterableDataset. A {type(dataset).__name__} is neither."
-    )
+class Findings(NamedTuple):
+    # Of the step's samples, for the first step of a pass and the first after a seek.
+    digest: str
+    # Of the pass's first samples, after a name for the settings that chose them.
+    mark: str
+    needs_worker: bool = False
 
 
 @dataclass(eq=False)
-class Steps(IterableDataset[tuple[Delivery, str]]):
-    """Every step from `start` on, without end. A pass's first comes with a digest of its samples."""
+class Steps(IterableDataset[tuple[Delivery, Findings]]):
+    """Every step from `start` on, without end."""
 
     dataset: Any
     batch_size: int
     micro_batches: int
     drop_last: bool
-    seed: int
     own: range
-    fetcher: Fetcher
+    recipe: Recipe
     stages: Stages
     start: Position = Position()  # noqa: RUF009
 
-    def __iter__(self) -> Iterator[tuple[Delivery, str]]:
-        _, epoch, step, consumed = self.start
+    def __iter__(self) -> Iterator[tuple[Delivery, Findings]]:
+        steps = self._steps()
+        try:
+            yield next(steps)
+        except AttributeError as error:
+            if not show_worker(error):
+                raise
+            delivery, found = next(steps := self._steps())
+            yield delivery, found._replace(needs_worker=True)
+        yield from steps
+
+    def _steps(self) -> Iterator[tuple[Delivery, Findings]]:
+        epoch, step, consumed = self.start.epoch, self.start.epoch_step, self.start.epoch_samples
+        fetcher = Fetcher(None, self.recipe)
         while True:
             began = step, consumed
             batches = self._batches(epoch)
@@ -55,37 +64,40 @@ class Steps(IterableDataset[tuple[Delivery, str]]):
                     f"The {type(self.dataset).__name__} gave no batch in epoch {epoch}. It is empty, shorter "
                     "than batch_size with drop_last=True, or can be iterated only once."
                 )
+            mark = digest([self.recipe.seed, self.batch_size])[:8] + digest(samples, movable=True)
             while samples is not None:
                 # One batch ahead, to know whether this one ends the epoch.
                 following = next(batches, None)
                 first, consumed = consumed - began[1], consumed + len(samples)
                 if step >= self.start.step:
-                    after = Position(step + 1, epoch, *began)
+                    after = Position(step + 1, epoch, *began, mark)
                     if following is None:
                         after = Position(step + 1, epoch + 1, step + 1, consumed)
+                    # Before collation, which may change the samples that this process takes.
+                    found = Findings(digest(samples) if step in (began[0], self.start.step) else "", mark)
                     stage = self.stages.at(step, epoch, consumed)
                     places = cut(np.arange(len(samples)), self.batch_size, self.micro_batches)
                     parts = [
-                        self.fetcher.build(
+                        fetcher.build(
                             Task(step, n, places[n] + first, stage), [samples[p] for p in places[n]]
                         )
                         for n in self.own
                         if len(places[n])
                     ]
-                    digest = _digest(samples) if step in (began[0], self.start.step) else ""
-                    yield Delivery(parts, len(samples), epoch, after), digest
+                    yield Delivery(parts, len(samples), epoch, after), found
                 samples, step = following, step + 1
             epoch += 1
 
     def _batches(self, epoch: int) -> Iterator[list[Any]]:
-        with isolated(self.seed) as streams:
+        seed, device = self.recipe.seed, self.recipe.device
+        with isolated(seed, device) as streams:
             streams.key("stream", epoch)
-            if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(epoch)
+            for listener in listeners_in(self.dataset):
+                listener.set_epoch(epoch)
             source = iter(self.dataset)
         number = 0
         while True:
-            with isolated(self.seed) as streams:
+            with isolated(seed, device) as streams:
                 streams.key("stream", epoch, number)
                 try:
                     samples = list(islice(source, self.batch_size))
@@ -101,14 +113,12 @@ class Steps(IterableDataset[tuple[Delivery, str]]):
 class StreamFeed:
     """Seeks by reading the epoch again from its start. A dataset's own saved state may lose its buffers."""
 
-    def __init__(
-        self, steps: Steps, worker_options: dict[str, Any], gather: Callable[[str, Any], list[Any]]
-    ) -> None:
-        self._steps, self._worker_options, self._gather = steps, worker_options, gather
-        self._deliveries: Iterator[tuple[Delivery, str]] = iter(())
+    def __init__(self, steps: Steps, worker_options: dict[str, Any], around: Surroundings) -> None:
+        self._steps, self._worker_options, self._around = steps, worker_options, around
+        self._deliveries: Iterator[tuple[Delivery, Findings]] = iter(())
         self._next: Position | None = None
 
-    def load(self, position: Position, until: float) -> Delivery:
+    def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         if position != self._next:
             self._steps.start = position
             # One worker at most: a stream that splits itself among several changes its order.
@@ -117,31 +127,34 @@ class StreamFeed:
                 data_loader(self._steps, **options) if self._worker_options else self._steps
             )
         self._next = None  # A stream that raises cannot go on.
-        delivery, digest = next(self._deliveries)
-        if digest and len(set(digests := self._gather("reading the stream", digest))) > 1:
+        delivery, found = next(self._deliveries)
+        if found.digest and len(set(digests := self._around.gather("reading the stream", found.digest))) > 1:
             raise JobError(
                 f"The processes read different samples from the stream at step {position.step} "
                 f"({who_has_what(digests)}). Each must read all of it, in one order: do not split it by "
                 "rank, and seed any shuffle."
             )
+        if found.needs_worker:
+            self._around.promise.breach(*NEEDS_WORKER)
+        if position.mark and found.mark != position.mark and found.mark[:8] == position.mark[:8]:
+            self._around.promise.breach(
+                "another stream",
+                f"The stream begins epoch {position.epoch} with other samples than it did before the resume "
+                f"at step {position.step}, so samples may be repeated or missed. Resume on the same data, "
+                "seed any shuffle, and let the order depend on nothing but the epoch given to set_epoch.",
+            )
         self._next = delivery.after
         return delivery
 
+    def steps_per_epoch(self) -> int | None:
+        steps = self._steps
+        if not hasattr(steps.dataset, "__len__"):
+            return None
+        full, rest = divmod(len(steps.dataset), steps.batch_size)
+        return full + (rest > 0 and not steps.drop_last)
 
-def _digest(samples: list[Any]) -> str:
-    digest = hashlib.blake2b(digest_size=6)
-    pending = list(samples)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Mapping):
-            # WebDataset adds the path of this host's copy.
-            pending += [item for key, item in value.items() if key not in ("__url__", "__local_path__")]
-        elif isinstance(value, list | tuple):
-            pending += value
-        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            pending.append(value.detach().cpu().flatten().clone().view(torch.uint8).numpy())
-        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            digest.update(value.tobytes())
-        elif isinstance(value, bytes | str | int | float):
-            digest.update(value if isinstance(value, bytes) else repr(value).encode())
-    return digest.hexdigest()
+    def save(self, position: Position) -> dict[str, Any]:
+        return position.saved()
+
+    def restore(self, state: Mapping[str, Any]) -> Position:
+        return Position.restored(state)

@@ -33,12 +33,19 @@ def map_tensors(data: Any, change: Callable[[Any], Any]) -> Any:
     return data
 
 
+def pinnable(leaf: Any) -> Any:
+    """Pinning keeps a tensor's strides, and raises if its elements overlap, as `expand` makes them."""
+    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested:
+        return leaf
+    return leaf.contiguous() if 0 in leaf.stride() else leaf
+
+
 class Transfer:
     """Copies on a stream of its own, so that a copy overlaps the compute already queued."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, pin: bool = True) -> None:
         self._device, self._stays = device, device.type == "cpu"
-        self._stream = torch.Stream(device) if device.type in ("cuda", "xpu") else None
+        self._stream = torch.Stream(device) if pin and device.type in ("cuda", "xpu") else None
 
     def __call__(self, data: Any) -> Any:
         return data if self._stays else map_tensors(data, self._move)
@@ -48,7 +55,7 @@ class Transfer:
             return leaf.to(self._device)
         compute = torch.accelerator.current_stream()
         with self._stream:
-            moved = leaf.pin_memory().to(self._device, non_blocking=True)
+            moved = pinnable(leaf).pin_memory().to(self._device, non_blocking=True)
         compute.wait_stream(self._stream)
         moved.record_stream(compute)
         return moved

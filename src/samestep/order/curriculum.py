@@ -197,3 +197,17 @@ def _read_ranking(section: Section) -> tuple[Ranking | None, str]:
     by = section.choice("difficulty_type", _KINDS)
     values = str(section.require("index_to_metric_path")) if by == "value" else None
     return Ranking.read(str(section.require("index_to_sample_path")), values), by
+
+
+def metrics_of(curriculum: Curriculum | None) -> list[Metric]:
+    return [] if curriculum is None else curriculum._metrics
+
+
+def filters_of(curriculum: Curriculum | None) -> list[Metric]:
+    """The metrics that limit which samples a step may draw."""
+    return [] if curriculum is None else curriculum._filters
+
+
+def settles_at(curriculum: Curriculum) -> int:
+    """The step from which no difficulty changes."""
+    return max((metric.schedule._settles() for metric in curriculum._metrics), default=1)

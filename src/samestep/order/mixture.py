@@ -137,3 +137,12 @@ def _shares(named: Mapping[Any, Any], weights: Iterable[float] | Mapping[str, fl
     # The nearest simple ratio, so that 0.1 and 0.7 are 1 to 7 whatever their rounding.
     exact = [Fraction(float(value)) for value in values]
     return [(weight / max(exact)).limit_denominator(_FINEST_RATIO) for weight in exact]
+
+
+def sources_of(mixture: Mixture) -> Sources:
+    return mixture._sources
+
+
+def weights_of(mixture: Mixture) -> list[int]:
+    """Whole numbers, one for each of `sources_of`."""
+    return mixture._weights

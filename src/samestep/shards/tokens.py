@@ -1,6 +1,7 @@
 """`TokenWindows`: fixed-length windows over files of tokens."""
 
 import glob
+import hashlib
 import operator
 import os
 from bisect import bisect_right
@@ -15,6 +16,8 @@ from samestep.arguments import whole_number
 from samestep.order.seeds import fingerprint
 
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
+# Files of up to this size in all are marked by every byte, and larger ones by blocks spread over them.
+_MARKED_BYTES, _MARKED_BLOCKS, _BLOCK = 16 * 2**20, 256, 4096
 
 
 class _File(NamedTuple):
@@ -65,6 +68,18 @@ class TokenWindows:
         number = bisect_right(self._starts, index) - 1
         start = (index - self._starts[number]) * self._stride
         return self._map(number)[start : start + self._length].astype(np.int64)
+
+    def contents_mark(self) -> str:
+        """A short name for the tokens, which is the same wherever the files lie and quick to work out."""
+        sizes = [file.tokens * file.dtype.itemsize for file in self._files]
+        whole, blocks = sum(sizes) <= _MARKED_BYTES, max(2, _MARKED_BLOCKS // len(sizes))
+        hashed = hashlib.blake2b(digest_size=8)
+        for file, size in zip(self._files, sizes, strict=True):
+            last = max(0, size - _BLOCK)
+            with open(file.path, "rb", buffering=0) as opened:
+                for start in [0] if whole else (n * last // (blocks - 1) for n in range(blocks)):
+                    hashed.update(os.pread(opened.fileno(), size if whole else _BLOCK, file.offset + start))
+        return hashed.hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_maps": {}}  # A map would be pickled with all its tokens.

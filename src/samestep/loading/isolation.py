@@ -1,0 +1,64 @@
+"""Gives users' data code the same surroundings in a worker and in the training process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker
+
+from samestep.runtime.streams import Streams
+
+CPU = torch.device("cpu")
+NEEDS_WORKER = (
+    "worker info",
+    "The data code uses get_worker_info() without checking for None, so it runs only in a worker, and "
+    "whatever it takes from the worker's id or seed changes with num_workers. Remove the call: the loader "
+    "shares out the samples and seeds the global generators.",
+)
+
+_hides_worker = True
+
+
+@contextmanager
+def isolated(seed: int, device: torch.device = CPU) -> Iterator[Streams]:
+    """Where users' data code runs: on borrowed generators, on one thread, and in no worker that it can see.
+
+    Libraries that find themselves in a worker reseed or split their data, and so change its order.
+    """
+    threads = torch.get_num_threads()
+    try:
+        if threads > 1:
+            torch.set_num_threads(1)  # The thread count changes bits.
+        with as_worker(None if _hides_worker else get_worker_info()), Streams(seed, device) as streams:
+            yield streams
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+@contextmanager
+def as_worker(info: worker.WorkerInfo | None) -> Iterator[None]:
+    """Sets what `get_worker_info` returns, for which PyTorch has no public way."""
+    before, worker._worker_info = get_worker_info(), info
+    try:
+        if get_worker_info() is not info:
+            raise RuntimeError(f"samestep cannot use loader workers with PyTorch {torch.__version__}.")
+        yield
+    finally:
+        worker._worker_info = before
+
+
+def misses_worker(error: BaseException) -> bool:
+    """Whether this is how code fails that takes `get_worker_info()` for granted."""
+    fields = ("id", "num_workers", "seed", "dataset")
+    return isinstance(error, AttributeError) and error.obj is None and error.name in fields
+
+
+def show_worker(error: BaseException) -> bool:
+    """Stop hiding this worker if that explains the error. Returns whether it is worth trying again."""
+    global _hides_worker
+    if not (_hides_worker and misses_worker(error) and get_worker_info() is not None):
+        return False
+    _hides_worker = False
+    return True

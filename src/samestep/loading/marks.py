@@ -1,0 +1,123 @@
+"""Short names for what a dataset holds, which a resume compares. They stay the same when the data moves."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from samestep.loading.members import attributes_of, members_of
+from samestep.order.seeds import fingerprint
+
+# An array up to this size is read whole, and a larger one at places spread over it.
+_WHOLE_BYTES = 16 * 2**20
+_PROBED_VALUES = 4096
+_PROBED_SAMPLES = 256
+_DEEPEST = 8
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Pairs of a name and a mark. None of the user's code runs."""
+    if (mark := _mark(dataset)) is not None:
+        yield name, mark
+        return
+    if isinstance(dataset, Subset):
+        yield f"the indices of {name}", _array_mark(_as_indices(dataset.indices))
+    members = members_of(dataset) if depth < _DEEPEST else []
+    for number, member in enumerate(members):
+        inner = f"source {number} of {name}" if len(members) > 1 else name
+        yield from marks_in(member, inner, depth + 1)
+    if isinstance(dataset, Subset) or not hasattr(dataset, "__len__"):
+        return
+    for attribute, value in attributes_of(dataset).items():
+        # A list of another length, or a cache, may hold anything.
+        holds_samples = not isinstance(value, list | tuple | range) or len(value) == len(dataset)
+        is_other = "cache" not in attribute.lower() and not any(value is member for member in members)
+        if holds_samples and is_other and (mark := _mark(value)) is not None:
+            yield f"the attribute {attribute!r} of {name}", mark
+
+
+def digest(samples: list[Any], *, movable: bool = False) -> str:
+    """Of the plain values in these samples. With `movable`, a path counts by its last part only."""
+    hashed = hashlib.blake2b(digest_size=6)
+    pending = list(samples)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            # WebDataset adds the path of this host's copy.
+            pending += [item for key, item in value.items() if key not in ("__url__", "__local_path__")]
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, torch.Tensor) and _is_plain(value):
+            pending.append(value.detach().cpu().flatten().clone().view(torch.uint8).numpy())
+        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            hashed.update(value.tobytes())
+        elif isinstance(value, str) and movable and ("/" in value[:2] or not _has_spaces(value)):
+            hashed.update(repr(value.rpartition("/")[2]).encode())
+        elif isinstance(value, bytes | str | int | float):
+            hashed.update(value if isinstance(value, bytes) else repr(value).encode())
+    return hashed.hexdigest()
+
+
+def _mark(data: Any) -> str | None:
+    if callable(getattr(type(data), "contents_mark", None)):
+        return str(data.contents_mark())
+    if isinstance(data, TensorDataset):
+        return fingerprint(*(str(_mark(tensor)).encode() for tensor in data.tensors))
+    if isinstance(data, torch.Tensor):
+        return _array_mark(data) if _is_plain(data) else None
+    if isinstance(data, np.ndarray) and data.dtype.kind not in "OU":
+        return _array_mark(data)
+    if isinstance(data, list | tuple | range) or (isinstance(data, np.ndarray) and data.ndim):
+        probed = (data[place] for place in _spread(len(data), _PROBED_SAMPLES))
+        return digest([str(s) if isinstance(s, np.str_) else s for s in probed], movable=True)
+    if is_table(data):
+        # As Arrow, which decodes nothing and leaves out any transform.
+        rows = data.with_format("arrow")[_spread(len(data), _PROBED_SAMPLES)] if len(data) else None
+        return digest(
+            [] if rows is None else rows.select(sorted(rows.column_names)).to_pylist(), movable=True
+        )
+    return None
+
+
+def is_table(data: Any) -> bool:
+    """Whether this is a Hugging Face `Dataset`, without importing that."""
+    return any(k.__name__ == "Dataset" and k.__module__.startswith("datasets.") for k in type(data).__mro__)
+
+
+def _array_mark(array: Any) -> str:
+    shape = tuple(array.shape)
+    if array.nbytes > _WHOLE_BYTES:
+        places = np.unravel_index(_spread(int(np.prod(shape)), _PROBED_VALUES), shape)
+        # PyTorch cannot index every unsigned type, and NumPy lacks some of its floats.
+        array = (array.view(_SAME_WIDTH[array.itemsize]) if isinstance(array, torch.Tensor) else array)[
+            places
+        ]
+    return digest([repr(shape), array])
+
+
+def _as_indices(indices: Any) -> Any:
+    """The same for a list, a range and a tensor."""
+    if isinstance(indices, torch.Tensor):
+        indices = indices.cpu().numpy()
+    if len(indices) > _WHOLE_BYTES // 8:
+        indices = [indices[place] for place in _spread(len(indices), _PROBED_VALUES)]
+    return np.asarray(indices)
+
+
+def _spread(length: int, count: int) -> list[int]:
+    """Both ends, and places between them."""
+    if length <= count:
+        return list(range(length))
+    return [number * (length - 1) // (count - 1) for number in range(count)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def _has_spaces(text: str) -> bool:
+    return len(text.split(maxsplit=1)) > 1

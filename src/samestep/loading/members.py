@@ -1,0 +1,44 @@
+"""The datasets inside a dataset."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from samestep.order.mixture import Mixture, sources_of
+
+
+def members_of(dataset: Any) -> list[Any]:
+    """Those of a Mixture, or of Subset, ConcatDataset and any wrapper that keeps them in attributes."""
+    if isinstance(dataset, Mixture):
+        return list(sources_of(dataset).datasets)
+    members: list[Any] = []
+    for name, value in attributes_of(dataset).items():
+        if name.lstrip("_") == "datasets" and isinstance(value, list | tuple | dict):
+            members += value.values() if isinstance(value, dict) else value
+        elif name.lstrip("_") == "dataset" or _is_dataset(value):
+            members.append(value)
+    return members
+
+
+def listeners_in(dataset: Any) -> Iterator[Any]:
+    """The outermost datasets that have `set_epoch`. Each is left to tell its own members."""
+    pending, seen = [dataset], {id(dataset)}
+    while pending:
+        current = pending.pop()
+        if callable(getattr(current, "set_epoch", None)):
+            yield current
+            continue
+        for member in members_of(current)[::-1]:
+            if id(member) not in seen:
+                seen.add(id(member))
+                pending.append(member)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    return dict(getattr(value, "__dict__", {}))
+
+
+def _is_dataset(value: Any) -> bool:
+    # Of the type, since a proxy may answer to any name.
+    kind = type(value)
+    readable = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    return readable and (hasattr(kind, "set_epoch") or any("Dataset" in k.__name__ for k in kind.__mro__))

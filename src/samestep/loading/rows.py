@@ -1,0 +1,192 @@
+"""How many samples a micro-batch holds once `collate_fn` or `post_process` has had it.
+
+A mean loss is weighted by that number. It follows from the one micro-batch alone, since anything learnt from
+earlier ones would follow the process. It departs from the samples given only on evidence that the result has
+a row for each sample that it holds: packed, flattened and time-first results have other numbers of rows too.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+_DEEPEST = 4
+# One field's value in each sample.
+_Field = list[NDArray[Any]]
+
+
+class Rows(NamedTuple):
+    number: int
+    # The result's rows, if there is no telling whether they are samples.
+    unexplained: int = 0
+
+
+def is_empty(data: Any) -> bool:
+    return all(
+        leaf is None or (isinstance(leaf, _ARRAYS) and leaf.shape[:1] == (0,)) for leaf in _leaves(data)
+    )
+
+
+def after_collation(samples: Sequence[Any], data: Any) -> Rows:
+    """None among the samples stands for one that could not be read."""
+    kept = [sample for sample in samples if sample is not None] or list(samples)
+    if (listed := _listed(kept, data)) is not None:
+        return Rows(listed)
+    lengths = set(_lengths(data, record=isinstance(kept[0], list | tuple | Mapping)))
+    for count in (len(kept), len(samples)):
+        if count in lengths:
+            return Rows(count)
+    columns = zip(*(_leaves(sample) for sample in kept), strict=False)
+    return _infer(len(kept), [field for column in columns if (field := _arrays(column))], data)
+
+
+def columns_of(data: Any, count: int) -> list[Any]:
+    """What has a row for each sample. Take them before `post_process`, which may change `data` in place."""
+    return [leaf for leaf in _leaves(data) if isinstance(leaf, _ARRAYS) and leaf.shape[:1] == (count,)]
+
+
+def after_processing(columns: list[Any], count: int, data: Any) -> Rows:
+    if not columns or count in _lengths(data, record=True):
+        return Rows(count)
+    return _infer(count, [field for column in columns if (field := _arrays(list(column)))], data)
+
+
+def _infer(count: int, given: list[_Field], data: Any) -> Rows:
+    arrays = (_array(leaf) for leaf in _leaves(data))
+    results = [array for array in arrays if array is not None and array.ndim]
+    pairs = [(field, result) for result in results for field in given]
+    for field, result in pairs:
+        if result.ndim > 1 and all(value.shape == result.shape[1:] for value in field):
+            return Rows(len(result))
+    if any(_is_time_first(*pair) for pair in pairs):
+        return Rows(count)
+    rows = {len(result) for result in results}
+    for field, result in pairs:
+        if _is_padded(field, result) or (len(rows) == 1 and _is_chosen(field, result)):
+            return Rows(len(result))
+    if len(rows) != 1 or (found := rows.pop()) == 1 or found % count == 0:
+        return Rows(count)
+    if any(count in result.shape for result in results) or any(_is_joined(*pair) for pair in pairs):
+        return Rows(count)
+    return Rows(count, found)
+
+
+def _is_time_first(field: _Field, result: NDArray[Any]) -> bool:
+    return result.shape[1:2] == (len(field),) and _is_padded(field, result.swapaxes(0, 1))
+
+
+def _is_padded(field: _Field, result: NDArray[Any]) -> bool:
+    """Whether each row is one sequence, cut short or padded at one end. Packed rows hold several."""
+    if result.ndim < 2 or not all(value.ndim and value.shape[1:] == result.shape[2:] for value in field):
+        return False
+    if len(result) < len(field) and _holds_all(field, result):
+        return False
+    return all(any(_pads(row, v) or _pads(row[::-1], v[::-1]) for v in field if v.size) for row in result)
+
+
+def _pads(row: NDArray[Any], value: NDArray[Any]) -> bool:
+    rest = row[len(value) :]
+    return np.array_equal(row[: len(value)], value[: len(row)]) and bool((rest == rest[:1]).all())
+
+
+def _is_chosen(field: _Field, result: NDArray[Any]) -> bool:
+    """Whether each row is one sample's number, such as its label."""
+    if result.size != len(result) or any(value.ndim for value in field):
+        return False
+    return bool(np.isin(result, np.array(field).astype(result.dtype)).all())
+
+
+def _is_joined(field: _Field, result: NDArray[Any]) -> bool:
+    """Whether the samples lie end to end in the result, all but what would not fill a last row."""
+    if not all(value.ndim for value in field):
+        return False
+    total = sum(value.size for value in field)
+    if result.size == total or len(result) == sum(map(len, field)):
+        return True
+    missing = _missing(field, result)
+    separators = result.size - (total - missing)
+    return not missing or (missing < result[0].size and separators <= 2 * len(field))
+
+
+def _holds_all(field: _Field, result: NDArray[Any]) -> bool:
+    """By the samples' own values, which padding does not stand in for."""
+    filler = result[:, -1].min() if result.size else 0
+    return any((value != filler).any() for value in field) and not _missing(field, result)
+
+
+def _missing(field: _Field, result: NDArray[Any]) -> int:
+    given = Counter(np.concatenate([value.ravel() for value in field]).tolist())
+    return (given - Counter(result.ravel().tolist())).total()
+
+
+def _listed(samples: list[Any], data: Any) -> int | None:
+    """The length of a list of the samples themselves, or of one of their arrays each."""
+    for group in (data, *_children(data)):
+        if isinstance(group, list | tuple) and group:
+            own = {id(sample) for sample in samples}
+            if all(id(item) in own for item in group):
+                return len(group)
+            if group is not data and isinstance(group[0], _ARRAYS):
+                own = {id(child) for sample in samples for child in _children(sample)}
+                if all(id(item) in own for item in group):
+                    return len(group)
+    return None
+
+
+def _lengths(data: Any, *, record: bool, depth: int = 0) -> Iterator[int]:
+    """Of everything that could have a row for each sample. A `record`'s own length counts its fields."""
+    if isinstance(data, _ARRAYS):
+        yield from data.shape[:1]
+    elif depth < _DEEPEST:
+        children = _children(data)
+        if isinstance(data, list | tuple) and (depth or (isinstance(data, list) and not record)):
+            yield len(data)
+        elif isinstance(data, list) and len({type(child) for child in children}) == 1:
+            yield from [len(data)] if isinstance(children[0], Mapping | tuple | list) else []
+        for child in children[:16] if isinstance(data, list | tuple) else children:
+            yield from _lengths(child, record=False, depth=depth + 1)
+
+
+def _leaves(data: Any, depth: int = 0) -> Iterator[Any]:
+    """A list of numbers is one leaf, unless it is the whole of a sample with several fields."""
+    numbers = isinstance(data, list) and data and isinstance(data[0], Number)
+    if numbers or depth == _DEEPEST or not _is_container(data):
+        yield data
+    else:
+        for child in _children(data):
+            yield from _leaves(child, depth + 1)
+
+
+def _is_container(data: Any) -> bool:
+    return isinstance(data, Mapping | list | tuple) or (is_dataclass(data) and not isinstance(data, type))
+
+
+def _children(data: Any) -> Sequence[Any]:
+    if isinstance(data, list | tuple):
+        return data
+    if isinstance(data, Mapping):
+        return list(data.values())
+    return [getattr(data, field.name, None) for field in fields(data)] if _is_container(data) else []
+
+
+def _arrays(values: Sequence[Any]) -> _Field:
+    """Empty unless all are numbers."""
+    arrays = [array for array in map(_array, values) if array is not None]
+    return arrays if len(arrays) == len(values) else []
+
+
+def _array(value: Any) -> NDArray[Any] | None:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_complex():
+            return None
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    if isinstance(value, list) and not all(isinstance(item, Number) for item in value):
+        return None
+    array = np.asarray(value) if isinstance(value, np.ndarray | Number | list) else None
+    return array if array is not None and array.dtype.kind in "biuf" else None

@@ -1,0 +1,87 @@
+"""What tells a resume on other data of the same size."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+import samestep as ss
+from samestep.loading.loader import marks_of
+
+
+def marks(dataset):
+    return marks_of(ss.Loader(dataset, batch_size=2, micro_batches=1))
+
+
+class Files:
+    def __init__(self, names):
+        self.names, self.cache = names, torch.rand(len(names))
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        raise AssertionError("Marks read no sample.")
+
+
+def table(values):
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": values}).with_transform(lambda _: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda values: values,
+        torch.tensor,
+        np.array,
+        table,
+        lambda values: TensorDataset(torch.zeros(9), torch.tensor(values).bfloat16()),
+        lambda values: torch.tensor(values).to(torch.uint16)[:, None].expand(9, 10**7),
+        lambda values: Subset(range(100), values),
+        lambda values: Subset(values, [0, 1]),
+        lambda values: ConcatDataset([range(3), values]),
+        lambda values: ss.Mixture([range(3), torch.tensor(values)]),
+        lambda values: Files([f"/data/{value}.jpg" for value in values]),
+    ],
+)
+def test_one_other_value_changes_them(make):
+    values = list(range(9))
+    same, other = marks(make(values)), marks(make([*values[:4], 50, *values[5:]]))
+    assert marks(make(list(values))) == same != other
+    assert same.keys() == other.keys()
+
+
+@pytest.mark.parametrize("tokens", [1000, 9 * 2**20])
+def test_token_files_may_move_but_not_change(tmp_path, tokens):
+    for name, start in (("a.bin", 0), ("b.bin", 1)):
+        np.arange(start, start + tokens).astype(np.uint16).tofile(tmp_path / name)
+    shutil.copy(tmp_path / "a.bin", tmp_path / "moved.bin")
+    a, b, moved = (
+        marks(ss.TokenWindows(tmp_path / f"{n}.bin", 8, dtype="uint16")) for n in ("a", "b", "moved")
+    )
+    assert a == moved != b
+
+
+def test_listed_files_may_move():
+    assert marks(Files(["/old disk/a.jpg", "data/b.jpg"])) == marks(Files(["s3://new/a.jpg", "/data/b.jpg"]))
+
+
+class Stream:
+    def __init__(self, start):
+        self.start = start
+
+    def __iter__(self):
+        return iter(range(self.start, self.start + 9))
+
+
+def test_a_stream_is_compared_as_it_is_read_again():
+    loader = ss.Loader(Stream(0), batch_size=2, micro_batches=1)
+    list(loader.repeat(steps=2))
+    other = ss.Loader(Stream(1), batch_size=2, micro_batches=1)
+    other.load_state_dict(loader.state_dict())
+    with pytest.warns(ss.PromiseWarning, match="other samples than it did before the resume at step 2"):
+        next(iter(other))

@@ -1,0 +1,91 @@
+import multiprocessing
+
+import pytest
+import torch
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset
+
+import samestep as ss
+
+
+class Dated:
+    """Each sample is the epoch that the dataset was told."""
+
+    epoch = -1
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return float(self.epoch)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class SharedDate(Dated):
+    """As open_clip and timm keep their epochs."""
+
+    def __init__(self):
+        self.shared = multiprocessing.Value("i", -1)
+
+    epoch = property(lambda self: self.shared.value, lambda self, e: setattr(self.shared, "value", e))
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def dates(batches):
+    return [(batch.epoch, set(torch.cat(list(batch)).tolist())) for batch in batches]
+
+
+def nested():
+    return ss.Mixture([Subset(Dated(), [0, 1]), ConcatDataset([Wrapper(Dated())])], length=6)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("make", [Dated, SharedDate, nested])
+def test_each_sample_is_read_in_its_own_epoch_also_after_a_resume(make, workers):
+    loader = ss.Loader(make(), batch_size=2, micro_batches=2, num_workers=workers, prefetch_factor=8)
+    expected = [(step // 3, {step // 3}) for step in range(9)]
+    assert dates(loader.repeat(epochs=3)) == expected
+    loader.load_state_dict({"step": 4})
+    assert dates(loader.repeat(epochs=3)) == expected[4:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_evaluation_reads_epoch_0_and_leaves_training_its_own(run, workers):
+    dataset = Dated()
+    loader = ss.Loader(dataset, batch_size=2, micro_batches=1, num_workers=workers)
+    held_out = ss.Loader(Subset(dataset, [0]), batch_size=2, micro_batches=1)
+    for batch in loader.repeat(epochs=2):
+        assert dates([batch]) == [(batch.epoch, {batch.epoch})]
+        for source in (loader, held_out):
+            assert ss.evaluate(torch.nn.Identity(), source, lambda _, x: {"date": x.mean()}) == {"date": 0}
+
+
+def test_it_is_called_once_an_epoch():
+    dataset, calls = Dated(), []
+    dataset.set_epoch = calls.append
+    list(ss.Loader(ConcatDataset([dataset, dataset]), batch_size=2, micro_batches=2).repeat(epochs=3))
+    assert calls == [0, 1, 2]
+
+
+class DatedStream(IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([self.epoch] * 2)
+
+
+def test_streams_inside_a_stream_are_told():
+    loader = ss.Loader(ChainDataset([DatedStream(), DatedStream()]), batch_size=4, micro_batches=2)
+    assert dates(loader.repeat(epochs=2)) == [(0, {0}), (1, {1})]
