@@ -11,11 +11,13 @@ import json
 import os
 import secrets
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder, Slot
@@ -27,7 +29,7 @@ from samestep.runtime.joint_work import all_or_none
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
 # For a killed job to let go, and for a network file system to show a new file.
 PATIENCE = 5.0
-_locked_here: set[Path] = set()
+_locked_here: dict[Path, IO[bytes]] = {}
 
 
 def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slot]]:
@@ -69,10 +71,17 @@ def _claim(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slo
             f"resume=False, but {folder} already has a checkpoint of step {found[-1].step}. Use a new "
             "folder, or pass resume=True to continue that run."
         )
-    if folder.local:
-        _lock(folder, folder.local, cleanup)
     owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
-    folder.publish(_OWNER, token := json.dumps(owner).encode())
+    try:
+        if folder.local:
+            _lock(folder, folder.local, cleanup)
+        folder.publish(_OWNER, token := json.dumps(owner).encode())
+    except PermissionError:
+        # Mountpoint for S3 will not open an earlier attempt's files. A new one shows its real lack: rename.
+        if folder.local:
+            folder.publish(probe := f".samestep-probe-{owner['token']}", b"")
+            (folder.local / probe).unlink()
+        raise
     slots = folder.slots()
     for slot, published in slots.items():
         if not published:
@@ -81,23 +90,41 @@ def _claim(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slo
 
 
 def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
-    """With `lockf`, since loader workers would inherit an `flock` and hold it after a kill."""
     path.mkdir(parents=True, exist_ok=True)
     if (path := path.resolve()) in _locked_here:
         raise _in_use(folder)
-    file = cleanup.enter_context((path / _LOCK).open("ab"))
+    file = cleanup.enter_context((path / _LOCK).open("ab", buffering=0))
+    _locked_here[path] = file
+    cleanup.callback(_locked_here.pop, path, None)
 
     def acquire() -> bool:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_open_file(file)
         except OSError as error:  # Any other code means no locks here, and the token has to do.
             return error.errno not in (errno.EACCES, errno.EAGAIN)
         return True
 
     if not _eventually(acquire):
         raise _in_use(folder)
-    _locked_here.add(path)
-    cleanup.callback(_locked_here.discard, path)
+
+
+def _lock_open_file(file: IO[bytes]) -> None:
+    """Not `lockf`, whose lock goes when the process closes any descriptor of the file, as a copy does."""
+    if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    else:
+        # Unlike flock, this reaches other hosts wherever lockf does, and meets the lockf of samestep 0.1.0.
+        # The struct's other fields are zero, for the whole file.
+        fcntl.fcntl(file, command, struct.pack("h62x", fcntl.F_WRLCK))
+
+
+def _leave_locks_to_parent() -> None:
+    """A loader worker would keep the lock after its job was killed."""
+    while _locked_here:
+        _locked_here.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)
 
 
 def _owner(folder: Folder) -> bytes | None:

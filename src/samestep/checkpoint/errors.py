@@ -1,7 +1,9 @@
 """What goes wrong with checkpoints."""
 
+from samestep.text import PrintableError
 
-class CheckpointError(RuntimeError):
+
+class CheckpointError(PrintableError, RuntimeError):
     """A checkpoint cannot be saved or resumed."""
 
 

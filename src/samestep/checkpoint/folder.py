@@ -5,16 +5,19 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from samestep.checkpoint.errors import CheckpointError
+from samestep.files import replacing, sync
+from samestep.text import printable
 
 MANIFEST = "manifest.json"
 # Marks a checkpoint that is being written or deleted. On a file system, it becomes the manifest.
@@ -22,6 +25,8 @@ _UNFINISHED = f"{MANIFEST}.partial"
 _SLOT = re.compile(r"step-([0-9]{9,})(?:\.([1-9][0-9]*))?")
 _PART = re.compile(r"part-[0-9]{5,}\.safetensors")
 _BLOCK = 16 * 2**20
+# Stores that show a file while it is being written, and whose rename replaces. Object stores do neither.
+_WRITTEN_IN_PLACE = {"sftp", "ftp", "memory"}
 
 
 class Slot(NamedTuple):
@@ -59,11 +64,11 @@ class Folder:
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
 
     def __str__(self) -> str:
-        return self.location
+        return printable(self.location)
 
     def show(self, name: object) -> str:
-        """A name as the user would type it."""
-        return posixpath.join(self.location, str(name))
+        """A name as the user would type it, for messages."""
+        return printable(posixpath.join(self.location, str(name)))
 
     def names(self, inside: object = "") -> list[str]:
         self._files.invalidate_cache()
@@ -102,11 +107,12 @@ class Folder:
                 size += len(block)
         return size, hasher.hexdigest()
 
-    def write(self, name: str, data: bytes | memoryview) -> None:
+    def write(self, name: str, data: bytes | memoryview, on_block: Callable[[], None] = lambda: None) -> None:
         """Returns once the data would survive a power cut."""
         with self._create(name) as file:
             for start in range(0, len(data), _BLOCK):
                 file.write(data[start : start + _BLOCK])
+                on_block()
 
     def publish(self, name: str, data: bytes) -> None:
         """Write a file that readers see whole or not at all."""
@@ -119,20 +125,15 @@ class Folder:
         if self.local is None:
             with TemporaryDirectory(prefix="samestep-") as scratch:
                 yield (path := Path(scratch, "upload"))
-                with path.open("rb") as source, self._create(name) as file:
-                    shutil.copyfileobj(source, file, _BLOCK)
+                self._upload(path, name)
             return
-        path = self.local / f"{name}.partial"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        target = self.local / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target, self.local / f"{name}.partial") as path:
             yield path
-            _sync(path)
-            _sync(path.parent)
-            path.replace(self.local / name)
-        finally:
-            path.unlink(missing_ok=True)
-        for folder in {path.parent, self.local}:
-            _sync(folder)
+            sync(target.parent)  # The files beside it, which it may list, get there first.
+        if target.parent != self.local:
+            sync(self.local)
 
     def begin(self, slot: Slot) -> None:
         self.write(f"{slot}/{_UNFINISHED}", b"")
@@ -156,6 +157,15 @@ class Folder:
             with suppress(OSError):
                 os.rmdir(self._path(slot))
 
+    def _upload(self, path: Path, name: str) -> None:
+        protocols = self._files.protocol
+        in_place = not _WRITTEN_IN_PLACE.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+        first_name = f"{name}.partial" if in_place else name
+        with path.open("rb") as source, self._create(first_name) as file:
+            shutil.copyfileobj(source, file, _BLOCK)
+        if in_place:
+            self._files.mv(self._path(first_name), self._path(name))
+
     def _is_published(self, slot: Slot) -> bool:
         """Parts with neither file beside them have lost their manifest: that is damage, not litter."""
         names = self.names(slot)
@@ -171,8 +181,13 @@ class Folder:
             # Stores such as SFTP have real folders. On S3 this would try to create the bucket.
             if not self._files.async_impl:
                 self._files.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
-            with self._files.open(self._path(name), "wb") as file:
-                yield file
+            upload = self._files.open(self._path(name), "wb")
+            try:
+                yield upload
+            except BaseException:
+                _abandon(upload)
+                raise
+            upload.close()
             return
         path = self.local / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -185,12 +200,9 @@ class Folder:
         return posixpath.join(self._root, str(name))
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+def _abandon(upload: Any) -> None:
+    """Closing it, as a `with` block and the garbage collector do, would commit what has been written."""
+    if isinstance(upload, AbstractBufferedFile):
+        upload.closed = True
+    with suppress(Exception):
+        getattr(upload, "discard", upload.close)()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from samestep.checkpoint.errors import CheckpointError, Damaged
@@ -32,6 +32,7 @@ class Manifest:
     objects: dict[str, dict[str, Any]]
     random: list[Any]
     files: dict[str, Part]
+    trend: dict[str, Any] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
@@ -47,14 +48,24 @@ def read_manifest(folder: Folder, slot: Slot) -> Manifest:
         raise Damaged(f"{folder.show(name)} is missing") from None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise Damaged(f"{folder.show(name)} is cut short or is no manifest") from None
-    if kind == FORMAT and version > VERSION:
+    checksum = document.pop("sha256", None)
+    if kind == FORMAT and version > VERSION and not _has_flipped_version(document, checksum):
         raise CheckpointError(
             f"{folder.show(slot)} has format version {version}, and this samestep reads up to version "
             f"{VERSION}. Upgrade samestep."
         )
-    if document.pop("sha256", None) != _checksum(document):
+    if checksum != _checksum(document):
         raise Damaged(f"{folder.show(name)} does not match its checksum")
-    return Manifest(**{field: document[field] for field in Manifest.__annotations__})
+    return Manifest(**{key: document[key] for key in Manifest.__annotations__ if key in document})
+
+
+def _has_flipped_version(document: dict[str, Any], checksum: object) -> bool:
+    """A later format may have another checksum, and what counts as damaged is pruned, so this takes proof."""
+    return any(
+        (known ^ int(document["version"])).bit_count() == 1
+        and checksum == _checksum(document | {"version": known})
+        for known in range(1, VERSION + 1)
+    )
 
 
 def check_files(folder: Folder, slot: Slot, manifest: Manifest, names: Iterable[str]) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,11 +15,12 @@ _RECORD = "record"
 
 
 class Record:
-    """Each start writes files of its own, so a resume reads nothing and a torn line spoils no other."""
+    """Each start and save begins a new file, so a resume reads nothing and a torn line spoils no other."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._file: IO[bytes] | None = None
+        self._file_lock = threading.Lock()
         self._unsent: list[str] = []
 
     def add(self, by: str, step: int, use: int, loss: float, grad_norm: float, fingerprint: str) -> None:
@@ -29,20 +32,24 @@ class Record:
         if self._folder.local is None:
             self._unsent.append(line)
             return
-        if self._file is None:
-            (self._folder.local / _RECORD).mkdir(exist_ok=True)
-            self._file = (self._folder.local / _new_name()).open("ab", buffering=0)
-        self._file.write(line.encode())
+        with self._file_lock:
+            if self._file is None:
+                (self._folder.local / _RECORD).mkdir(exist_ok=True)
+                self._file = (self._folder.local / _new_name()).open("ab", buffering=0)
+            self._file.write(line.encode())
 
     def send(self) -> None:
-        """An object store cannot append, so it gets the lines with each save. Safe beside `add`."""
+        """Make the lines so far outlive this host. Safe beside `add`."""
+        with self._file_lock:
+            file, self._file = self._file, None
+        if file is not None:
+            with file:  # A mounted bucket, as under gcsfuse, gets a file only when it is closed.
+                os.fsync(file.fileno())
         if count := len(self._unsent):
             self._folder.write(_new_name(), "".join(self._unsent[:count]).encode())
             del self._unsent[:count]
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
         self.send()
 
 

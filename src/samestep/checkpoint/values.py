@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,10 @@ _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 # Types that their text describes exactly.
 _TEXTS = {"float": float, "complex": complex, "path": Path, "device": torch.device}
+_PATH = type(Path())
+# JSON's decimal digits have a limit in Python, and its strings join two surrogates into one character.
+_LARGEST_BITS = 2000
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -32,6 +37,10 @@ class Encoder:
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         kind = type(value)
+        if kind is int and value.bit_length() > _LARGEST_BITS:
+            return {"$": "int", "text": hex(value)}
+        if kind is str and _SURROGATE_PAIR.search(value):
+            return {"$": "str", "code_points": list(map(ord, value))}
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
         if depth > MAX_DEPTH:
@@ -48,19 +57,20 @@ class Encoder:
         ):
             return self._mapping(value, path, depth + 1)
         if kind in (Tensor, nn.Parameter):
-            return self._tensor(value.detach(), path)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
-            raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
-            shape = list(value.shape) if isinstance(value, np.ndarray) else None
-            return {"$": "numpy", "name": self._name(raw, path), "dtype": value.dtype.str, "shape": shape}
+            encoded = self._tensor(value.detach(), path)
+            if kind is nn.Parameter or (value.requires_grad and value.is_leaf):
+                encoded |= {"parameter": kind is nn.Parameter, "requires_grad": value.requires_grad}
+            return encoded
+        if isinstance(value, np.ndarray | np.generic):
+            return self._numpy(value, path)
         if kind is bytes:
             return {"$": "bytes", "text": base64.b64encode(value).decode()}
-        if kind in (float, complex, torch.device, torch.dtype) or isinstance(value, Path):
-            return {"$": "path" if isinstance(value, Path) else kind.__name__, "text": str(value)}
+        if kind in (float, complex, torch.device, torch.dtype, _PATH):
+            return {"$": "path" if kind is _PATH else kind.__name__, "text": str(value)}
         raise _refusal(path, f"a {kind.__name__}")
 
     def _mapping(self, value: Any, path: str, depth: int) -> Any:
-        if type(value) is dict and "$" not in value and all(type(key) is str for key in value):
+        if type(value) is dict and "$" not in value and all(map(_is_plain_key, value)):
             return {key: self.encode(item, f"{path}/{key}", depth) for key, item in value.items()}
         items = [
             [self.encode(key, f"{path}/key", depth), self.encode(item, f"{path}/{key}", depth)]
@@ -73,19 +83,47 @@ class Encoder:
             encoded["metadata"] = self.encode(dict(value._metadata), path, depth)
         return encoded
 
+    def _numpy(self, value: Any, path: str) -> Any:
+        kind, dtype = type(value), value.dtype
+        if value is np.ma.masked:
+            return {"$": "masked", "data": None}
+        if kind is np.ma.MaskedArray:
+            parts = {"data": value.data, "mask": value.mask}
+            if value.fill_value != np.ma.default_fill_value(value):  # Which need not fit the type.
+                parts["fill_value"] = value.fill_value
+            encoded = {name: self._numpy(part, f"{path}/{name}") for name, part in parts.items()}
+            return {"$": "masked", **encoded, "hard_mask": value.hardmask}
+        if kind is np.matrix:
+            return self._numpy(value.view(np.ndarray), path) | {"matrix": True}
+        # Other packages' types, such as float8, have no code that NumPy could read back.
+        known = dtype.kind in "biufcSUmM" and dtype.isbuiltin != 2
+        if not known or kind not in (np.ndarray, np.memmap, dtype.type):
+            raise _refusal(path, f"a {kind.__name__} of {dtype}")
+        raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {"$": "numpy", "name": self._name(raw, path), "dtype": dtype.str, "shape": shape}
+
     def _tensor(self, tensor: Tensor, path: str) -> Any:
-        if tensor.is_complex() and not tensor.is_sparse:
+        if tensor.is_complex() and tensor.layout == torch.strided and not tensor.is_nested:
             return {"$": "as_complex", "real": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         if tensor.is_sparse:
             indices, values = (self._tensor(part, path) for part in (tensor._indices(), tensor._values()))
-            return {"$": "sparse", "indices": indices, "values": values, "shape": list(tensor.shape)}
+            facts = {"shape": list(tensor.shape), "coalesced": tensor.is_coalesced()}
+            return {"$": "sparse", "indices": indices, "values": values, **facts}
         if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
             raise _refusal(path, f"a {tensor.dtype} tensor with layout {tensor.layout} on {tensor.device}")
         encoded: dict[str, Any] = {"$": "tensor", "name": self._name(tensor, path)}
         return encoded if tensor.is_cpu else encoded | {"on_device": True}
 
     def _name(self, tensor: Tensor, path: str) -> str:
-        memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        memory = (
+            tensor.device,
+            tensor.data_ptr(),
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.is_neg(),
+        )
         if memory not in self._names or not tensor.numel():
             name = path if path not in self.tensors else f"{path}~{len(self.tensors)}"
             self._names[memory], self.tensors[name] = name, tensor
@@ -105,16 +143,21 @@ def decode(encoded: Any, read: Callable[[str], Tensor], device: torch.device) ->
     match encoded.get("$"):
         case None:
             return {key: inner(value) for key, value in encoded.items()}
-        case "tensor":
-            return read(encoded["name"]).to(device if encoded.get("on_device") else "cpu")
-        case "as_complex":
-            return torch.view_as_complex(inner(encoded["real"]))
-        case "sparse":
-            indices, values = inner(encoded["indices"]), inner(encoded["values"])
-            return torch.sparse_coo_tensor(indices, values, encoded["shape"], check_invariants=True)
+        case "tensor" | "as_complex" | "sparse":
+            tensor = _decode_tensor(encoded, read, device)
+            if encoded.get("parameter"):
+                return nn.Parameter(tensor, encoded["requires_grad"])
+            return tensor.detach().requires_grad_() if encoded.get("requires_grad") else tensor
         case "numpy":
-            array = read(encoded["name"]).numpy().view(encoded["dtype"]).reshape(encoded["shape"] or ())
-            return array[()] if encoded["shape"] is None else array
+            return _decode_numpy(encoded, read(encoded["name"]).numpy())
+        case "masked" if encoded["data"] is None:
+            return np.ma.masked
+        case "masked":
+            return np.ma.MaskedArray(**{name: inner(part) for name, part in encoded.items() if name != "$"})
+        case "int":
+            return int(encoded["text"], 16)
+        case "str":
+            return "".join(map(chr, encoded["code_points"]))
         case "deque":
             return deque(inner(encoded["items"]), encoded["maxlen"])
         case "defaultdict":
@@ -132,6 +175,31 @@ def decode(encoded: Any, read: Callable[[str], Tensor], device: torch.device) ->
             if "metadata" in encoded:
                 mapping._metadata = inner(encoded["metadata"])
             return mapping
+
+
+def _decode_tensor(encoded: Any, read: Callable[[str], Tensor], device: torch.device) -> Tensor:
+    if encoded["$"] == "tensor":
+        return read(encoded["name"]).to(device if encoded.get("on_device") else "cpu")
+    if encoded["$"] == "as_complex":
+        return torch.view_as_complex(_decode_tensor(encoded["real"], read, device))
+    indices, values = (_decode_tensor(encoded[part], read, device) for part in ("indices", "values"))
+    return torch.sparse_coo_tensor(
+        indices, values, encoded["shape"], check_invariants=True, is_coalesced=encoded.get("coalesced")
+    )
+
+
+def _decode_numpy(encoded: Any, raw: Any) -> Any:
+    dtype, shape = np.dtype(encoded["dtype"]), encoded["shape"]
+    if shape is None and dtype.kind in "SU":  # An array's element would lose its trailing zeros.
+        data = raw.tobytes()[: dtype.itemsize]
+        codec = "utf-32-be" if dtype.str[0] == ">" else "utf-32-le"
+        return np.bytes_(data) if dtype.kind == "S" else np.str_(data.decode(codec, "surrogatepass"))
+    array = np.ndarray(shape or (), dtype, raw)
+    return array[()] if shape is None else array.view(np.matrix) if encoded.get("matrix") else array
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) is str and not _SURROGATE_PAIR.search(key)
 
 
 def _refusal(path: str, what: str) -> CheckpointError:

@@ -10,19 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from samestep.text import printable
+from samestep.text import printable_lines
 
 # For a command whose arguments end with a script and that script's own arguments.
 TAKES_A_SCRIPT = {"allow_extra_args": True, "allow_interspersed_args": False}
 
 
-def plain(value: object) -> str:
-    """With control characters spelled out, and lines kept."""
-    return "\n".join(map(printable, str(value).split("\n")))
-
-
 def say(text: object = "", *, error: bool = False) -> None:
-    typer.echo(plain(text), err=error)
+    typer.echo(printable_lines(text), err=error)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -30,7 +25,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(printable_lines(cell)) for cell in row))
     # In a pipe, a row stays on one line for grep.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 

@@ -3,11 +3,11 @@
 import multiprocessing
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from samestep.children import end_with_parent
 from samestep.shards.progress import tracked
 
 T = TypeVar("T")
@@ -53,14 +53,7 @@ def on_threads(function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
 def _start_worker(function: Callable[[Any], Any]) -> None:
     global _inherited
     _inherited = function
-
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
 
 
 def _call_inherited(item: Any) -> Any:

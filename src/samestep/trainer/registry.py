@@ -7,7 +7,8 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, overload
 
-from samestep.arguments import suggest
+from samestep.arguments import flag, suggest
+from samestep.text import printable
 from samestep.trainer.builtin import checkpoint, ddp, ema, evaluation, logs, progress, timing, watchers
 from samestep.trainer.config import hook_entries, read_config
 from samestep.trainer.hook import Hook
@@ -42,6 +43,7 @@ def register_hook(name: Any = None, *, force: bool = False) -> Any:
         name: The default is the class's name.
         force: Replace a hook of that name, which is otherwise an error.
     """
+    force = flag("force", force)
     if name is None or isinstance(name, str):
         return partial(_register, name=name, force=force)
     return _register(name, name=None, force=force)
@@ -52,7 +54,7 @@ def build_hooks(hooks: Hooks) -> list[Hook]:
         return [hooks]
     origin = ""
     if isinstance(hooks, str | os.PathLike):
-        origin, hooks = f" of {hooks}", read_config(hooks)
+        origin, hooks = printable(f" of {hooks}"), read_config(hooks)
     built = []
     for number, entry in enumerate(hook_entries(hooks, origin)):
         try:

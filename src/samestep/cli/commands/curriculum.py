@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from samestep.arguments import one_of
-from samestep.cli.display import plain, reporting, say
+from samestep.cli.display import reporting, say
+from samestep.text import printable
 
 curriculum = typer.Typer(no_args_is_help=True, help="Score a dataset, and preview a curriculum.")
 
@@ -71,7 +72,7 @@ def show(
         last = steps or max((metric.schedule._settles() for metric in loaded._metrics), default=1)
         table = Table(box=None)
         for title in ["step", *(metric.name for metric in loaded._metrics), "eligible"]:
-            table.add_column(Text(plain(title)), justify="right")
+            table.add_column(Text(printable(title)), justify="right")
             table.add_column(no_wrap=True)
         width = max(4, 36 // (len(loaded._metrics) + 1))
         for step in sorted({1 + row * (last - 1) // (rows - 1) for row in range(rows)}):
@@ -109,7 +110,7 @@ def _run(path: str) -> dict[str, Any]:
     try:
         return runpy.run_path(path)
     except Exception as error:
-        raise ImportError(f"Could not import {path}.") from error  # With the traceback of the user's code.
+        raise ImportError(f"Could not import {path!r}.") from error  # With the traceback of the user's code.
 
 
 def register(app: typer.Typer) -> None:

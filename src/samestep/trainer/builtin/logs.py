@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from samestep.arguments import location, whole
 from samestep.checkpoint.redirect import output_path
+from samestep.text import printable
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.hook import Hook, Priority
 
@@ -34,7 +35,7 @@ class _Log(Hook):
             self._is_open = True
             trainer._cleanup.callback(setattr, self, "_is_open", False)
 
-        trainer._on_main(f"Cannot log to {self._place}", start)
+        trainer._on_main(f"Cannot log to {printable(self._place)}", start)
 
     def after_train_iter(self, trainer: "Trainer") -> None:
         if self._is_open and self.every_n_iters(trainer, self.interval):
@@ -75,7 +76,7 @@ class JsonLinesHook(_Log):
     def __init__(self, path: str | os.PathLike[str], interval: int = 1) -> None:
         super().__init__(location("path", path), interval)
         if "://" in self._place:
-            raise ValueError(f"JsonLinesHook appends to a local file, and {self._place} is a URL.")
+            raise ValueError(f"JsonLinesHook appends to a local file, and {self._place!r} is a URL.")
 
     def _open(self, place: str, step: int, cleanup: ExitStack) -> None:
         path = Path(place).expanduser()
@@ -97,6 +98,7 @@ class JsonLinesHook(_Log):
 
     def _sync(self) -> None:
         os.fsync(self._file.fileno())
+        os.close(os.dup(self._file.fileno()))  # gcsfuse uploads for certain only when a descriptor closes.
 
 
 def _length_before(file: BinaryIO, step: int) -> int:
