@@ -1,13 +1,12 @@
 """Reads nested configs, and names the key at fault."""
 
-import json
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from samestep.arguments import one_of, suggest, whole
+from samestep.configs import parse_hjson, read_file
+from samestep.text import printable
 
 
 class Section:
@@ -25,13 +24,10 @@ class Section:
     def load(cls, config: Mapping[str, Any] | str | os.PathLike[str]) -> Self:
         if not isinstance(config, str | os.PathLike):
             return cls(config)
-        try:
-            return cls(json.loads(Path(config).read_bytes(), object_pairs_hook=_without_repeats))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{config} is not valid JSON: {error}") from None
+        return cls(read_file(config, parse_hjson, 16, f"{config} is not valid JSON"))
 
     def name(self, key: str) -> str:
-        return f"{self._path}.{key}" if self._path else key
+        return printable(f"{self._path}.{key}" if self._path else str(key))
 
     def allow(self, *keys: str) -> Self:
         for key in self.values:
@@ -58,10 +54,3 @@ class Section:
         if not isinstance(values, list | tuple):
             raise TypeError(f"{self.name(key)} must be a list of whole numbers, not {values!r}.")
         return [whole(f"{self.name(key)}[{place}]", value) for place, value in enumerate(values)]
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears twice in one section")
-    return dict(pairs)

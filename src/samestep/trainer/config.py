@@ -1,24 +1,13 @@
 """Reads the list of hooks from a JSON, YAML or TOML file."""
 
-import json
 import os
-import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from samestep.configs import parse_json, parse_toml, parse_yaml, read_file
 
-_MOST_BYTES = 2**20
-_MOST_VALUES = 100_000
-_DEEPEST = 64
-
-_READERS: dict[str, Callable[[bytes], Any]] = {
-    ".json": lambda data: json.loads(data, object_pairs_hook=_without_repeats),
-    ".toml": lambda data: tomllib.loads(data.decode("utf-8-sig")),
-    ".yaml": lambda data: YAML(typ="safe", pure=True).load(data),
-}
-_READERS[".yml"] = _READERS[".yaml"]
+_READERS = {".json": parse_json, ".toml": parse_toml, ".yaml": parse_yaml, ".yml": parse_yaml}
 
 
 def read_config(location: str | os.PathLike[str]) -> Any:
@@ -28,15 +17,7 @@ def read_config(location: str | os.PathLike[str]) -> Any:
             f"A file of hooks must end in {', '.join(_READERS)}, unlike {str(location)!r}. To name one hook, "
             'write [{"type": name}].'
         )
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES + 1)
-    try:
-        if len(data) > _MOST_BYTES:
-            raise ValueError("it is larger than 1 MiB.")
-        _check_size(config := read(data))
-    except (ValueError, YAMLError, RecursionError) as error:
-        raise ValueError(f"Cannot read {location}: {error}") from None
-    return config
+    return read_file(path, read, 1, f"Cannot read {location}")
 
 
 def hook_entries(config: object, origin: str) -> Iterable[object]:
@@ -54,33 +35,3 @@ def hook_entries(config: object, origin: str) -> Iterable[object]:
     if isinstance(config, str | Mapping) or not isinstance(config, Iterable):
         raise TypeError(f'The hooks{origin} must be a list of {{"type": ...}} entries, not {config!r:.200}.')
     return config
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """YAML and TOML refuse a repeated key too."""
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise ValueError(f"the key {key!r} appears twice in one object.")
-        values[key] = value
-    return values
-
-
-def _check_size(config: object) -> None:
-    """YAML's aliases can make a small file endless."""
-    level, count = [config], 0
-    for _ in range(_DEEPEST + 1):
-        below: list[object] = []
-        for value in level:
-            below += (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list | tuple)
-                else ()
-            )
-            if count + len(below) > _MOST_VALUES:
-                raise ValueError(f"it holds more than {_MOST_VALUES:,} values.")
-        level, count = below, count + len(below)
-    if level:
-        raise ValueError(f"it is nested more than {_DEEPEST} deep.")
