@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep import detect
+from samestep.launchers import slurm
 from samestep.launchers.placement import LaunchError
+from samestep.launchers.variables import Variables
 
 DATA = Path(__file__).parents[1] / "data"
 CASES = {
@@ -63,6 +66,59 @@ def test_recorded_environments(name):
 @pytest.mark.parametrize("case", NODELISTS["cases"], ids=lambda case: case["nodelist"])
 def test_slurm_meets_on_the_steps_first_node(case):
     assert detect({**SRUN, "SLURM_STEP_NODELIST": case["nodelist"]}).master_addr == case["hosts"][0]
+
+
+@pytest.mark.parametrize("case", NODELISTS["cases"], ids=lambda case: case["nodelist"])
+def test_node_lists_expand_as_slurm_expands_them(case):
+    assert slurm.step_nodes(Variables({"SLURM_STEP_NODELIST": case["nodelist"]})) == case["hosts"]
+
+
+def test_a_vast_node_list_is_not_expanded():
+    assert detect({**SRUN, "SLURM_STEP_NODELIST": "n" + "[0-999999]" * 200}).master_addr == "n" + "0" * 200
+
+
+@pytest.mark.parametrize("kind", ["HET", "PACK"])
+def test_a_heterogeneous_step_starts_on_its_first_component(kind):
+    """Rank 2 of `srun -w node2 -n1 : -w node1 -n2`, as Slurm 22.05 describes it."""
+    step = {"PROCID": "2", "LOCALID": "1", "NODEID": "1", "GTIDS": "1,2", "STEP_NUM_TASKS": "3"}
+    step |= {"STEP_TASKS_PER_NODE": "2,1", "STEP_NODELIST": "node[1-2]"}
+    step |= {f"JOB_NODELIST_{kind}_GROUP_0": "node2", f"JOB_NODELIST_{kind}_GROUP_1": "node1"}
+    env = SRUN | {f"SLURM_{name}": value for name, value in step.items()}
+    assert (place(detect(env)), detect(env).master_addr) == (("slurm", 2, 3, 1, 2), "node2")
+    assert detect(env | {f"SLURM_JOB_NODELIST_{kind}_GROUP_0": "unused"}).master_addr == "node1"
+
+
+def test_the_shell_of_srun_pty_is_no_launcher_but_a_task_of_it_is():
+    env = SRUN | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "40000", "PMI_SIZE": "4"}
+    typed = detect(env | {"SLURM_TASK_PID": "0"})
+    assert typed.world_size == 1 and "srun --pty" in typed.hint
+    assert detect(env | {"SLURM_TASK_PID": str(os.getpid())}).world_size == 4
+    assert detect(env | {"SLURM_PROCID": "1"}).world_size == detect(env, "slurm").world_size == 4
+
+
+def test_pals():
+    env = {"PALS_RANKID": "3", "PMIX_RANK": "3", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "2"}
+    for size in ("PMI_SIZE", "WORLD_SIZE"):
+        assert place(detect(env | {size: "4", "PALS_APINFO": __file__})) == ("pals", 3, 4, 1, 2)
+    assert detect(env | {"PMI_SIZE": "4"}, "mpi").launcher == "pals"
+    assert detect(SRUN | env).launcher == "slurm"
+    with pytest.raises(LaunchError, match=r"PALS_RANKID=3 .* Export WORLD_SIZE"):
+        detect({"PALS_RANKID": "3", "PMIX_RANK": "3"})
+    assert "Export WORLD_SIZE" in detect({"PALS_RANKID": "0"}).hint
+
+
+def test_an_unknown_launchers_rank_gets_a_hint():
+    for name in ("PMIX_RANK", "PMI_RANK", "FLUX_TASK_RANK", "ALPS_APP_PE", "LOCAL_RANK", "SLURM_PROCID"):
+        assert detect({name: "3"}).hint.startswith(f"{name}=3 suggests a launcher")
+    assert detect({"PMIX_RANK": "0"}).hint
+    for env in (
+        {"LOCAL_RANK": "0"},
+        {"LOCAL_RANK": "-1"},
+        {"PMI_RANK": "0", "PMI_SIZE": "1"},
+        {"LORA_RANK": "8"},
+    ):
+        assert detect(env).hint is None
+    assert detect({"PMIX_RANK": "3"}, "none").hint is None
 
 
 def test_the_port_is_shared_by_a_step_and_by_no_other():

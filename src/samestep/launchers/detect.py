@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from samestep.arguments import one_of
-from samestep.launchers import ascend, mpi, msrun, paddle, slurm, torchrun
+from samestep.launchers import ascend, mpi, msrun, paddle, pals, slurm, strangers, torchrun
 from samestep.launchers.placement import LaunchError, Placement
 from samestep.launchers.variables import Variables
 
@@ -20,6 +20,7 @@ _READERS = {
     "openmpi": (mpi.openmpi_started, mpi.read_openmpi),
     "mpich": (mpi.mpich_started, mpi.read_mpich),
     "slurm": (slurm.started, slurm.read),
+    "pals": (pals.started, pals.read),
 }
 _OUTER_RANKS = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -32,9 +33,10 @@ def detect(env: Mapping[str, str], launcher: str = "auto") -> Placement:
     """The placement that a mapping of environment variables describes.
 
     Args:
-        env: Such as `os.environ`. Nothing else is read, but for the rank table that it may name.
-        launcher: Forces "torchrun", "slurm", "openmpi", "mpich", "paddle", "msrun", "ascend" or "none".
-            "pytorch" means torchrun, and "mpi" either MPI.
+        env: Such as `os.environ`. Nothing else is read, but for the files of a rank table or of PALS that it
+            names, and under `srun --pty`, this process's parents.
+        launcher: Forces "torchrun", "slurm", "openmpi", "mpich", "pals", "paddle", "msrun", "ascend" or
+            "none". "pytorch" means torchrun, and "mpi" whichever of the three mpiexecs is found.
     """
     one_of("launcher", launcher, ("auto", "none", "pytorch", "mpi", *_READERS))
     variables = Variables(env)
@@ -42,7 +44,9 @@ def detect(env: Mapping[str, str], launcher: str = "auto") -> Placement:
         return _innermost(variables)
     if launcher == "none":
         return Placement()
-    either_mpi = "mpich" if mpi.mpich_started(variables) and not mpi.openmpi_started(variables) else "openmpi"
+    either_mpi = next(
+        (name for name in ("openmpi", "mpich", "pals") if _READERS[name][0](variables)), "openmpi"
+    )
     _, read = _READERS[{"pytorch": "torchrun", "mpi": either_mpi}.get(launcher, launcher)]
     try:
         return read(variables)
@@ -57,6 +61,8 @@ def _innermost(env: Variables) -> Placement:
             if placement.launcher == "torchrun" and "LOCAL_WORLD_SIZE" not in env:
                 _refuse_stale_rank(env)
             return placement
+    if slurm.was_typed(env):
+        return Placement(hint=slurm.TYPED_HINT)
     # Some of a launcher's variables are missing. Training alone on every process would be worse than the
     # error that its reader gives.
     if "RANK" in env or env.get("WORLD_SIZE") not in ("", "1"):
@@ -65,7 +71,7 @@ def _innermost(env: Variables) -> Placement:
         return ascend.read(env)
     if env.get("PMI_SIZE") not in ("", "1"):
         return mpi.read_mpich(env)
-    return Placement(hint=slurm.hint(env))
+    return Placement(hint=slurm.hint(env) or strangers.hint(env))
 
 
 def _refuse_stale_rank(env: Variables) -> None:

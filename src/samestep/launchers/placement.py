@@ -3,13 +3,15 @@
 import hashlib
 from dataclasses import dataclass
 
+from samestep.text import PrintableError
+
 LOOPBACK = "127.0.0.1"
 # Below the ports that Linux lends to outgoing connections, and clear of torchrun's 29400 and 29500.
 _PORTS = range(20_000, 29_000)
 _CANDIDATES = 8
 
 
-class LaunchError(ValueError):
+class LaunchError(PrintableError, ValueError):
     """The job cannot start as it was launched."""
 
 

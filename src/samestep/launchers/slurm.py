@@ -1,22 +1,30 @@
 """Slurm's srun. The step's variables count, since a step may use only part of the allocation."""
 
+import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
+from itertools import chain, count, pairwise, takewhile
 
-from braceexpand import braceexpand
-
+from samestep.launchers.nodelist import nodes_in
 from samestep.launchers.placement import LaunchError, Placement
-from samestep.launchers.variables import MAX_PROCESSES, Variables
+from samestep.launchers.variables import Variables
 
 # Step ids from here up mark the batch script and salloc's interactive shell.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-_RANGE = r"\d{1,18}(?:-\d{1,18})?"
-_HOSTS = rf"(?:[\w.-]|\[{_RANGE}(?:,{_RANGE})*\])+"
+_NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+_COMPONENT_LISTS = [f"SLURM_{job}NODELIST_{kind}_GROUP_" for kind in ("HET", "PACK") for job in ("JOB_", "")]
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
+TYPED_HINT = (
+    "This script was started in the shell of `srun --pty`, so it runs as one process. Start it with "
+    "`srun --overlap` for several. If every task did start it, pass init(launcher='slurm')."
+)
 
 
 def started(env: Variables) -> bool:
-    return "SLURM_STEP_ID" in env and env.number("SLURM_STEP_ID", high=2**32) < _FIRST_SPECIAL_STEP
+    in_step = "SLURM_STEP_ID" in env and env.number("SLURM_STEP_ID", high=2**32) < _FIRST_SPECIAL_STEP
+    return in_step and not was_typed(env)
 
 
 def read(env: Variables) -> Placement:
@@ -25,10 +33,16 @@ def read(env: Variables) -> Placement:
     local_rank, local_size = env.number("SLURM_LOCALID"), _tasks_on_node(env, size)
     if local_rank >= local_size:
         raise LaunchError(f"SLURM_LOCALID={local_rank} contradicts the {local_size} tasks of this node.")
-    nodes = env.first("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    job = "/".join(map(env.get, ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")))
     placement = Placement("slurm", rank, size, local_rank, local_size)
-    return env.with_rendezvous(placement, _first_node(nodes, env.get(nodes)), nodes, f"slurm/{job}")
+    return env.with_rendezvous(placement, _likeliest_node(env), env.first(*_NODE_LISTS), step_name(env))
+
+
+def step_name(env: Variables) -> str:
+    return "/".join(["slurm", *map(env.get, ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"))])
+
+
+def step_nodes(env: Variables) -> list[str]:
+    return list(nodes_in(env, env.first(*_NODE_LISTS)))
 
 
 def hint(env: Variables) -> str | None:
@@ -39,16 +53,42 @@ def hint(env: Variables) -> str | None:
     return f"This Slurm job has {tasks} tasks, but the script runs as one process. Start it with srun."
 
 
-def node_address(node: str) -> str | None:
-    """Asks the controller, for a node whose name is no host name."""
+def node_addresses(env: Variables) -> dict[str, str]:
+    """Asks the controller, for nodes whose names are no host names."""
     if shutil.which("scontrol") is None:
-        return None
+        return {}
+    command = ["scontrol", "--oneliner", "show", "node", env.get(env.first(*_NODE_LISTS))]
     try:
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
+        shown = subprocess.run(command, capture_output=True, text=True, timeout=60)
     except subprocess.TimeoutExpired:
-        return None
-    found = re.search(r"\bNodeAddr=(\S+)", shown.stdout)
-    return found[1] if found else None
+        return {}
+    return dict(re.findall(r"\bNodeName=(\S+).*?\bNodeAddr=(\S+)", shown.stdout))
+
+
+def was_typed(env: Variables) -> bool:
+    """Under `srun -n4 --pty bash`, the other three shells end at once, and task 0's keeps its variables."""
+    size = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0" or size == "1":
+        return False
+    import psutil
+
+    # The variable also reaches `srun --pty python`, and every step that is started from that shell.
+    with suppress(psutil.Error):
+        for process in (own := psutil.Process(), *own.parents()):
+            if _is_interactive_shell(process.cmdline()):
+                break
+            if str(process.pid) == env.get("SLURM_TASK_PID"):
+                return False
+    return True
+
+
+def _is_interactive_shell(command: list[str]) -> bool:
+    """One that was given neither a script nor a command."""
+    if not command or os.path.basename(command[0]).lstrip("-") not in _SHELLS:
+        return False
+    return all(
+        word.startswith("-") or before in ("--rcfile", "--init-file") for before, word in pairwise(command)
+    )
 
 
 def _tasks_on_node(env: Variables, size: int) -> int:
@@ -62,19 +102,20 @@ def _tasks_on_node(env: Variables, size: int) -> int:
     node = env.number("SLURM_NODEID")
     for tasks, nodes in counts:
         if node < nodes:
-            return tasks
+            # A heterogeneous step numbers its nodes in one order, and lists their counts in another.
+            ranks = env.get("SLURM_GTIDS").split(",")
+            return len(ranks) if env.get("SLURM_PROCID") in ranks and len(ranks) in dict(counts) else tasks
         node -= nodes
     raise LaunchError(f"SLURM_NODEID={env.get('SLURM_NODEID')} lies beyond the nodes of {name}.")
 
 
-def _first_node(name: str, nodes: str) -> str:
-    listed = re.match(rf"({_HOSTS})(?:,|$)", nodes, re.ASCII)
-    spans = re.findall(r"(?<=[\[,])(\d+)-(\d+)", listed[1]) if listed else []
-    if not listed or not all(0 <= int(last) - int(first) <= MAX_PROCESSES for first, last in spans):
-        raise LaunchError(f"{name}={nodes[:80]!r} is not a Slurm node list such as 'gpu[01-04,07]'.")
-
-    def in_braces(group: re.Match[str]) -> str:
-        ranges = [re.sub(r"(\d+)-(\d+)", r"{\1..\2}", part) for part in group[1].split(",")]
-        return ranges[0] if len(ranges) == 1 else "{" + ",".join(ranges) + "}"
-
-    return next(braceexpand(re.sub(r"\[(.*?)\]", in_braces, listed[1])))
+def _likeliest_node(env: Variables) -> str:
+    """Rank 0's. The step's list is sorted, while its ranks follow a heterogeneous job's components."""
+    components = [
+        name
+        for prefix in _COMPONENT_LISTS
+        for name in takewhile(env.__contains__, (f"{prefix}{number}" for number in count()))
+    ]
+    in_step = set(step_nodes(env) if components else ())
+    by_component = (node for name in components for node in nodes_in(env, name) if node in in_step)
+    return next(chain(by_component, nodes_in(env, env.first(*_NODE_LISTS))))

@@ -4,12 +4,13 @@ import os
 import secrets
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 
 from samestep.launchers import slurm
 from samestep.launchers.placement import LOOPBACK, LaunchError, Placement, job_ports
+from samestep.launchers.variables import Variables
 from samestep.runtime import network
 from samestep.runtime.log import RankLog
 
@@ -31,15 +32,30 @@ class MeetingPoint:
     named_by: str
     # Whether the user or the launcher chose the port, so that no other will do.
     fixed_by: str | None = None
+    # Where rank 0 may be, though it seldom is.
+    unlikely_hosts: list[str] = field(default_factory=list)
+
+    def hosts_in_round(self, number: int) -> list[str]:
+        """The unlikely ones take turns, since a large job's every rank asking them all would be a flood."""
+        unlikely = self.unlikely_hosts
+        return [*self.hosts, unlikely[number % len(unlikely)]] if unlikely else self.hosts
 
     def __str__(self) -> str:
         return f"{self.hosts[0]}:{self.ports[0]} (from {self.named_by})"
 
 
 def find_meeting_point(placement: Placement, timeout: float, warn_after: float) -> MeetingPoint:
+    if placement.launcher != "slurm" or placement.addr_from == "MASTER_ADDR":
+        return _meeting_point(placement, timeout, warn_after)
+    env = Variables(os.environ)
+    host, *others = [LOOPBACK] if placement.on_one_host else _slurm_hosts(str(placement.master_addr), env)
+    point = _meeting_point(replace(placement, master_addr=host), timeout, warn_after)
+    # Some heterogeneous steps leave no sign of where rank 0 is. Those nodes may run other jobs' rank 0 too.
+    return replace(point, unlikely_hosts=others, job=point.job or slurm.step_name(env))
+
+
+def _meeting_point(placement: Placement, timeout: float, warn_after: float) -> MeetingPoint:
     host, job = placement.master_addr, placement.job
-    if placement.launcher == "slurm" and placement.addr_from != "MASTER_ADDR":
-        host = LOOPBACK if placement.on_one_host else _slurm_host(str(host))
     if placement.launcher == "mpich" and placement.master_port is None and placement.on_one_host:
         job = _hydra_job()
     if host is None or not (job or placement.master_port):
@@ -64,12 +80,11 @@ def _check_host(host: str, placement: Placement) -> None:
         RankLog(placement.rank).warning("samestep: %r, from %s, does not resolve yet.", host, variable)
 
 
-def _slurm_host(node: str) -> str:
+def _slurm_hosts(likeliest: str, env: Variables) -> list[str]:
     """Most clusters name nodes after their hosts, and are spared a question to the controller."""
-    own = os.environ.get("SLURMD_NODENAME", "")
-    if own.partition(".")[0] == socket.gethostname().partition(".")[0]:
-        return node
-    return slurm.node_address(node) or node
+    named_alike = env.get("SLURMD_NODENAME").partition(".")[0] == socket.gethostname().partition(".")[0]
+    addresses = {} if named_alike else slurm.node_addresses(env)
+    return list(dict.fromkeys(addresses.get(node, node) for node in (likeliest, *slurm.step_nodes(env))))
 
 
 def _hydra_job() -> str | None:
@@ -87,7 +102,8 @@ def _ask_mpi(placement: Placement, timeout: float, warn_after: float) -> tuple[l
         os._exit(1)  # The main thread is inside MPI, which has no timeout.
 
     if "MPI4PY_LIBMPI" not in os.environ:
-        os.environ.setdefault("MPI4PY_MPIABI", placement.launcher)  # For a host that has both.
+        # For a host that has both. Cray's MPI is an MPICH.
+        os.environ.setdefault("MPI4PY_MPIABI", "openmpi" if placement.launcher == "openmpi" else "mpich")
     timers = [threading.Timer(warn_after, log.warning, (late, warn_after)), threading.Timer(timeout, give_up)]
     for timer in timers:
         timer.start()
