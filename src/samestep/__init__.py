@@ -17,6 +17,8 @@ _HOMES = {
     "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
     "Loss": "step.passes.loss",
+    "BatchLoss": "step.batch_loss",
+    "MismatchError": "step.recheck",
     "Mixture": "order.mixture",
     "Plan": "order.plan",
     "Priority": "trainer.hook",
@@ -63,9 +65,11 @@ if TYPE_CHECKING:
     from samestep.scaler.scaler import Scaler as Scaler
     from samestep.shards.dataset import TarShards as TarShards
     from samestep.shards.tokens import TokenWindows as TokenWindows
+    from samestep.step.batch_loss import BatchLoss as BatchLoss
     from samestep.step.digest import digest as digest
     from samestep.step.evaluate import evaluate as evaluate
     from samestep.step.passes.loss import Loss as Loss
+    from samestep.step.recheck import MismatchError as MismatchError
     from samestep.step.result import StepResult as StepResult
     from samestep.step.step import Step as Step
     from samestep.trainer.hook import Hook as Hook

@@ -225,25 +225,6 @@ def test_one_micro_batch_is_plain_pytorch_to_the_bit(run, name):
     assert ss.digest(model) == ss.digest(twin)
 
 
-def test_a_hidden_nested_backward_is_refused(run):
-    class Rerun(torch.autograd.Function):
-        @staticmethod
-        def forward(context, hidden):
-            context.hidden = hidden.detach()
-            return model.block(hidden)
-
-        @staticmethod
-        def backward(context, gradient):
-            with torch.enable_grad():
-                model.block(context.hidden.requires_grad_()).backward(gradient)
-            return context.hidden.grad
-
-    model = Recomputed(False)
-    step = ss.Step(model, optim.SGD(model.parameters()), lambda m, b: Rerun.apply(m.first(b[0])).mean())
-    with pytest.raises(RuntimeError, match="backward inside backward"):
-        course(step, ss.Loader(points(), batch_size=8, micro_batches=2))
-
-
 def test_a_batch_with_no_tokens_changes_nothing(run):
     model = Language()
     before = ss.digest(model)

@@ -15,9 +15,9 @@ from support.workloads import build, course, mlp, points
 def with_an_unused_branch():
     with ss.init(device="cpu"):
         step, loader = build("vision", reduction="ddp", find_unused_parameters=True)
-        wrapped, never = parts_of(step).ddp.wrapped, step.model.never.weight.clone()
+        wrapped, never = parts_of(step).ddp.model, step.model.never.weight.clone()
         found = course(step, loader)
-        assert parts_of(step).ddp.wrapped is wrapped
+        assert parts_of(step).ddp.model is wrapped
         assert isinstance(wrapped, DistributedDataParallel)
         assert wrapped.module is step.model
         assert torch.equal(step.model.never.weight, never)

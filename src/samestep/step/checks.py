@@ -1,19 +1,32 @@
 """What `Step` refuses before it trains, and what processes must have in common."""
 
 import inspect
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.arguments import suggest
+from samestep.runtime.promise import Promise
 from samestep.scaler.scaler import Scaler
+from samestep.step.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.passes.graph import is_compiled
 
-_OPTIONS = ("scheduler", "clip_norm", "precision", "scaler", "max_skips", "shard_optimizer", "reduction")
+_OPTIONS = (
+    "scheduler",
+    "clip_norm",
+    "precision",
+    "scaler",
+    "max_skips",
+    "shard_optimizer",
+    "reduction",
+    "recheck_every",
+)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -52,14 +65,12 @@ def check_model(model: object, reduction: str) -> None:
             )
 
 
-def warn_if_compiled(model: nn.Module, loss_fn: object) -> None:
-    if hasattr(loss_fn, "_torchdynamo_orig_callable") or any(
-        "_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules()
-    ):
-        warnings.warn(
+def warn_if_compiled(promise: Promise, model: nn.Module, functions: Iterable[object]) -> None:
+    if any(map(is_compiled, (*functions, *model.modules()))):
+        promise.breach(
+            "torch.compile",
             "torch.compile chooses kernels by the order in which a process meets shapes, so the bits may "
             "follow the number of processes. Leave compiling to samestep.init(mode='graph').",
-            stacklevel=3,
         )
 
 
@@ -105,13 +116,22 @@ def model_shape(model: nn.Module) -> dict[str, str]:
 
 
 def check_options(
-    loss_fn: object, clip_norm: float | None, reduction: str, ddp_options: Mapping[str, Any]
+    loss_fn: object,
+    clip_norm: float | None,
+    recheck_every: int | None,
+    reduction: str,
+    ddp_options: Mapping[str, Any],
 ) -> None:
-    if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
+    is_function = callable(loss_fn) and not isinstance(loss_fn, nn.modules.loss._Loss)
+    if not (is_function or isinstance(loss_fn, BatchLoss | None)):
         raise TypeError(
             "loss_fn must be a function of (model, micro_batch) that runs the model, not "
             f"{type(loss_fn).__name__}."
         )
+    if reduction == "ddp":
+        check_fits_ddp(loss_fn, recheck_every)
+    if not isinstance(clip_norm, Real | torch.Tensor | None):
+        raise TypeError(f"clip_norm must be a number, not {clip_norm!r}. Pass None for no clipping.")
     if clip_norm is not None and not clip_norm > 0:
         raise ValueError(f"clip_norm must be positive, not {clip_norm!r}. Pass None for no clipping.")
     for name in ddp_options:
@@ -121,6 +141,17 @@ def check_options(
             raise TypeError(
                 f'{name} is an option of reduction="ddp". The exact reduction needs none: drop it.'
             )
+
+
+def check_fits_ddp(loss_fn: object, recheck_every: int | None) -> None:
+    if loss_fn is None:
+        raise ValueError(
+            'reduction="ddp" runs the wrapped model, which only loss_fn is given, so it cannot serve a loop '
+            "over step.micro_batches. Pass loss_fn and call step(batch), or drop reduction."
+        )
+    if isinstance(loss_fn, BatchLoss) or recheck_every is not None:
+        name = "BatchLoss" if recheck_every is None else "recheck_every"
+        raise ValueError(f'{name} needs the exact reduction. Drop reduction="ddp".')
 
 
 def choose_scaler(scaler: object, precision: str) -> Any:

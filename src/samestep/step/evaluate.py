@@ -1,6 +1,6 @@
 """Evaluation in which each sample counts once, and which leaves training's course untouched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +9,17 @@ from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
+from samestep.runtime.hidden.reach import reachable
 from samestep.runtime.run import require_context
 from samestep.runtime.streams import Streams
+from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.passes.buffers import Buffers
-from samestep.step.passes.loss import Term, means, read_metrics, to_host
+from samestep.step.passes.loss import Term, means, read_metrics, split_output, to_host
 from samestep.step.passes.precision import Precision
 
 
 def evaluate(
-    model: nn.Module, loader: Loader, fn: Callable[[Any, Any], Any], *, precision: str = "fp32"
+    model: nn.Module, loader: Loader, fn: Callable[[Any, Any], Any] | BatchLoss, *, precision: str = "fp32"
 ) -> dict[str, float]:
     """The mean of each metric over the whole dataset, the same on any number of processes.
 
@@ -28,6 +30,7 @@ def evaluate(
         model: The model that `fn` gets.
         loader: Its samples.
         fn: `fn(model, micro_batch)` returns a dict of means over the micro-batch, or of `Loss` values.
+            A `BatchLoss` gives its metrics, and its loss as "loss", each a mean over the batches.
         precision: "fp32", or "bf16" or "fp16" for autocast.
     """
     evaluation = Evaluation(model, loader, precision)
@@ -48,7 +51,9 @@ class Evaluation:
         self._model, self._loader, self._group = model.to(context.device), loader, context.group
         self._precision = Precision(precision, context.device)
         self._streams = Streams(context.settings.seed, context.device)
-        self._buffers = Buffers(model.modules())
+        self._context, self._buffers = context, Buffers(model)
+        self._buffers.include_training_state()
+        self._looked_at: dict[int, object] = {}
         self._metrics: list[tuple[tuple[int, int], dict[str, Term]]] = []
         self._group.agree(
             "evaluate", identity_of(loader), "Build the same dataset and Loader on every process."
@@ -60,27 +65,56 @@ class Evaluation:
     def outputs(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> list[tuple[MicroBatch, Any]]:
         """`fn` of each of this process's micro-batches."""
         self._group.activity.phase = "evaluate"
-        outputs = []
-        start = self._buffers.snapshot()
-        with self._streams, torch.no_grad(), _eval_mode(self._model):
-            for part in portion_of(batch).parts:
-                self._streams.key("evaluate", batch.step, part.number)
-                try:
-                    with self._precision.autocast():
-                        outputs.append((part, fn(self._model, part.data)))
-                finally:
-                    self._buffers.restore(start)
-        return outputs
+        parts = portion_of(batch).parts
+        outputs = self._run(fn, batch, [(part.number, part.data) for part in parts], "evaluate")
+        return list(zip(parts, outputs, strict=True))
 
-    def count(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> None:
+    def count(self, batch: Batch, fn: Callable[[Any, Any], Any] | BatchLoss) -> None:
+        if isinstance(fn, BatchLoss):
+            self._count_whole(batch, fn)
+            return
         for part, output in self.outputs(batch, fn):
-            metrics = read_metrics(output, len(part.indices))
+            metrics = read_metrics(output, part.count)
+            if part.doubt and any(term.is_mean for term in metrics.values()):
+                self._context.promise.note("collated rows", part.doubt)
             self._metrics.append(((batch.step, part.number), to_host(metrics)))
 
     def means(self) -> dict[str, float]:
         everyone = [entry for own in self._group.gather("evaluate", self._metrics) for entry in own]
         self._group.activity.phase = "user code"
+        self._context.promise.settle()
         return means(metrics for _, metrics in sorted(everyone, key=lambda entry: entry[0]))
+
+    def _count_whole(self, batch: Batch, fn: BatchLoss) -> None:
+        own = [Encoded.read(part, output) for part, output in self.outputs(batch, fn.encode)]
+        whole = WholeBatch(self._group, self._context.device, "evaluate", own)
+        if whole.size:
+            (output,) = self._run(fn.loss, batch, [(0, whole.outputs())], "evaluate batch loss")
+            loss, given = split_output(output)
+            metrics = read_metrics(loss if isinstance(loss, Mapping) else {"loss": loss, **given}, whole.size)
+            if self._group.rank == 0:
+                self._metrics.append(((batch.step, 0), to_host(metrics)))
+
+    def _run(
+        self, fn: Callable[[Any, Any], Any], batch: Batch, inputs: list[tuple[int, Any]], purpose: str
+    ) -> list[Any]:
+        if id(fn) not in self._looked_at:
+            # Such as a teacher's, which evaluation would leave to follow the number of processes.
+            modules = (
+                value for value in reachable({"fn": fn}).values() if issubclass(type(value), nn.Module)
+            )
+            self._buffers.include_others(module for module in modules if "running_mean" in module._buffers)
+            self._looked_at[id(fn)] = fn
+        outputs, start = [], self._buffers.snapshot()
+        with self._streams, torch.no_grad(), _eval_mode(self._model):
+            for number, data in inputs:
+                self._streams.key(purpose, batch.step, number)
+                try:
+                    with self._precision.autocast():
+                        outputs.append(fn(self._model, data))
+                finally:
+                    self._buffers.restore(start)
+        return outputs
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A way to look inside steps, for the step record, `verify` and `replay`. Observers change nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +8,8 @@ from torch import Tensor
 from samestep.loading.batch import Batch, MicroBatch
 from samestep.step.passes.loss import Term
 from samestep.step.result import StepResult
+
+GradientListener = Callable[[str, Tensor], None]  # Gets a parameter's name, and its gradient.
 
 
 class Observer:
@@ -25,6 +28,9 @@ class Observer:
 
     def after_step(self, step: Any, batch: Batch, result: StepResult) -> None:
         pass
+
+    def on_abandon(self, step: Any) -> None:
+        """Instead of `after_step`, for a step that was given up with the weights and optimizer untouched."""
 
 
 # Every `Step` built from now on starts with these.

@@ -10,7 +10,6 @@ from samestep.runtime.run import Context
 from samestep.step import checks
 from samestep.step.observers import Observer
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.precision import Precision
 from samestep.step.reduce.ddp import DdpReduction
 from samestep.step.state import StepState
@@ -25,7 +24,6 @@ class StepParts:
     optimizers: Optimizers
     state: StepState
     precision: Precision
-    buffers: Buffers
     observers: list[Observer]
     ddp: DdpReduction | None = None
 
@@ -39,5 +37,5 @@ class StepParts:
         if self.ddp is None:
             self.optimizers.replicate()
             group, device = self.context.group, self.context.device
-            self.ddp = DdpReduction(self.model, self.optimizers, self.buffers, group, device, options)
+            self.ddp = DdpReduction(self.model, self.optimizers, group, device, options)
         return self.ddp

@@ -1,22 +1,28 @@
 """`Step`: one update from one batch."""
 
 import math
+import sys
 import time
+import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import count
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn, optim
 
-from samestep.arguments import one_of, whole_number
+from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.determinism import explain_nondeterminism
 from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_context
 from samestep.runtime.streams import Streams
-from samestep.step import checks, observers
+from samestep.step import checks, observers, slips
+from samestep.step.attempt import Attempt
+from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
 from samestep.step.exchange.broadcast import broadcast_model
 from samestep.step.optim.optimizers import Optimizers
@@ -24,17 +30,22 @@ from samestep.step.optim.owned import is_known_to_shard
 from samestep.step.overflow import explain_overflow
 from samestep.step.parts import StepParts
 from samestep.step.passes.buffers import Buffers
-from samestep.step.passes.forward import Forward, LossFunction
-from samestep.step.passes.graph import compile_loss
+from samestep.step.passes.graph import LossFunction, compile_loss
 from samestep.step.passes.loss import mean_factor
+from samestep.step.passes.passes import Passes, Setting
 from samestep.step.passes.precision import Precision
-from samestep.step.reduce.exact import ExactReduction, Reduction
+from samestep.step.passes.remembered import Remembered
+from samestep.step.passes.watch import PassWatch
+from samestep.step.recheck import Recheck
+from samestep.step.reduce.ddp import partial_batch
+from samestep.step.reduce.exact import ExactReduction
+from samestep.step.reduce.reduction import Reduction
 from samestep.step.result import StepResult, Summed
 from samestep.step.state import StepState
+from samestep.step.two_passes import TwoPasses
 
 _SAME_SCRIPT = "Build the same {} on every process, whatever its rank."
 _numbers = count()
-_live_steps: "weakref.WeakSet[Step]" = weakref.WeakSet()
 
 
 class Step:
@@ -47,7 +58,8 @@ class Step:
         model: Holds every parameter that the optimizers have.
         optimizer: One that needs no closure, or a list of them.
         loss_fn: `loss_fn(model, micro_batch)` returns the mean over the samples or a `Loss`, alone or as
-            `(loss, metrics)` with a dict of the same.
+            `(loss, metrics)` with a dict of the same. It may be a `BatchLoss`. Leave it out to write your
+            own loop over `micro_batches`.
         scheduler: One or a list, advanced after each applied update.
         clip_norm: The largest global gradient norm to apply.
         precision: "fp32", or "bf16" or "fp16" for autocast.
@@ -56,6 +68,8 @@ class Step:
         shard_optimizer: Whether only a parameter's owner updates it. The default is to, for the optimizers
             of `torch.optim`. True vouches that no parameter's update depends on another or on chance.
         reduction: "exact", or "ddp" for the real DistributedDataParallel, which gives up equal bits.
+        recheck_every: At every so many steps, each process computes one of another's micro-batches again. If
+            the bits differ, all raise `MismatchError`.
         ddp_options: Arguments for DistributedDataParallel, such as `find_unused_parameters`.
     """
 
@@ -63,7 +77,7 @@ class Step:
         self,
         model: nn.Module,
         optimizer: optim.Optimizer | Sequence[optim.Optimizer],
-        loss_fn: LossFunction,
+        loss_fn: LossFunction | BatchLoss | None = None,
         *,
         scheduler: Any = None,
         clip_norm: float | None = None,
@@ -72,89 +86,131 @@ class Step:
         max_skips: int = 50,
         shard_optimizer: bool | None = None,
         reduction: str = "exact",
+        recheck_every: int | None = None,
         **ddp_options: Any,
     ) -> None:
         self._context = context = require_context("Step")
         self._group, device = context.group, context.device
         optimizers, schedulers = checks.as_list(optimizer), checks.as_list(scheduler)
         checks.check_model(model, one_of("reduction", reduction, ("exact", "ddp")))
-        checks.warn_if_compiled(model, loss_fn)
         checks.check_optimizers(optimizers)
         checks.check_schedulers(schedulers)
-        checks.check_options(loss_fn, clip_norm, reduction, ddp_options)
-        self.model, self.optimizer, self.loss_fn, self.scheduler = model, optimizer, loss_fn, scheduler
-        self.clip_norm = clip_norm
+        checks.check_options(loss_fn, clip_norm, recheck_every, reduction, ddp_options)
+        checks.warn_if_compiled(
+            context.promise, model, vars(loss_fn).values() if isinstance(loss_fn, BatchLoss) else [loss_fn]
+        )
+        self.model, self.optimizer, self.scheduler, self.clip_norm = model, optimizer, scheduler, clip_norm
+        self.loss_fn: Any = loss_fn
         self.scaler = checks.choose_scaler(scaler, precision)
-        self._precision = Precision(precision, device)
         self._max_skips = whole_number("max_skips", max_skips, 1)
-        self._loss_fn = compile_loss(loss_fn) if context.settings.mode == "graph" else loss_fn
-
+        self._recheck_every = (
+            None if recheck_every is None else whole_number("recheck_every", recheck_every, 1)
+        )
+        self._loss_fn = _compiled(loss_fn) if context.settings.mode == "graph" else loss_fn
         if shard_optimizer is None:
             shard_optimizer = all(map(is_known_to_shard, optimizers))
         model.to(device)
-        self._optimizers = Optimizers(model, optimizers, self._group, sharded=shard_optimizer)
-        self._state = StepState(model, self._optimizers, schedulers, self.scaler)
-        self._buffers, self._observers = Buffers(model.modules()), list(observers.for_every_step)
+        self._optimizers = Optimizers(
+            model, optimizers, self._group, sharded=flag("shard_optimizer", shard_optimizer)
+        )
+        narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
+        streams, buffers = Streams(context.settings.seed, device), Buffers(model)
+        self._setting = Setting(context, Precision(precision, device), streams, buffers, narrow)
+        self._watch = PassWatch(context, model, buffers, loss_fn)
+        self._remembered = Remembered(buffers, self._watch)
+        self._state = StepState(model, self._optimizers, schedulers, self.scaler, self._remembered)
+        self._observers = list(observers.for_every_step)
         self._parts = StepParts(
             context,
             next(_numbers),
             model,
             self._optimizers,
             self._state,
-            self._precision,
-            self._buffers,
+            self._setting.precision,
             self._observers,
         )
         facts = {
             "precision": precision,
             "clip_norm": clip_norm,
             "reduction": reduction,
-            **self._parts.identity(),
+            "recheck_every": recheck_every,
         }
-        self._group.agree("Step()", facts, _SAME_SCRIPT.format("model and Step"))
+        self._group.agree("Step()", facts | self._parts.identity(), _SAME_SCRIPT.format("model and Step"))
         broadcast_model(self._group, "Step()", model)
-
-        self._streams = Streams(context.settings.seed, device)
+        buffers.join_other_steps()
         self._heap = Heap(holds_gradients=device.type == "cpu")
-        self._bystanders = Buffers(())
-        self._narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
-        self._watch_other_steps()
+        # The step under way, and what must be undone when it ends.
+        self._attempt: Attempt | None = None
+        self._open = ExitStack()
         if reduction == "ddp":
             self._parts.use_ddp(ddp_options)
 
     def __call__(self, batch: Batch) -> StepResult:
-        """Run the batch's micro-batches, sum their gradients and, if the sum is finite, update."""
-        reduction = self._prepare(batch)
-        activity = self._group.activity
-        started = time.perf_counter() - activity.seconds_waiting
-        for observer in self._observers:
-            observer.before_step(self, batch)
-        with self._streams, torch.set_grad_enabled(True):
-            forward = self._forward(batch)
-            summed = self._sum_gradients(reduction, forward)
-            factor = mean_factor(summed.losses, summed.count, batch.size) / forward.scale
-            norm = summed.norm * factor
+        """Run `loss_fn` on the micro-batches, sum their gradients and, if the sum is finite, update."""
+        if self._loss_fn is None:
+            raise TypeError(slips.NO_LOSS_FN)
+        attempt = self._begin(batch, None)
+        with _GivingUp(self):
+            self._run_loss_fn(attempt)
+        return self.update()
 
+    def micro_batches(self, batch: Batch) -> Iterator[Any]:
+        """This process's micro-batches, on the device, for a loop of your own. It gives the bits of a call.
+
+        The loop's body runs under that micro-batch's random streams, buffers and autocast. It calls
+        `backward` once, and `update` follows the loop. A step that rechecks has one or two more turns.
+
+        Example:
+            ```py
+            for x, y in step.micro_batches(batch):
+                step.backward(criterion(model(x), y))
+            result = step.update()
+            ```
+        """
+        if self._parts.ddp is not None:
+            checks.check_fits_ddp(None, None)
+        if self._context.settings.mode == "graph":
+            warnings.warn("mode='graph' compiles loss_fn, so a loop of your own runs eagerly.", stacklevel=2)
+        turns = self._own_turns(self._begin(batch, sys._getframe(1)))
+        # Held weakly, so that leaving the loop gives the script its own random streams back at once.
+        self._open.callback(_close, weakref.ref(turns))
+        self._optimizers.refuse_own_steps = True
+        self._open.callback(setattr, self._optimizers, "refuse_own_steps", False)
+        return turns
+
+    def backward(self, loss: Any) -> None:
+        """Take what `loss_fn` would return, once in each turn of the loop over `micro_batches`."""
+        if self._attempt is None:
+            raise RuntimeError(slips.OUTSIDE_THE_LOOP)
+        with _GivingUp(self):
+            self._attempt.backward(loss)
+
+    def update(self) -> StepResult:
+        """End the step: sum the gradients of all processes and, if the sum is finite, apply it."""
+        if (attempt := self._attempt) is None:
+            raise RuntimeError(slips.NO_STEP)
+        passes, batch, activity = attempt.passes, attempt.passes.batch, self._group.activity
+        with _GivingUp(self):
+            self._open.close()
+            summed = attempt.finish()
+            self._context.promise.settle()
+            factor = mean_factor(summed.losses, summed.count, batch.size) / passes.scale
+            norm = summed.norm * factor
             # All decide alike, since they decide on summed values.
             overflowed = not math.isfinite(norm)
-            if not summed.count:
-                reason = "the batch has nothing to count"
-            elif overflowed:
-                reason = self._explain_overflow(reduction, forward, summed)
-            else:
-                reason = None
-                activity.phase = "update"
-                if not self._optimizers.sharded:
-                    self._streams.key(
-                        "update", batch.step, portion_of(batch).uses
-                    )  # An unknown optimizer may draw.
-                reduction.update(factor * self._clipping(norm), forward)
-            if summed.count:
-                self._state.advance(overflowed=overflowed)
+            reason = None if summed.count else "the batch has nothing to count"
+            if summed.count and overflowed:
+                reason = self._explain_overflow(attempt, summed)
+        self._attempt = None
+        if reason is None:
+            activity.phase = "update"
+            self._apply(attempt, factor * self._clipping(norm))
+        if summed.count:
+            self._state.advance(overflowed=overflowed)
         portion_of(batch).uses += 1
-        activity.seconds_computing += time.perf_counter() - activity.seconds_waiting - started
+        activity.seconds_computing += time.perf_counter() - activity.seconds_waiting - self._started
         return self._conclude(batch, summed.result(batch.step, norm, reason))
 
     @property
@@ -173,71 +229,105 @@ class Step:
         """Continue from a `state_dict`, taken on any number of processes."""
         self._state.load(state, state["optimizer_state"])
 
-    def _prepare(self, batch: Batch) -> Reduction:
+    def _begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
+        """`frame` runs the user's own loop."""
+        if self._attempt is not None:
+            self._give_up()
+            raise RuntimeError(slips.NO_UPDATE)
+        self._prepare(batch)
+        self._started = time.perf_counter() - self._group.activity.seconds_waiting
+        for observer in self._observers:
+            observer.before_step(self, batch)
+        with _GivingUp(self):
+            watched = self._watch.begin(batch.step, frame, ddp=self._parts.ddp is not None)
+            if watched:
+                self._remembered.settle()
+            recheck, every = None, self._recheck_every
+            if every is not None and batch.step % every == 0:
+                assert isinstance(self._reduction, ExactReduction)
+                recheck = Recheck(self._context, self._reduction, batch, batch.step // every)
+            scale = 1.0 if self.scaler is None else self.scaler.get_scale()
+            passes = Passes(self._setting, batch, scale, self._observers, self._watch if watched else None)
+            self._attempt = Attempt(
+                self._call(batch), passes, self._reduction, self._trained, recheck, own_loop=frame is not None
+            )
+        return self._attempt
+
+    def _prepare(self, batch: Batch) -> None:
         """Agree on the data and lay out the buffers: at the first step, and when either changes."""
         if not isinstance(batch, Batch):
             raise TypeError(
                 f"Step takes a whole batch from samestep.Loader, not {type(batch).__name__}. Write "
                 "`for batch in loader: step(batch)`."
             )
-        self._group.activity.step = batch.step
-        if portion_of(batch).identity != self._agreed_loader:
-            self._group.agree(
-                "a loader's first step", portion_of(batch).identity, _SAME_SCRIPT.format("dataset and Loader")
+        group, portion, ddp = self._group, portion_of(batch), self._parts.ddp
+        group.activity.step = batch.step
+        if portion.identity != self._agreed_loader:
+            group.agree("a loader's first step", portion.identity, _SAME_SCRIPT.format("dataset and Loader"))
+            if ddp is not None:
+                checks.check_fits_ddp(self.loss_fn, self._recheck_every)
+                if (message := partial_batch(batch, group.size)) is not None:
+                    self._context.promise.breach("ddp", message)
+            self._agreed_loader = portion.identity
+        optimizers = self._optimizers
+        optimizers.refresh()
+        if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
+            trained = checks.trained_parameters(optimizers)
+            group.agree("choosing what trains", trained, "Freeze the same parameters on every process.")
+            self._reduction: Reduction = ddp or ExactReduction(
+                self.model, optimizers, group, self._context.device, portion.micro_batches
             )
-            self._agreed_loader = portion_of(batch).identity
-        self._optimizers.refresh()
-        if self._prepared_for != (wanted := (self._optimizers.pieces, portion_of(batch).micro_batches)):
-            trained = checks.trained_parameters(self._optimizers)
-            self._group.agree("choosing what trains", trained, "Freeze the same parameters on every process.")
-            device = self._context.device
-            self._reduction: Reduction = self._parts.ddp or ExactReduction(
-                self.model,
-                self._optimizers,
-                self._buffers,
-                self._group,
-                device,
-                portion_of(batch).micro_batches,
-            )
+            self._trained = {
+                piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces
+            }
             self._prepared_for = wanted
-        return self._reduction
 
-    def _forward(self, batch: Batch) -> Forward:
-        return Forward(
-            batch,
-            self._loss_fn,
-            self._precision,
-            self._streams,
-            self._buffers,
-            self._bystanders,
-            self._group.activity,
-            self._observers,
-            scale=1.0 if self.scaler is None else self.scaler.get_scale(),
-            narrow=self._narrow,
-        )
+    def _call(self, batch: Batch) -> str:
+        return f"step {batch.step}" + (f" of Step {self._parts.number + 1}" if self._parts.number else "")
 
-    def _sum_gradients(self, reduction: Reduction, forward: Forward) -> Summed:
-        call = f"step {forward.batch.step}" + (
-            f" of Step {self._parts.number + 1}" if self._parts.number else ""
-        )
-        try:
-            return reduction.sum_gradients(call, forward)
-        except RuntimeError as error:
-            explain_nondeterminism(error)
-            raise
-        finally:
-            forward.reset_buffers()
+    def _run_loss_fn(self, attempt: Attempt) -> None:
+        if isinstance(loss_fn := self._loss_fn, BatchLoss):
+            TwoPasses(loss_fn, attempt).run()
+            return
+        assert loss_fn is not None
+        with closing(attempt.turns()) as turns:
+            for part in turns:
+                attempt.backward(loss_fn(attempt.reduction.model, part.data))
+
+    def _own_turns(self, attempt: Attempt) -> Generator[Any, None, None]:
+        with _GivingUp(self), closing(attempt.turns()) as turns:
+            for part in turns:
+                yield part.data
+        self._group.activity.phase = "user code"
+        if attempt.passes.watch is not None:
+            self._open.enter_context(slips.guarding_gradients(self._trained))
+
+    def _apply(self, attempt: Attempt, factor: float) -> None:
+        with torch.set_grad_enabled(False), ExitStack() as borrowed:
+            if (
+                self._optimizers.has_step_hooks or not self._optimizers.sharded
+            ):  # Other people's code may draw.
+                batch = attempt.passes.batch
+                borrowed.enter_context(self._setting.streams).key(
+                    "update", batch.step, portion_of(batch).uses
+                )
+            attempt.reduction.update(factor)
+            attempt.passes.adopt()
 
     def _clipping(self, norm: float) -> float:
         """The same rule as `torch.nn.utils.clip_grad_norm_`."""
         return 1.0 if self.clip_norm is None else min(1.0, self.clip_norm / (norm + 1e-6))
 
-    def _explain_overflow(self, reduction: Reduction, forward: Forward, summed: Summed) -> str:
+    def _explain_overflow(self, attempt: Attempt, summed: Summed) -> str:
         def again(observer: observers.Observer) -> None:
-            forward.observers = [observer]
-            self._sum_gradients(reduction, forward)
+            batch = attempt.passes.batch
+            passes = Passes(self._setting, batch, attempt.passes.scale, [observer], None)
+            repeated = Attempt(attempt.call, passes, attempt.reduction, self._trained, None, own_loop=False)
+            self._run_loss_fn(repeated)
+            repeated.finish()
 
-        return explain_overflow(summed, self._optimizers, self._group, None if self._parts.ddp else again)
+        can_repeat = self._parts.ddp is None and not attempt.own_loop
+        return explain_overflow(summed, self._optimizers, self._group, again if can_repeat else None)
 
     def _conclude(self, batch: Batch, result: StepResult) -> StepResult:
         if self._context.settings.debug:
@@ -258,12 +348,42 @@ class Step:
             )
         return result
 
-    def _watch_other_steps(self) -> None:
-        """A GAN's generator runs the discriminator too, whose buffers would then follow the process count."""
-        _live_steps.add(self)
-        modules = {module for step in _live_steps for module in step.model.modules() if module._buffers}
-        for step in _live_steps:
-            step._bystanders = Buffers(modules.difference(step.model.modules()))
+    def _give_up(self) -> None:
+        """Drop the step under way. Nothing of it has reached the weights."""
+        self._attempt = None
+        self._open.close()
+        for parameter in self._trained:
+            parameter.grad = None
+        self._group.activity.phase = "user code"
+        for observer in self._observers:
+            observer.on_abandon(self)
+
+
+class _GivingUp:
+    """An error inside the block drops the step, so that a script which catches it can take the next."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and not isinstance(error, GeneratorExit):
+            if isinstance(error, RuntimeError):
+                explain_nondeterminism(error)
+            self._step._give_up()
+
+
+def _close(turns: "weakref.ref[Generator[Any, None, None]]") -> None:
+    if (alive := turns()) is not None and not alive.gi_running:  # type: ignore[attr-defined]
+        alive.close()
+
+
+def _compiled(loss_fn: LossFunction | BatchLoss | None) -> LossFunction | BatchLoss | None:
+    if isinstance(loss_fn, BatchLoss):
+        return BatchLoss(compile_loss(loss_fn.encode), compile_loss(loss_fn.loss))
+    return None if loss_fn is None else compile_loss(loss_fn)
 
 
 def parts_of(step: Step) -> StepParts:

@@ -12,6 +12,7 @@ from samestep.loading.batch import Batch
 from samestep.loading.loader import Loader, steps_into_epoch
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import context_of
+from samestep.step.batch_loss import BatchLoss
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.step.passes.loss import split_output
@@ -67,7 +68,7 @@ class Trainer:
         *,
         val_loader: Loader | None = None,
         hooks: Hooks = (),
-        val_fn: Callable[[Any, Any], Any] | None = None,
+        val_fn: Callable[[Any, Any], Any] | BatchLoss | None = None,
         progress: bool = True,
     ) -> None:
         _check_parts(step, loader, val_loader, val_fn)
@@ -81,7 +82,9 @@ class Trainer:
         self.max_steps: int | None = None
         self.max_epochs: int | None = None
         self.stop_reason: str | None = None
-        self._val_fn = val_fn or self._loss_and_metrics
+        self._val_fn = val_fn or (
+            step.loss_fn if isinstance(step.loss_fn, BatchLoss) else self._loss_and_metrics
+        )
         # From the first step of a `fit` to its last. Only evaluations in there steer training, or are logged.
         self._in_loop = False
         self._held: _Counters | None = None
@@ -277,10 +280,14 @@ def _check_parts(step: object, loader: object, val_loader: object, val_fn: objec
             f"Trainer takes a samestep.Step first, not {type(step).__name__}. Build one with "
             "Step(model, optimizer, loss_fn)."
         )
+    if step.loss_fn is None:
+        raise TypeError(
+            "Trainer calls the Step, which needs a loss_fn for that: Step(model, optimizer, loss_fn)."
+        )
     for name, value in {"loader": loader, "val_loader": loader if val_loader is None else val_loader}.items():
         if not isinstance(value, Loader):
             raise TypeError(
                 f"{name} must be a samestep.Loader, not {type(value).__name__}. Give it the dataset."
             )
-    if val_fn is not None and not callable(val_fn):
+    if val_fn is not None and not (callable(val_fn) or isinstance(val_fn, BatchLoss)):
         raise TypeError(f"val_fn must be a function of (model, micro_batch), not {type(val_fn).__name__}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.runtime.hidden.reach import attributes, is_users, variables
+from samestep.runtime.hidden.reach import attributes, is_users, variables, variables_of_frame
 from samestep.runtime.hidden.reads import Uses, instructions
 
 
@@ -19,13 +19,17 @@ class Holder:
     values: Callable[[], Mapping[str, Any]]
     # The object whose attributes they are, if they are attributes.
     owner: object | None
+    # What uses them. Without it, all count as used.
     code: CodeType | None
     # The offsets in `code` that a call runs, if not all.
     span: range | None = None
 
     def uses_as_written(self, names: set[str]) -> Uses:
         uses = Uses(of_attributes=self.owner is not None)
-        return uses if self.code is None else uses.scan(self.code, names, self.span)
+        if self.code is None:
+            uses.used = names
+            return uses
+        return uses.scan(self.code, names, self.span)
 
 
 def holders_among(objects: Mapping[str, Any]) -> Iterator[Holder]:
@@ -45,16 +49,9 @@ def loop_body(frame: FrameType) -> Holder | None:
     current = [step for step in instructions(code) if step.offset <= frame.f_lasti][-1]
     if current.opname != "FOR_ITER":
         return None
-    span = range(current.offset, current.argval)
-    arguments = [step.argval for step in instructions(code) if step.offset in span]
-    names = [name for each in arguments for name in (each if type(each) is tuple else [each])]
-    named = list(dict.fromkeys(name for name in names if type(name) is str))
-
-    def values() -> dict[str, Any]:
-        known = {**frame.f_globals, **frame.f_locals}
-        return {name: known[name] for name in named if name in known}
-
-    return Holder("the loop's ", values, None, code, span)
+    return Holder(
+        "the loop's ", partial(variables_of_frame, frame), None, code, range(current.offset, current.argval)
+    )
 
 
 def _may_compute(value: object) -> bool:

@@ -15,7 +15,7 @@ from samestep.runtime.checksum import checksum
 # Of a larger array, about this many values are looked at.
 _SAMPLED = 2**16
 _ENDS = 4
-_ITERATORS = (type(iter([])), type(iter(range(0))), type(iter(())))
+_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(range(0))), type(iter(())))
 
 
 class Mark(NamedTuple):

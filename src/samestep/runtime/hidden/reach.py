@@ -8,9 +8,9 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ def reachable(roots: Mapping[str, object]) -> dict[str, Any]:
 
 def attributes(value: object) -> dict[str, Any]:
     """An object's plain attributes. Empty for Python's own objects, and for training's machinery."""
-    kind = type(value)
+    kind: Any = type(value)
     if not _is_open(kind):
         return {}
     own: dict[str, Any] = object.__getattribute__(value, "__dict__")
@@ -87,6 +87,13 @@ def variables(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def variables_of_frame(frame: FrameType) -> dict[str, Any]:
+    """Those that its code names."""
+    code, known = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    named = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *names_in(code))
+    return {name: known[name] for name in named if name in known and type(known[name]) is not ModuleType}
+
+
 def names_in(code: CodeType) -> list[str]:
     inner = (name for constant in code.co_consts if type(constant) is CodeType for name in names_in(constant))
     return list(dict.fromkeys((*code.co_names, *inner)))
@@ -97,7 +104,7 @@ def is_users(filename: str | None) -> bool:
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, object]]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is FunctionType:
         if not f"{value.__module__}.".startswith(_MACHINERY):
             yield from _named_by(value)
@@ -137,7 +144,7 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, object]]:
     yield from (function.__kwdefaults__ or {}).items()
 
 
-@cache
+@lru_cache(4096)
 def _is_open(kind: type) -> bool:
     if not kind.__dictoffset__ or issubclass(kind, type | torch.optim.Optimizer):
         return False
@@ -146,7 +153,7 @@ def _is_open(kind: type) -> bool:
     return kind in (SimpleNamespace, Namespace) or not (is_pythons or f"{home}.".startswith(_MACHINERY))
 
 
-@cache
+@lru_cache(4096)
 def _is_users_class(kind: type) -> bool:
     methods = (item for item in vars(kind).values() if type(item) is FunctionType)
     return _is_open(kind) and any(is_users(method.__code__.co_filename) for method in methods)

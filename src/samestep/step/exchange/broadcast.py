@@ -57,7 +57,7 @@ def _messages(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     run: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if run and size + tensor.nbytes > _MESSAGE_BYTES:
+        if run and (size + tensor.nbytes > _MESSAGE_BYTES or tensor.device != run[0].device):
             yield run
             run, size = [], 0
         run.append(tensor)

@@ -29,12 +29,16 @@ class Exchange:
             whole.incoming |= bucket.incoming
 
     def begin(self, call: str) -> None:
+        self._call: str | None = call if self._group.size > 1 else None
         self._confirm: Callable[[], object] | None = None
-        if self._group.size > 1:
-            self._confirm = self._group.begin_gather(call)
         self._sent = 0
         self._in_host: deque[tuple[Bucket, Callable[[], None]]] = deque()
         self._on_network: list[tuple[Bucket, Callable[[], None]]] = []
+
+    def announce(self) -> None:
+        """Tell the others which step this is. No other joint call may come before `finish_sums`."""
+        if self._call is not None:
+            self._confirm, self._call = self._group.begin_gather(self._call), None
 
     def send(self, index: int) -> None:
         """Start a complete bucket on its way."""
@@ -48,6 +52,7 @@ class Exchange:
                 self._forward()
 
     def finish_sums(self) -> None:
+        self.announce()
         if not self.overlaps:
             self._check_partners()  # Also the barrier behind which the others' slots are complete.
             for bucket in self._buckets:

@@ -1,12 +1,21 @@
 """`mode="graph"`: the loss function under `torch.compile`."""
 
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from samestep.step.passes.forward import LossFunction
-
+LossFunction = Callable[[Any, Any], Any]
 MAX_GRAPHS = 256
+
+
+def is_compiled(value: object) -> bool:
+    """Whether it is a function or a module that `torch.compile` has taken."""
+    if issubclass(type(value), torch.nn.Module):
+        own = vars(value)
+        return "_orig_mod" in own["_modules"] or own.get("_compiled_call_impl") is not None
+    return type(value) is FunctionType and "_torchdynamo_orig_callable" in vars(value)
 
 
 def compile_loss(loss_fn: LossFunction) -> LossFunction:

@@ -25,9 +25,15 @@ class Loss(NamedTuple):
 class Seed(NamedTuple):
     """Starts a backward pass. The resulting gradients are multiplied by `multiplier`, if any."""
 
-    value: Tensor
-    gradient: Tensor
+    values: list[Tensor]
+    gradients: list[Tensor]
     multiplier: Scalar | None = None
+
+    def backward(self) -> None:
+        if len(self.values) == 1:
+            self.values[0].backward(self.gradients[0])
+        else:
+            torch.autograd.backward(self.values, self.gradients)
 
 
 class Term(NamedTuple):
@@ -68,7 +74,7 @@ def read_output(output: object, samples: int) -> tuple[Term, dict[str, Term]]:
     loss = read_term("the loss", output, samples)
     if not (isinstance(loss.value, Tensor) and loss.value.requires_grad) and not counts_nothing(loss):
         raise ValueError(
-            "The loss has no graph, so nothing would train. Return the tensor itself from loss_fn, with no "
+            "The loss has no graph, so nothing would train. Give the tensor itself, with no "
             ".item(), .detach() or no_grad, and check that some parameter it uses has requires_grad=True."
         )
     return loss, metrics
@@ -119,7 +125,7 @@ def means(metrics: Iterable[Mapping[str, Term]]) -> dict[str, float]:
 
 def mean_factor(losses: Sequence[Term], counted: float, samples: int) -> float:
     """What turns the summed gradient into the mean's. Means were weighted by their share of `samples`."""
-    kinds = {loss.is_mean for loss in losses}
+    kinds = {loss.is_mean for loss in losses if loss.count}
     if len(kinds) > 1:
         raise TypeError("loss_fn returned a mean for some micro-batches and a Loss for others. Keep to one.")
     if not all(0 <= loss.count < math.inf for loss in losses):
@@ -144,7 +150,8 @@ def _scalar(name: str, value: Any) -> Scalar:
     found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
     raise (ValueError if isinstance(value, Tensor) else TypeError)(
         f"{name[0].upper()}{name[1:]} must be a scalar, not {found}. Return the mean over the micro-batch's "
-        "samples (for a Hugging Face output, its .loss), or Loss(total, count)."
+        "samples, or Loss(total, count). For a Hugging Face output whose .loss is a mean over n tokens, that "
+        "is Loss(output.loss * n, n)."
     )
 
 

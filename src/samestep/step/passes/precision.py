@@ -31,11 +31,11 @@ def seed_for(loss: Term, scale: float, samples: int, micro_batches: int, *, narr
         return None
     value = loss.value if loss.value.dtype == torch.float32 else loss.value.to(sum_dtype(loss.value.dtype))
     if loss.is_mean:
-        return Seed(value, torch.full_like(value, scale * loss.count / samples))
+        return Seed([value], [torch.full_like(value, scale * loss.count / samples)])
     if not narrow:
-        return Seed(value, torch.full_like(value, scale))
+        return Seed([value], [torch.full_like(value, scale)])
     count = (
         loss.count.detach().to(value.dtype) if isinstance(loss.count, Tensor) else torch.tensor(loss.count)
     )
     multiplier = torch.where(count > 0, count, 1) * micro_batches
-    return Seed(value, torch.full_like(value, scale) / multiplier, multiplier)
+    return Seed([value], [torch.full_like(value, scale) / multiplier], multiplier)

@@ -1,33 +1,39 @@
 """Folds each micro-batch's gradients into this process's partial sums, as backward yields them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.step.exchange.layout import Layout, as_real, views
 from samestep.step.exchange.wiring import Wiring
+from samestep.step.observers import GradientListener
 from samestep.step.optim.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.passes.loss import Seed
+from samestep.step.reduce.nested import Nesting
 from samestep.step.reduce.tree import Move
 
 # Smaller gradients wait for backward to end and fold in one call, which is cheaper than a hook each.
 EAGER_FROM = 2**15
 # What a missing gradient counts as. x + -0.0 is x for every x, where -0.0 + 0.0 would lose its sign.
 ABSENT = -0.0
+_NESTED = (
+    "A custom autograd function or a hook has begun to run backward inside backward, which it did not at "
+    "first, so the gradient sum cannot keep its order. Use torch.utils.checkpoint, or put 'Checkpoint' in "
+    "the function's class name."
+)
 
-GradientListener = Callable[[Tensor, Tensor], None]  # Sees a parameter and its gradient, before the fold.
+Send = Callable[[int], None]
 
 
 class Accumulator:
-    def __init__(self, layout: Layout, wiring: Wiring, send: Callable[[int], None] | None) -> None:
-        """`send(bucket)` is called, in order, as the last micro-batch's backward completes each."""
+    def __init__(self, layout: Layout, wiring: Wiring, names: Mapping[Tensor, str]) -> None:
         pieces: dict[Tensor, list[Piece]] = {}
         for piece in layout.pieces:
             pieces.setdefault(piece.parameter, []).append(piece)
-        self.parameters = list(pieces)
+        self.parameters, self._names = list(pieces), names
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self._views = [
             [[as_real(places[piece]) for piece in parts] for parts in pieces.values()]
@@ -38,73 +44,75 @@ class Accumulator:
             for bucket in layout.buckets
         ]
         self._eager = [index for index, p in enumerate(self.parameters) if p.numel() >= EAGER_FROM]
-        self._send = send
-        self._next_bucket = 0
-        self._in_backward = False
+        self._nesting = Nesting()
+        # The parameters in the graph, while gradients may be folded as they come.
+        self._reached: set[int] | None = None
         self.unused: set[int] = set()
 
     def __enter__(self) -> None:
         """Encloses a step's micro-batches. Afterwards `unused` has the parameters that none reached."""
         self.unused = set(range(len(self.parameters)))
         self._next_bucket = 0
-        for parameter in self.parameters:
-            parameter.grad = None
         self._hooks = [
             self.parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index in self._eager
         ]
 
     def __exit__(self, *_: object) -> None:
-        self._in_backward = False
+        self._reached = None
         for hook in self._hooks:
             hook.remove()
 
-    def add(self, move: Move, seed: Seed | None, *, last: bool, listener: GradientListener | None) -> None:
-        """Run one micro-batch's backward. One with no seed has no gradient, but still takes its move."""
-        self._move, self._last, self._listener = move, last, listener
+    def add(
+        self, move: Move, seed: Seed | None, listeners: Sequence[GradientListener], send: Send | None
+    ) -> None:
+        """Run one micro-batch's backward. One with no seed has no gradient, but still takes its move.
+
+        `send(bucket)` is called, in order, as this backward completes each.
+        """
+        self._move, self._listeners, self._send = move, listeners, send
         self._multiplier = seed.multiplier if seed else None
         self._waiting = set(range(len(self.parameters)))
-        if seed is not None:
-            self._reached = self._reach(seed.value) if self._eager else None
-            self._in_backward = self._reached is not None
-            seed.value.backward(seed.gradient)
-            self._in_backward = False
+        if seed is not None and self._eager:
+            self._backward_with_early_folds(seed)
+        elif seed is not None:
+            seed.backward()
         self._fold(list(self._waiting))
 
-    def _reach(self, loss: Tensor) -> set[int] | None:
-        """The parameters in the graph, or None if it has reentrant checkpoints.
+    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+        """Run a backward whose gradients only the listeners get. Call it outside the `with` block."""
+        if seed is not None:
+            self._listeners, self._multiplier = listeners, seed.multiplier
+            seed.backward()
+            for parameter in self.parameters:
+                if (gradient := parameter.grad) is not None:
+                    parameter.grad = None
+                    self._prepare(parameter, gradient)
 
-        Those hide parameters and can yield one's gradient in several parts, which must be summed with
-        each other before they meet another micro-batch's.
-        """
-        reached: set[int] = set()
-        stack: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
-        seen = {None, *stack}
-        while stack:
-            node = stack.pop()
-            kind = type(node).__name__
-            if kind == "AccumulateGrad":
-                reached.add(self._index.get(id(node.variable), -1))
-            elif "Checkpoint" in kind:
-                return None
-            for child, _ in node.next_functions:
-                if child not in seen:
-                    seen.add(child)
-                    stack.append(child)
-        return reached
+    def _backward_with_early_folds(self, seed: Seed) -> None:
+        leaves, trusted = self._nesting.look(seed.values)
+        reached = {self._index[leaf] for leaf in leaves if leaf in self._index}
+        if not trusted:
+            arrivals: list[int] = []
+            with ExitStack() as hooks:
+                for index, parameter in enumerate(self.parameters):
+                    hooks.enter_context(parameter.register_hook(partial(_note, arrivals, index)))
+                seed.backward()
+            self._nesting.learn(nested=len(arrivals) > len(reached.intersection(arrivals)))
+            return
+        self._reached = reached
+        seed.backward()
+        self._reached = None
+        if any(p.grad is not None and index not in self._waiting for index, p in enumerate(self.parameters)):
+            raise RuntimeError(_NESTED)
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
-        if self._in_backward and self._reached is not None:
-            if index not in self._waiting or index not in self._reached:
-                raise RuntimeError(
-                    "A custom autograd function runs backward inside backward, so the gradient sum cannot "
-                    "keep its order. Use torch.utils.checkpoint, or put 'Checkpoint' in the class's name."
-                )
+        if self._reached is not None and index in self._reached and index in self._waiting:
             self._fold([index])
-            if self._last and self._send is not None:
+            if self._send is not None:
                 self._send_complete_buckets(self._send, self._reached)
 
-    def _send_complete_buckets(self, send: Callable[[int], None], reached: set[int]) -> None:
+    def _send_complete_buckets(self, send: Send, reached: set[int]) -> None:
         # In one order on every process, whichever branches of the model each took.
         while self._next_bucket < len(self._buckets):
             waiting = [index for index in self._buckets[self._next_bucket] if index in self._waiting]
@@ -117,7 +125,7 @@ class Accumulator:
     def _fold(self, indices: list[int]) -> None:
         slot, fresh, carries = self._move
         held = self._views[slot]
-        as_they_are = self._multiplier is None and self._listener is None
+        as_they_are = self._multiplier is None and not self._listeners
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for index in indices:
@@ -146,9 +154,13 @@ class Accumulator:
             gradient = densify(gradient)
         if self._multiplier is not None:
             gradient = gradient.to(sum_dtype(gradient.dtype)) * self._multiplier
-        if self._listener is not None:
-            self._listener(parameter, gradient)
+        for listener in self._listeners:
+            listener(self._names[parameter], gradient)
         return as_real(gradient)
+
+
+def _note(arrivals: list[int], index: int, _: Tensor) -> None:
+    arrivals.append(index)
 
 
 def densify(gradient: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`reduction="ddp"`: the real DistributedDataParallel. Its sum follows the process count, so bits do too."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
 from samestep.step.exchange.layout import as_real
+from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.passes.buffers import Buffers
-from samestep.step.passes.forward import Forward
 from samestep.step.passes.loss import Term
+from samestep.step.passes.passes import Passes
 from samestep.step.reduce.accumulate import densify
 from samestep.step.result import Summed
 
@@ -28,16 +28,15 @@ class DdpReduction:
         self,
         model: nn.Module,
         optimizers: Optimizers,
-        buffers: Buffers,
         group: Group,
         device: torch.device,
         options: Mapping[str, Any],
     ) -> None:
-        self._optimizers, self._buffers, self._group, self._device = optimizers, buffers, group, device
+        self._optimizers, self._group, self._device = optimizers, group, device
         self._gradients: dict[Piece, Tensor] = {}
         self._token_unit: float | None = None
         # A world of one has no process group, and nothing to reduce.
-        self.wrapped = DistributedDataParallel(model, **options) if dist.is_initialized() else model
+        self.model = DistributedDataParallel(model, **options) if dist.is_initialized() else model
         # Outlives the wrapper, which would free the group with the GIL held, and can deadlock in that.
         self._process_group = dist.group.WORLD
         if group.rank == 0:
@@ -45,55 +44,59 @@ class DdpReduction:
                 'samestep: reduction="ddp" does not promise the same bits on another number of processes.'
             )
 
-    def sum_gradients(self, call: str, forward: Forward) -> Summed:
-        parts = portion_of(forward.batch).parts
+    def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
+        self._call, self._passes = call, passes
+        parts = portion_of(passes.batch).parts
         turns = self._even_turns(call, parts)
-        self.wrapped.zero_grad()
+        self.model.zero_grad()
         self._token_unit = None
         for turn, part in enumerate(turns):
-            holds_back = isinstance(self.wrapped, DistributedDataParallel) and turn < len(turns) - 1
-            with self.wrapped.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
-                loss = forward.loss(self.wrapped, part)
-                weight = self._weight(call, loss, forward, repeated=turn >= len(parts))
-                value = loss.value.to(sum_dtype(loss.value.dtype))
-                value.backward(torch.full_like(value, weight))
-        self._group.activity.phase = "exchange"
+            self._repeated = turn >= len(parts)
+            holds_back = isinstance(self.model, DistributedDataParallel) and turn < len(turns) - 1
+            with self.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+                yield part
+
+    def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
+        value = loss.value.to(sum_dtype(loss.value.dtype))
+        value.backward(torch.full_like(value, self._weight(loss)))
+
+    def finish(self) -> Summed:
+        passes = self._passes
+        del self._passes  # It holds the batch.
         self._gradients = {}
         for piece in self._optimizers.pieces:
             if (whole := piece.parameter.grad) is not None:
                 if whole.is_sparse:
                     whole = piece.parameter.grad = densify(whole)
                 self._gradients[piece] = piece.of(whole).to(sum_dtype(whole.dtype))
-        self.wrapped.zero_grad()
+        self.model.zero_grad()
         gradients = list(map(as_real, self._gradients.values()))
-        rows, norms = forward.take_rows(torch._foreach_norm(gradients) if gradients else ())
-        news = self._buffers.news(forward.kept) if self._group.rank == 0 else None
-        notes = self._group.gather(call, (rows[: len(parts)], news))
-        self._buffers.learn(notes[0][1])
+        rows, norms = passes.take_rows(torch._foreach_norm(gradients) if gradients else ())
+        notes = self._group.gather(self._call, (rows[: len(passes.batch)], passes.news()))
+        passes.setting.buffers.learn(notes[0][1])
         summed = {piece: norm * self._undo() for piece, norm in zip(self._gradients, norms, strict=True)}
         return Summed(
             [row for note in notes for row in note[0]],
             [summed.get(piece, 0.0) for piece in self._optimizers.pieces],
         )
 
-    @torch.no_grad()
-    def update(self, factor: float, forward: Forward) -> None:
+    def update(self, factor: float) -> None:
         gradients, self._gradients = self._gradients, {}
         if gradients:
             torch._foreach_mul_(list(gradients.values()), factor * self._undo())
         self._optimizers.step(gradients)
-        self._buffers.adopt(self._group, self._device, forward.kept)
 
-    def _weight(self, call: str, loss: Term, forward: Forward, *, repeated: bool) -> float:
+    def _weight(self, loss: Term) -> float:
+        passes = self._passes
         if not loss.is_mean and self._token_unit is None:
             # An estimate of the global count, equal everywhere, keeps a total from overflowing fp16.
-            largest = max(self._group.gather(call, float(loss.count)))
-            self._token_unit = max(largest, 1.0) * portion_of(forward.batch).micro_batches
-        if repeated:
+            largest = max(self._group.gather(self._call, float(loss.count)))
+            self._token_unit = max(largest, 1.0) * portion_of(passes.batch).micro_batches
+        if self._repeated:
             return 0.0
         if self._token_unit is None:
-            return float(forward.scale * loss.count / forward.batch.size)
-        return forward.scale / self._token_unit
+            return float(passes.scale * loss.count / passes.batch.size)
+        return passes.scale / self._token_unit
 
     def _undo(self) -> float:
         """From DDP's mean over processes back to the sum."""
@@ -109,3 +112,15 @@ class DdpReduction:
             borrowed = self._group.gather(call, lent)[lender]
             spare = spare or map_tensors(borrowed, lambda leaf: leaf.to(self._device))
         return parts + spare * (max(counts) - len(parts))
+
+
+def partial_batch(batch: Batch, processes: int) -> str | None:
+    """What a user must know if one round of passes does not span the batch."""
+    if (micro_batches := portion_of(batch).micro_batches) == processes:
+        return None
+    return (
+        f'Under reduction="ddp", a loss that gathers from other processes, or a SyncBatchNorm, sees one '
+        f"micro-batch of each: {processes} of {micro_batches} here, or about "
+        f"{batch.size * processes // micro_batches} of the batch's {batch.size} samples. Set micro_batches "
+        "to the number of processes, or use samestep.BatchLoss, which sees the whole batch on any number."
+    )

@@ -1,88 +1,91 @@
 """The exact reduction: gradients summed in tree order, finished and applied by their owners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.batch import portion_of
+from samestep.loading.batch import MicroBatch, portion_of
 from samestep.runtime.group import Group
 from samestep.step.exchange.carrier import Exchange
 from samestep.step.exchange.layout import Layout, as_real
 from samestep.step.exchange.wiring import Wiring
+from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece
-from samestep.step.passes.buffers import Buffers
-from samestep.step.passes.forward import Forward
+from samestep.step.passes.loss import Seed, Term
+from samestep.step.passes.passes import Passes
 from samestep.step.reduce.accumulate import Accumulator
 from samestep.step.result import Summed
 
 
-class Reduction(Protocol):
-    def sum_gradients(self, call: str, forward: Forward) -> Summed:
-        """Run this process's micro-batches, and sum the gradients of all."""
-
-    def update(self, factor: float, forward: Forward) -> None:
-        """Apply the sum times `factor`, and leave all processes with the same model."""
-
-
 class ExactReduction:
-    """For one set of trained parameters and one number of micro-batches. Building it is a joint call."""
+    """For one set of trained parameters and one number of micro-batches. Building it is a joint call.
+
+    Attributes:
+        parameters: Those that train.
+    """
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizers: Optimizers,
-        buffers: Buffers,
-        group: Group,
-        device: torch.device,
-        micro_batches: int,
+        self, model: nn.Module, optimizers: Optimizers, group: Group, device: torch.device, micro_batches: int
     ) -> None:
-        self._model, self._optimizers, self._buffers = model, optimizers, buffers
-        self._group, self._device = group, device
+        self.model, self.names = model, optimizers.names
+        self._optimizers, self._group = optimizers, group
         layout = Layout(optimizers.pieces)
         wiring = Wiring(group, device, layout, micro_batches, shares_weights=optimizers.sharded)
         self._moves, self._total_of = wiring.moves, wiring.gradient
-        self._exchange = exchange = Exchange(group, wiring)
-        self._accumulator = Accumulator(layout, wiring, exchange.send if exchange.overlaps else None)
+        self._exchange = Exchange(group, wiring)
+        self._accumulator = Accumulator(layout, wiring, optimizers.names)
+        self.parameters = self._accumulator.parameters
         self._owned = [piece for piece in layout.pieces if piece.owner == group.rank]
         self._flat_totals = [as_real(wiring.totals[piece]) for piece in self._owned]
         self._unused: set[Tensor] = set()
 
-    def sum_gradients(self, call: str, forward: Forward) -> Summed:
-        parts = {part.number: part for part in portion_of(forward.batch).parts}
-        last = max(self._moves)
+    def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
+        parts = {part.number: part for part in portion_of(passes.batch).parts}
+        last = max(self._moves) if overlap else None
+        self._call, self._passes = call, passes
         self._exchange.begin(call)
         with self._accumulator:
             for number, move in self._moves.items():
-                seed = listener = None
+                self._move, self._may_send = move, number == last
                 if number in parts:
-                    seed = forward.seed(self._model, parts[number])
-                    listener = forward.listener(parts[number], self._optimizers.names)
-                self._accumulator.add(move, seed, last=number == last, listener=listener)
-        self._group.activity.phase = "exchange"
+                    yield parts[number]
+                else:
+                    self.add(None, ())
+
+    def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
+        self.add(self._passes.seed(loss), listeners)
+
+    def add(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+        """As `backward`, from any seed."""
+        if self._may_send:
+            self._exchange.announce()
+        send = self._exchange.send if self._may_send and self._exchange.overlaps else None
+        self._accumulator.add(self._move, seed, listeners, send)
+
+    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+        """Before or after the turns, run a backward whose gradients only the listeners get."""
+        self._accumulator.inspect(seed, listeners)
+
+    def finish(self) -> Summed:
         self._exchange.finish_sums()
-        return self._compare_notes(call, forward)
-
-    def update(self, factor: float, forward: Forward) -> None:
-        with torch.set_grad_enabled(False):
-            if factor != 1 and self._flat_totals:
-                torch._foreach_mul_(self._flat_totals, factor)
-            (self._update_owned if self._optimizers.sharded else self._update_all)()
-            self._buffers.adopt(self._group, self._device, forward.kept)
-
-    def _compare_notes(self, call: str, forward: Forward) -> Summed:
-        rows, norms = forward.take_rows(torch._foreach_norm(self._flat_totals) if self._owned else ())
-        news = self._buffers.news(forward.kept) if self._group.rank == 0 else None
-        notes = self._group.gather(call, (rows, norms, self._accumulator.unused, news))
-        all_rows, all_norms, unused, all_news = zip(*notes, strict=True)
-        self._buffers.learn(all_news[0])
-        self._unused = {self._accumulator.parameters[index] for index in set.intersection(*unused)}
+        passes = self._passes
+        del self._passes  # It holds the batch.
+        rows, norms = passes.take_rows(torch._foreach_norm(self._flat_totals) if self._owned else ())
+        notes = self._group.gather(self._call, (rows, norms, self._accumulator.unused, passes.news()))
+        all_rows, all_norms, unused, news = zip(*notes, strict=True)
+        passes.setting.buffers.learn(news[0])
+        self._unused = {self.parameters[index] for index in set.intersection(*unused)}
         by_owner = list(map(iter, all_norms))
         return Summed(chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces])
+
+    def update(self, factor: float) -> None:
+        if factor != 1 and self._flat_totals:
+            torch._foreach_mul_(self._flat_totals, factor)
+        (self._update_owned if self._optimizers.sharded else self._update_all)()
 
     def _update_owned(self) -> None:
         step = partial(self._step, gradient_of=self._total_of)

@@ -57,6 +57,6 @@ class DDPHook(Hook):
             )
 
     def before_run(self, trainer: "Trainer") -> None:
-        self.wrapped = parts_of(trainer.step).use_ddp(self._options).wrapped
+        self.wrapped = parts_of(trainer.step).use_ddp(self._options).model
 
     before_val = before_run

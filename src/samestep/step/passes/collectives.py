@@ -1,0 +1,51 @@
+"""Notices collectives that users' code calls inside a pass."""
+
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import samestep
+
+_MOVES_DATA = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|send|recv)")
+_TORCH, _OURS = (os.path.join(package.__path__[0], "") for package in (torch, samestep))
+
+
+@contextmanager
+def noticing_collectives(notice: Callable[[str], None], *, compiled: bool) -> Iterator[None]:
+    """`notice(place)` runs before each, since one that the other processes lack would never return.
+
+    The functions of `torch.distributed`, however they were imported, end in a method of `ProcessGroup`.
+    """
+    if not dist.is_initialized():
+        yield
+        return
+    if compiled:
+        # Compiled collectives bypass Python, and only torch's private counter shows them.
+        count = dist.group.WORLD._get_sequence_number_for_group  # type: ignore[union-attr]
+        before = count()
+        yield
+        if count() != before:
+            notice("in compiled code")
+        return
+    with ExitStack() as undo:
+        for name, method in list(vars(dist.ProcessGroup).items()):
+            if _MOVES_DATA.match(name):
+                setattr(dist.ProcessGroup, name, _noticed(getattr(dist.ProcessGroup, name), notice))
+                undo.callback(setattr, dist.ProcessGroup, name, method)
+        yield
+
+
+def _noticed(method: Callable[..., Any], notice: Callable[[str], None]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        callers = [frame for frame in traceback.extract_stack()[:-1] if not frame.filename.startswith(_TORCH)]
+        if callers and not callers[-1].filename.startswith(_OURS):
+            notice(f"at {callers[-1].filename}:{callers[-1].lineno}, in {callers[-1].name}")
+        return method(*arguments, **options)
+
+    return call

@@ -1,0 +1,61 @@
+"""Finds a loss that is a mean over tokens, where `Step` takes it for a mean over samples."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+_MOST_NODES = 32
+_MEAN, _SUM = 1, 2
+_IGNORED = -100
+
+
+def token_weights(loss: Tensor, data: Any) -> list[float]:
+    """For each mean near the root of the loss's graph, the weight that it gives to one of its terms."""
+    root: Any = loss.grad_fn
+    if type(root).__name__.startswith("CompiledFunction"):
+        return _from_labels(data)
+    weights, pending = [], [(root, 1.0, False)]
+    for _ in range(_MOST_NODES):
+        if not pending:
+            break
+        node, factor, divided = pending.pop()
+        kind = type(node).__name__
+        inputs = [child for child, _ in getattr(node, "next_functions", ())]
+        if kind.startswith("NllLoss") and node._saved_reduction == _MEAN:
+            weights.append(_ratio(factor, float(node._saved_total_weight)))
+        elif divided and (
+            kind == "SumBackward0" or (kind.startswith("NllLoss") and node._saved_reduction == _SUM)
+        ):
+            weights.append(factor)
+        elif kind.startswith(("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "ViewBackward")):
+            pending += [(child, factor, divided) for child in inputs if child is not None]
+        elif (
+            kind in ("MulBackward0", "DivBackward0") and inputs[1] is None and node._saved_other.numel() == 1
+        ):
+            other = float(node._saved_other)
+            if kind == "MulBackward0":
+                pending.append((inputs[0], factor * other, divided))
+            else:
+                pending.append((inputs[0], _ratio(factor, other), True))
+    return weights
+
+
+def are_uneven(passes: Iterable[tuple[int, list[float]]]) -> bool:
+    """Given each micro-batch's samples and `token_weights`: whether terms weigh differently."""
+    scaled = [[samples * weight for weight in weights] for samples, weights in passes]
+    columns = ([w for w in column if math.isfinite(w)] for column in zip(*scaled, strict=False))
+    return any(not math.isclose(min(c), max(c), rel_tol=0.01) for c in columns if c)
+
+
+def _from_labels(data: Any) -> list[float]:
+    """A compiled graph is opaque, so go by the labels that transformers' models ignore."""
+    labels = data.get("labels") if isinstance(data, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return []
+    return [_ratio(1.0, float((labels != _IGNORED).sum()))]
+
+
+def _ratio(factor: float, count: float) -> float:
+    return factor / count if count else math.inf

@@ -1,0 +1,125 @@
+"""Drives a step with a `BatchLoss`: all outputs first, then the loss, then each micro-batch's backward."""
+
+import copy
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.transfer import map_tensors
+from samestep.runtime.checksum import checksums
+from samestep.step.attempt import Attempt
+from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
+from samestep.step.passes import breaches
+from samestep.step.passes.buffers import Changes
+from samestep.step.passes.loss import Seed, Term, counts_nothing, read_output
+from samestep.step.reduce.exact import ExactReduction
+
+
+class TwoPasses:
+    """Both passes over a micro-batch have one random key, and gradients on, so that they run alike."""
+
+    def __init__(self, batch_loss: BatchLoss, attempt: Attempt) -> None:
+        assert isinstance(attempt.reduction, ExactReduction)
+        self._functions, self._attempt, self._reduction = batch_loss, attempt, attempt.reduction
+        self._passes, self._buffers = attempt.passes, attempt.passes.setting.buffers
+        self._parts = portion_of(attempt.passes.batch).parts
+        # The first micro-batch's graph, and its buffers as that graph knows them.
+        self._held: tuple[Encoded, Changes] | None = None
+
+    def run(self) -> None:
+        with self._passes.borrowing():
+            whole = self._gather([self._first_pass(part) for part in reversed(self._parts)])
+            if whole.size:
+                self._take_loss(whole)
+        with closing(self._attempt.turns()) as turns:
+            for part in turns:
+                self._backward(part, whole)
+
+    def _first_pass(self, part: MicroBatch) -> Encoded:
+        """Last to first, so that the graph which stays is the one that backward needs first."""
+        passes, stays = self._passes, part is self._parts[0]
+        passes.enter(part)
+        try:
+            # `encode` may change its data in place.
+            data = part.data if stays else map_tensors(part.data, copy.deepcopy)
+            encoded = Encoded.read(part, self._functions.encode(self._reduction.model, data))
+            passes.see_buffers(part)
+            if stays:
+                self._held = encoded, passes.kept if part.number == 0 else passes.changes()
+                return encoded
+            plain = [
+                tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in encoded.tensors
+            ]
+            return encoded._replace(tensors=plain)
+        finally:
+            passes.leave()
+
+    def _gather(self, own: list[Encoded]) -> WholeBatch:
+        context, passes = self._passes.setting.context, self._passes
+        context.group.activity.phase = "exchange"
+        whole = WholeBatch(context.group, context.device, self._attempt.call, own, passes.news())
+        self._buffers.learn(whole.notes[0])
+        return whole
+
+    def _take_loss(self, whole: WholeBatch) -> None:
+        """On every process, from the buffers that micro-batch 0 left."""
+        passes = self._passes
+        if passes.watch is not None:
+            passes.watch.check_parameters()
+        passes.enter(None)
+        try:
+            passes.adopt(for_now=True)
+            output = self._functions.loss(self._reduction.model, whole.outputs())
+            passes.end_forward()
+            loss, metrics = read_output(output, whole.size)
+            passes.see_buffers(None)
+            counted = not counts_nothing(loss)
+            self._loss = loss.value if loss.is_mean or not counted else loss.value / loss.count
+            if (seed := passes.seed(Term(self._loss, whole.size * counted, True))) is not None:
+                seed.backward()
+        finally:
+            passes.leave()
+        if passes.watch is not None:
+            passes.watch.note_start()
+        # The gradients of parameters that the loss itself uses enter the sum with the first micro-batch.
+        self._direct = {p: p.grad for p in self._reduction.parameters if p.grad is not None}
+        for parameter in self._direct:
+            parameter.grad = None
+        for part in self._parts:
+            passes.record(
+                part,
+                Term(self._loss, part.count * counted, True),
+                metrics if part.number == min(whole.rows) else {},
+            )
+
+    def _backward(self, part: MicroBatch, whole: WholeBatch) -> None:
+        passes, attempt, rows = self._passes, self._attempt, whole.rows[part.number]
+        first = [tensor.detach()[rows] for tensor in whole.tensors]
+        if self._held is not None and part is self._parts[0]:
+            (encoded, written), self._held = self._held, None
+            self._buffers.apply(written, passes.start)
+        else:
+            encoded = Encoded.read(part, self._functions.encode(self._reduction.model, part.data))
+            if passes.watch is not None and attempt.counts and checksums(encoded.tensors) != checksums(first):
+                passes.watch.find(breaches.second_pass, [""])
+        passes.end_forward()
+        passes.key("backward", part.number)
+        pairs: list[tuple[Tensor, Tensor]] = [
+            (tensor, joined.grad[rows].to(tensor.device))
+            for tensor, joined in zip(encoded.tensors, whole.tensors, strict=True)
+            if tensor.requires_grad and joined.grad is not None
+        ]
+        if part.number == min(whole.rows):
+            pairs += [(parameter, gradient.clone()) for parameter, gradient in self._direct.items()]
+        seed = Seed([value for value, _ in pairs], [gradient for _, gradient in pairs]) if pairs else None
+        outputs = first if attempt.counts else encoded.tensors
+        results = {
+            "the loss": torch.as_tensor(self._loss),
+            **{f"encode's output {n}": t for n, t in enumerate(outputs)},
+        }
+        (self._reduction.add if attempt.counts else self._reduction.inspect)(
+            seed, attempt.listeners(part, results)
+        )
+        attempt.end_turn()
