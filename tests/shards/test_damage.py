@@ -145,6 +145,22 @@ def test_a_damaged_index_and_one_of_version_1_are_rebuilt(tmp_path, cache, suffi
     assert list(ss.TarShards(paths)) == list(map(sample, range(5)))
 
 
+def test_a_staged_copy_that_was_cut_is_staged_again(tmp_path, cache):
+    ss.TarShards(paths := write_shards(tmp_path, [5], ".tgz"))
+    os.truncate(next(cache.glob("staged/*")), 1000)
+    assert list(ss.TarShards(paths)) == list(map(sample, range(5)))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"sticky": "false"}, {"cache": 1}, {"transform": "pil"}, {"counts": 5}, {"urls": [None]}],
+    ids=str,
+)
+def test_an_argument_of_the_wrong_kind_is_named(wrong):
+    with pytest.raises(TypeError, match=f"{next(iter(wrong))} must be"):
+        ss.TarShards(**{"urls": "s.tar", **wrong})
+
+
 def test_the_contents_mark_follows_the_data_and_not_its_wrapping(tmp_path):
     def mark(name, data, **options):
         members = [(f"{number}.x", data) for number in range(3)]

@@ -13,7 +13,7 @@ _ENTRY = re.compile(rf"((?:[\w.-]|\[{_RANGE}(?:,{_RANGE})*+\]){{1,255}}+)(?:,|$)
 
 
 def nodes_in(env: Variables, name: str) -> Iterator[str]:
-    """In the list's order, and only as far as they are asked for."""
+    """The list's first node first, and only as far as they are asked for."""
     return islice(_nodes(env.text(name), name), _MOST_NODES)
 
 

@@ -125,6 +125,8 @@ class Cache:
             return retried(url, lambda: open(url, "rb", buffering=0)), summary
         staged = self._staged_path(url, summary.stamp)
         try:
+            if staged.stat().st_size != summary.size:
+                return None
             with suppress(PermissionError):
                 os.utime(staged)
             return staged.open("rb", buffering=0), summary
@@ -151,8 +153,13 @@ class Cache:
                 compressed = retried(url, lambda: self._download(url, version.size, partial, urgent))
                 file = undo.enter_context(partial.open("rb", BUFFER_BYTES))
             index, summary = scan(file, shown(url))
-            mark = mark_of(file) if is_remote(url) else None
-            summary = summary._replace(stamp=stamp, indexed_at=time.time(), compressed=compressed, mark=mark)
+            summary = summary._replace(
+                stamp=stamp,
+                indexed_at=time.time(),
+                compressed=compressed,
+                size=os.fstat(file.fileno()).st_size,
+                mark=mark_of(file) if is_remote(url) else None,
+            )
             index.write(index_path, summary)
             if staging:
                 self._disk.publish(partial, self._staged_path(url, stamp))

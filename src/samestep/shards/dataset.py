@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.arguments import flag, whole_number
+from samestep.arguments import flag, location, whole_number
 from samestep.order.lanes import ShardLayout
 from samestep.shards.cache import Cache
 from samestep.shards.catalog import Catalog
@@ -58,11 +58,13 @@ class TarShards:
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of an item, not {transform!r:.80}.")
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
         self.transform = transform
         self._window = None if window is None else whole_number("window", window, 1)
         self._sticky = flag("sticky", sticky)
         opened = Cache(
-            Path(default_cache() if cache is None else cache).expanduser().absolute(),
+            Path(default_cache() if cache is None else location("cache", cache)).expanduser().absolute(),
             None if budget is None else byte_count("budget", budget),
             byte_count("max_unpacked", max_unpacked),
             storage_options,

@@ -38,6 +38,8 @@ class Summary(NamedTuple):
     stamp: str = ""
     indexed_at: float = 0
     compressed: bool = False
+    # Of the uncompressed tar.
+    size: int = 0
     # Only for a remote shard, since a local one is at hand.
     mark: str | None = None
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from samestep.arguments import whole
+from samestep.arguments import location, whole
 from samestep.shards.braces import expand
 from samestep.shards.errors import MissingShardError, ShardError
 from samestep.shards.origin import Origin, retried
@@ -23,7 +23,10 @@ def list_shards(
     urls: Location | Iterable[Location], counts: Counts | None, origin: Origin
 ) -> tuple[list[str], list[int] | None]:
     """Local shards come back as absolute paths. Given counts and no glob, no shard is looked at."""
-    patterns = [_normal(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
+    several = isinstance(urls, Iterable) and not isinstance(urls, str | bytes | os.PathLike)
+    patterns = [_normal(location("urls", url)) for url in (urls if several else [urls])]  # type: ignore[union-attr]
+    if not isinstance(counts, os.PathLike | Iterable | None):
+        raise TypeError(f"counts must be a list, a mapping by name or a JSON file, not {counts!r:.80}.")
     if counts is None and len(patterns) == 1 and public(patterns[0]).endswith(".json"):
         counts, patterns = patterns[0], [folder_of(patterns[0])]
     if isinstance(counts, str | os.PathLike):
@@ -57,8 +60,8 @@ def names_for_counts(shards: list[str]) -> list[str]:
     return names
 
 
-def _normal(location: Location) -> str:
-    url = os.fspath(location).removeprefix("file://")
+def _normal(place: Location) -> str:
+    url = os.fspath(place).removeprefix("file://")
     if url.startswith("pipe:"):
         raise ShardError(
             "samestep does not run 'pipe:' commands. Give the URL itself, such as s3://bucket/a.tar."

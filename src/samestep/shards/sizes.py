@@ -9,7 +9,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 def byte_count(name: str, value: object) -> int:
     """A number of bytes, or text such as "200GB" or "1.5 TiB"."""
     count = 0.0
-    if isinstance(value, Real):
+    if isinstance(value, Real) and not isinstance(value, bool):
         count = float(value)
     elif isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         number, unit, binary = match.groups()

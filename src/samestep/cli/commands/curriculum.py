@@ -50,7 +50,7 @@ def analyze(
 
 @curriculum.command()
 def show(
-    config: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A DeepSpeed JSON config.")],
+    config: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A DeepSpeed config.")],
     steps: Annotated[
         int | None, typer.Option(min=1, help="Default: until every schedule has settled.")
     ] = None,
@@ -62,22 +62,22 @@ def show(
     from rich.table import Table
     from rich.text import Text
 
-    from samestep.order.curriculum import Curriculum
+    from samestep.order.curriculum import Curriculum, filters_of, metrics_of, settles_at
     from samestep.order.pool import Cells
 
     with reporting(ValueError, TypeError, OSError):
         functions = {name: _find(spec) for name, _, spec in (text.partition("=") for text in custom or ())}
         loaded = Curriculum.from_config(config, custom=functions)
-        cells = Cells(loaded._filters) if loaded._filters else None
-        last = steps or max((metric.schedule._settles() for metric in loaded._metrics), default=1)
+        cells = Cells(filters_of(loaded)) if filters_of(loaded) else None
+        last = steps or settles_at(loaded)
         table = Table(box=None)
-        for title in ["step", *(metric.name for metric in loaded._metrics), "eligible"]:
+        for title in ["step", *(metric.name for metric in metrics_of(loaded)), "eligible"]:
             table.add_column(Text(printable(title)), justify="right")
             table.add_column(no_wrap=True)
-        width = max(4, 36 // (len(loaded._metrics) + 1))
+        width = max(4, 36 // (len(metrics_of(loaded)) + 1))
         for step in sorted({1 + row * (last - 1) // (rows - 1) for row in range(rows)}):
             line = [f"{step:,}", ""]
-            for metric, level in zip(loaded._metrics, loaded.difficulties(step).values(), strict=True):
+            for metric, level in zip(metrics_of(loaded), loaded.difficulties(step).values(), strict=True):
                 line += [f"{level:,}", _bar(level / max(1, metric.schedule.maximum), width)]
             share = 1.0 if cells is None else int(cells.require_eligible(step).sum()) / cells.length
             table.add_row(*line, f"{share:.1%}", _bar(share, width))

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.text import Text
 
 from samestep.arguments import whole
-from samestep.loading.loader import Loader
+from samestep.loading.loader import evaluation_steps
 from samestep.text import printable
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.hook import Hook, Priority
@@ -65,7 +65,8 @@ class TextLoggerHook(Hook):
 
     def before_val(self, trainer: "Trainer") -> None:
         if bars := self._bars or self._open(trainer, transient=True):
-            self._evaluation = bars.add("evaluating", 0, _evaluation_steps(trainer.val_loader))
+            steps = None if trainer.val_loader is None else evaluation_steps(trainer.val_loader)
+            self._evaluation = bars.add("evaluating", 0, steps)
             trainer._cleanup.callback(bars.progress.remove_task, self._evaluation)
 
     def after_val_iter(self, trainer: "Trainer") -> None:
@@ -160,9 +161,3 @@ def _total_steps(trainer: "Trainer") -> int | None:
         with suppress(TypeError):  # A stream may have no length.
             ends.append(trainer.max_epochs * len(trainer.loader))
     return min(ends, default=None)
-
-
-def _evaluation_steps(loader: Loader | None) -> int | None:
-    if loader is None or not hasattr(loader.dataset, "__len__"):
-        return None
-    return -(-len(loader.dataset) // loader.batch_size)
