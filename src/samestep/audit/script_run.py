@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.runtime.launch.die_with_parent import dying_with_parent
+from samestep.text import PrintableError
 
 Event = dict[str, Any]
 # For the other processes to say what they saw, once one has failed.
@@ -20,7 +21,7 @@ _POLL_SECONDS = 0.02
 _SHOWN_LINES = 40
 
 
-class AuditError(RuntimeError):
+class AuditError(PrintableError, RuntimeError):
     """The script could not be checked."""
 
 

@@ -3,6 +3,7 @@
 import warnings
 
 from samestep.runtime.group import Group
+from samestep.text import printable_lines
 
 
 class PromiseWarning(UserWarning):
@@ -52,9 +53,9 @@ class Promise:
 
     def _tell(self, messages: dict[str, str], *, speaks: bool) -> None:
         if self._strict and messages:
-            raise PromiseWarning("\n".join(messages.values()))
+            raise PromiseWarning("\n".join(map(printable_lines, messages.values())))
         for cause, message in messages.items():
             if cause not in self._told:
                 self._told.add(cause)
                 if speaks:
-                    warnings.warn(message, PromiseWarning, stacklevel=4)
+                    warnings.warn(printable_lines(message), PromiseWarning, stacklevel=4)

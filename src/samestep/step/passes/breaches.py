@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from samestep.text import printable
-
 _FOLLOWS = "so the weights follow the number of processes, and change across a resume"
 
 
 def _names(names: Sequence[str]) -> str:
     more = f" (and {len(names) - 3} more)" if len(names) > 3 else ""
-    return printable(", ".join(names[:3])) + more
+    return ", ".join(names[:3]) + more
 
 
 def carried(names: Sequence[str]) -> str:
@@ -49,8 +47,8 @@ def parameters(names: Sequence[str]) -> str:
 
 def differing(names: Sequence[str]) -> str:
     return (
-        f"Passes use {_names(names)}, which holds other values on other processes. If the first micro-batch "
-        "sets it, register it as a buffer. If it is a module, build it alike on every process."
+        f"Passes use {_names(names)}, which holds other values on other processes. If passes set it, make "
+        "it a buffer of a module inside the model. If it is a module, build it alike on every process."
     )
 
 

@@ -14,7 +14,7 @@ def is_compiled(value: object) -> bool:
     """Whether it is a function or a module that `torch.compile` has taken."""
     if issubclass(type(value), torch.nn.Module):
         own = vars(value)
-        return "_orig_mod" in own["_modules"] or own.get("_compiled_call_impl") is not None
+        return "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
     return type(value) is FunctionType and "_torchdynamo_orig_callable" in vars(value)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _MOST_NODES = 32
@@ -31,14 +32,14 @@ def token_weights(loss: Tensor, data: Any) -> list[float]:
             weights.append(factor)
         elif kind.startswith(("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward", "ViewBackward")):
             pending += [(child, factor, divided) for child in inputs if child is not None]
+        elif kind.startswith("MulBackward") and (scaled := _with_number(node, inputs)):
+            pending.append((scaled[0], factor * scaled[1], divided))
         elif (
-            kind in ("MulBackward0", "DivBackward0") and inputs[1] is None and node._saved_other.numel() == 1
+            kind.startswith("DivBackward")
+            and inputs[0] is not None
+            and (scaled := _with_number(node, inputs))
         ):
-            other = float(node._saved_other)
-            if kind == "MulBackward0":
-                pending.append((inputs[0], factor * other, divided))
-            else:
-                pending.append((inputs[0], _ratio(factor, other), True))
+            pending.append((scaled[0], _ratio(factor, scaled[1]), True))
     return weights
 
 
@@ -47,6 +48,14 @@ def are_uneven(passes: Iterable[tuple[int, list[float]]]) -> bool:
     scaled = [[samples * weight for weight in weights] for samples, weights in passes]
     columns = ([w for w in column if math.isfinite(w)] for column in zip(*scaled, strict=False))
     return any(not math.isclose(min(c), max(c), rel_tol=0.01) for c in columns if c)
+
+
+def _with_number(node: Any, inputs: list[Any]) -> tuple[Any, float] | None:
+    """Of a product or a quotient: the side that has a graph, and the other, if that is a single number."""
+    if len(children := [child for child in inputs if child is not None]) != 1:
+        return None
+    number = torch.as_tensor(node._saved_self if inputs[0] is None else node._saved_other)
+    return (children[0], float(number)) if number.numel() == 1 and not number.is_complex() else None
 
 
 def _from_labels(data: Any) -> list[float]:

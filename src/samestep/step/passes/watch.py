@@ -184,9 +184,10 @@ class PassWatch:
             self._tell(wording, names)
 
     def _tell(self, wording: Wording, names: Sequence[str]) -> None:
-        if new := [name for name in dict.fromkeys(names) if (wording, name) not in self._told]:
+        cause = breaches.carried if wording is breaches.differing else wording  # One follows from the other.
+        if new := [name for name in dict.fromkeys(names) if (cause, name) not in self._told]:
             self._context.promise.breach(f"{wording.__name__} {new}", wording(new))
-            self._told.update((wording, name) for name in new)
+            self._told.update((cause, name) for name in new)
 
     def _put_away(self) -> None:
         self._frame, self._objects, self._parameters = None, {}, {}

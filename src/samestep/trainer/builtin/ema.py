@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from samestep.arguments import number, stated_flag
 from samestep.step.optim.pieces import sum_dtype
-from samestep.trainer.builtin.options import flag, number
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class EMAHook(Hook):
 
     def __init__(self, decay: float = 0.999, warmup: bool = False, evaluate: bool = True) -> None:
         self.decay = number("decay", decay, 0, 1)
-        self.warmup, self.evaluate = flag("warmup", warmup), flag("evaluate", evaluate)
+        self.warmup, self.evaluate = stated_flag("warmup", warmup), stated_flag("evaluate", evaluate)
         self.average: dict[str, Tensor] = {}
         self._updates = 0
 

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from samestep.arguments import whole
-from samestep.trainer.builtin.options import flag
+from samestep.arguments import stated_flag, whole
 from samestep.trainer.hook import Hook
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ class EvaluationHook(Hook):
 
     def __init__(self, interval: int = 1, by_epoch: bool = True, start_idx: int | None = None) -> None:
         self.interval = whole("interval", interval, 0)
-        self.by_epoch = flag("by_epoch", by_epoch)
+        self.by_epoch = stated_flag("by_epoch", by_epoch)
         self.start_idx = self.interval if start_idx is None else whole("start_idx", start_idx, 0)
 
     def after_train_iter(self, trainer: "Trainer") -> None:

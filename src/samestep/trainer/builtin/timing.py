@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from samestep.arguments import whole
+from samestep.arguments import location, stated_flag, whole
 from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
-from samestep.trainer.builtin.options import flag, location
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ class ProfilerHook(Hook):
         self.out_dir = location("out_dir", out_dir)
         self.wait, self.steps = whole("wait", wait, 1), whole("steps", steps, 1)
         details = {"record_shapes": record_shapes, "profile_memory": profile_memory, "with_stack": with_stack}
-        self._details = {name: flag(name, value) for name, value in details.items()}
+        self._details = {name: stated_flag(name, value) for name, value in details.items()}
 
     def before_run(self, trainer: "Trainer") -> None:
         folder = os.path.expanduser(output_path(self.out_dir))

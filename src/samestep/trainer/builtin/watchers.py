@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import lr_scheduler
 
-from samestep.arguments import one_of, suggest, whole
+from samestep.arguments import number, one_of, stated_flag, suggest, whole
 from samestep.runtime.run import context_of
 from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.step.step import parts_of
-from samestep.trainer.builtin.options import flag, number
+from samestep.text import printable
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class EarlyStopHook(MetricHook):
         super().__init__(metric_key, rule)
         self.patience = whole("patience", patience, 1)
         self.min_delta = number("min_delta", min_delta, 0)
-        self.check_finite = flag("check_finite", check_finite)
+        self.check_finite = stated_flag("check_finite", check_finite)
         self.misses, self.finite = 0, True
 
     def before_run(self, trainer: "Trainer") -> None:
@@ -119,9 +119,9 @@ class EarlyStopHook(MetricHook):
 
     def _stop_if_due(self, trainer: "Trainer") -> None:
         if self.check_finite and not self.finite:
-            trainer.stop(f"{self.metric_key} is not finite")
+            trainer.stop(f"{printable(self.metric_key)} is not finite")
         elif self.misses >= self.patience:
-            trainer.stop(f"{self.metric_key} did not improve in {self.misses} evaluation(s)")
+            trainer.stop(f"{printable(self.metric_key)} did not improve in {self.misses} evaluation(s)")
 
 
 class PlateauLrSchedulerHook(MetricHook):

@@ -1,0 +1,78 @@
+"""A backward inside backward trains what it hides, at the thresholds that users run with."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, optim
+
+import samestep as ss
+from support.processes import agreed_on
+from support.workloads import course, points
+
+
+class Rerun(torch.autograd.Function):
+    @staticmethod
+    def forward(context, hidden, block, nests):
+        context.hidden, context.block, context.nests = hidden.detach(), block, nests
+        return block(hidden)
+
+    @staticmethod
+    def backward(context, gradient):
+        if not context.nests:
+            return gradient, None, None
+        with torch.enable_grad():
+            context.block(context.hidden.requires_grad_()).backward(gradient)
+        return context.hidden.grad, None, None
+
+
+class Hiding(nn.Module):
+    """Backward meets the large parameter first, which completes the one bucket that the graph shows."""
+
+    def __init__(self, width, also_outside):
+        super().__init__()
+        self.block, self.large = nn.Linear(width, width), nn.Parameter(torch.randn(width, 1024) / 30)
+        self.width, self.also_outside, self.nests = width, also_outside, True
+
+    def forward(self, inputs):
+        hidden = Rerun.apply(inputs.repeat(1, self.width // 8).requires_grad_(), self.block, self.nests)
+        return ((self.block(hidden) if self.also_outside else hidden) @ self.large).square().mean()
+
+
+def train():
+    found = []
+    with ss.init(device="cpu"):
+        for width, also_outside in [(64, False), (64, True), (256, False), (256, True)]:
+            model, data = Hiding(width, also_outside), points(16)
+            twin = copy.deepcopy(model)
+            step = ss.Step(model, optim.SGD(model.parameters(), 0.1), lambda m, b: m(b[0]))
+            found.append(course(step, ss.Loader(data, batch_size=16, micro_batches=4), 3))
+            optimizer = optim.SGD(twin.parameters(), 0.1)
+            for _ in range(3):
+                optimizer.zero_grad()
+                twin(data.tensors[0]).backward()
+                optimizer.step()
+            torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    return found
+
+
+def test_hidden_parameters_train_over_every_exchange():
+    alone = agreed_on(1, train)
+    assert agreed_on(2, train, env={"SAMESTEP_EXCHANGE": "backend"}) == alone
+    assert agreed_on(4, train, hosts="aabb") == alone
+
+
+def start_late():
+    with ss.init(device="cpu"):
+        model = Hiding(64, also_outside=False)
+        step = ss.Step(model, optim.SGD(model.parameters(), 0.1), lambda m, b: m(b[0]))
+        loader = ss.Loader(points(), batch_size=16, micro_batches=2)
+        model.nests = False
+        course(step, loader, 2)
+        model.nests = True
+        with pytest.raises(RuntimeError, match="backward inside backward"):
+            course(step, loader, 4)
+
+
+def test_nesting_that_starts_late_is_refused_and_not_dropped():
+    agreed_on(2, start_late, env={"SAMESTEP_EXCHANGE": "backend"})

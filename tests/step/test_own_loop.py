@@ -1,0 +1,269 @@
+"""A loop over `step.micro_batches` is `step(batch)`, and each slip of habit is right or a clear error."""
+
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn, optim
+
+import samestep as ss
+from support.processes import agreed_on, errors_on
+from support.warned import promise_warnings
+from support.workloads import WORKLOADS, build, classification_loss, course, mlp, points
+
+SETTINGS = [
+    ("vision", {}),
+    ("language", {"precision": "bf16"}),
+    ("language", {"precision": "fp16"}),
+    ("vision", {"recheck_every": 2}),
+]
+
+
+def own_course(step, loader, steps=7):
+    results = []
+    for batch in loader.repeat(steps=steps):
+        for micro_batch in step.micro_batches(batch):
+            step.backward(step.loss_fn(step.model, micro_batch))
+        results.append(step.update())
+    return ss.digest(step.model), [f"{result} {result.fingerprint}" for result in results]
+
+
+def train(loop):
+    with ss.init(seed=5, device="cpu", strict=True):
+        return [loop(*build(workload, **options)) for workload, options in SETTINGS]
+
+
+def test_it_has_the_bits_and_results_of_a_call():
+    called = agreed_on(1, train, course)
+    assert agreed_on(1, train, own_course) == called
+    assert agreed_on(3, train, own_course, hosts="aab") == called
+
+
+def with_a_teacher(steps, folder):
+    with ss.init(seed=5, device="cpu", strict=True):
+        model, teacher = mlp(), nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
+        scaler = ss.Scaler(2.0**20, growth_interval=2)
+        step = ss.Step(model, optim.AdamW(model.parameters()), precision="fp16", scaler=scaler)
+        loader = ss.Loader(points(), batch_size=32, micro_batches=4)
+        total, losses, skipped = 0.0, [], 0
+        with ss.Checkpoints(folder, step, loader, every=3) as checkpoints:
+            for batch in loader.repeat(steps=steps):
+                for x, _ in step.micro_batches(batch):
+                    loss = (model(x) - teacher(x) - teacher[0].running_mean[:4]).float().square().mean()
+                    step.backward(loss)
+                    total += loss.item()
+                    losses.append(loss.item())
+                skipped += step.update().skipped
+                checkpoints.maybe_save()
+        return ss.digest(model), ss.digest(teacher), scaler.get_scale(), step.updates
+
+
+def test_a_scaler_and_an_outside_module_through_a_resume(tmp_path):
+    whole = agreed_on(1, with_a_teacher, 12, tmp_path / "whole")
+    assert 0 < whole[3] < 12
+    agreed_on(2, with_a_teacher, 7, tmp_path / "cut")
+    assert agreed_on(3, with_a_teacher, 12, tmp_path / "cut") == whole
+
+
+def simple(**options):
+    model = mlp()
+    step = ss.Step(model, optim.SGD(model.parameters(), 0.1, 0.9), **options)
+    return step, ss.Loader(points(), batch_size=16, micro_batches=4)
+
+
+def loss_of(step, micro_batch):
+    return classification_loss(step.model, micro_batch)[0]
+
+
+def loop(step, batch, body=None, after=None):
+    for micro_batch in step.micro_batches(batch):
+        (body or ss.Step.backward)(step, loss_of(step, micro_batch))
+    if after:
+        after(step)
+    return step.update()
+
+
+def with_break(step, batch):
+    for micro_batch in step.micro_batches(batch):
+        step.backward(loss_of(step, micro_batch))
+        break
+    step.update()
+
+
+def with_a_held_iterator(step, batch):
+    turns = step.micro_batches(batch)
+    step.backward(loss_of(step, next(turns)))
+    step.update()
+
+
+def without_update(step, batch):
+    for _ in range(2):
+        for micro_batch in step.micro_batches(batch):
+            step.backward(loss_of(step, micro_batch))
+
+
+def update_inside(step, batch):
+    loop(step, batch, lambda step, loss: (step.backward(loss), step.update()))
+
+
+def extra_backward(step, loss):
+    loss.backward(retain_graph=True)
+    step.backward(loss)
+
+
+def penalty(step):
+    step.model[0].weight.square().sum().backward()
+
+
+SLIPS = {
+    "loss.backward()": (
+        lambda s, b: loop(s, b, lambda _, loss: loss.backward()),
+        r"step.backward\(loss\) for",
+    ),
+    "both backwards": (lambda s, b: loop(s, b, extra_backward), "A backward other than"),
+    "a late backward": (lambda s, b: loop(s, b, after=penalty), "A backward other than"),
+    "two backwards": (lambda s, b: loop(s, b, lambda _, x: [s.backward(x), s.backward(x)]), "twice"),
+    "continue": (lambda s, b: loop(s, b, lambda *_: None), r"continue.*Loss\(0, 0\)"),
+    "a list": (lambda s, b: list(s.micro_batches(b)), "without step.backward"),
+    "break": (with_break, "break"),
+    "a held iterator": (with_a_held_iterator, "before the loop"),
+    "no update": (without_update, "never reached step.update"),
+    "update inside": (update_inside, "before the loop"),
+    "update alone": (lambda s, b: s.update(), "no step to end"),
+    "backward alone": (lambda s, b: s.backward(loss_of(s, next(iter(b)))), "outside a loop"),
+    "a call": (lambda s, b: s(b), "no loss_fn"),
+}
+AFTER_THE_LOOP = {
+    "optimizer.step()": (lambda step: step.optimizer.step(), r"optimizer\.step"),
+    "clipping": (lambda step: nn.utils.clip_grad_norm_(step.model.parameters(), 1), "clip_norm"),
+}
+
+
+def right_digest():
+    with ss.init(seed=1, device="cpu"):
+        step, loader = simple()
+        for batch in loader.repeat(steps=6):
+            loop(step, batch)
+        return ss.digest(step.model)
+
+
+@pytest.mark.parametrize("at", [0, 5], ids=["first step", "later"])
+@pytest.mark.parametrize("name", SLIPS)
+def test_a_slip_is_an_error_that_leaves_no_trace(name, at):
+    expected = right_digest()
+    with ss.init(seed=1, device="cpu"):
+        step, loader = simple()
+        for batch in loader.repeat(steps=6):
+            if batch.step == at:
+                state = random.getstate()
+                with pytest.raises((RuntimeError, TypeError), match=SLIPS[name][1]):
+                    SLIPS[name][0](step, batch)
+                assert random.getstate() == state
+                if name == "a late backward" and at == 0:  # It was stopped before it did anything.
+                    step.update()
+                    continue
+            loop(step, batch)
+        assert ss.digest(step.model) == expected
+
+
+@pytest.mark.parametrize("name", AFTER_THE_LOOP)
+def test_using_gradients_after_the_loop_is_an_error(run, name):
+    step, loader = simple()
+    with pytest.raises(RuntimeError, match=AFTER_THE_LOOP[name][1]):
+        loop(step, next(iter(loader)), after=AFTER_THE_LOOP[name][0])
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_harmless_habits_change_nothing(set_to_none):
+    expected = right_digest()
+    with ss.init(seed=1, device="cpu", strict=True):
+        step, loader = simple()
+        for batch in loader.repeat(steps=6):
+            for number, micro_batch in enumerate(step.micro_batches(batch)):
+                step.optimizer.zero_grad(set_to_none)
+                step.backward(loss_of(step, micro_batch))
+                if number == len(batch) - 1:
+                    break
+            step.update()
+            step.optimizer.step()
+        assert ss.digest(step.model) == expected
+        loop(step, next(iter(loader)), after=lambda step: step.optimizer.zero_grad(set_to_none))
+
+
+def leave_some_out():
+    with ss.init(device="cpu"):
+        model = nn.Linear(1, 1, bias=False)
+        step = ss.Step(model, optim.SGD(model.parameters()))
+        for x in step.micro_batches(
+            next(iter(ss.Loader(torch.arange(4.0)[:, None], batch_size=4, micro_batches=4)))
+        ):
+            step.backward(ss.Loss(0, 0) if x == 3 else model(x).mean())
+        result = step.update()
+        return result.count, result.grad_norm
+
+
+def test_a_micro_batch_can_be_left_out():
+    assert agreed_on(2, leave_some_out) == (3, pytest.approx(1))
+
+
+def slip_on_one_process(name):
+    with ss.init(device="cpu", timeout=60) as run:
+        step, loader = simple()
+        for batch in loader:
+            (SLIPS[name][0] if run.rank == 1 and batch.step == 1 else loop)(step, batch)
+
+
+@pytest.mark.parametrize("name", ["break", "continue"])
+def test_a_slip_on_one_process_ends_them_all(name):
+    outputs = errors_on(2, slip_on_one_process, name, env={"SAMESTEP_EXCHANGE": "backend"})
+    assert name in outputs[1]
+    assert "rank 1" in outputs[0].lower()
+
+
+def test_the_body_runs_under_autocast_and_the_rest_does_not(run):
+    step, loader = simple(precision="bf16")
+    seen = []
+    step.model[0].weight.register_hook(lambda _: seen.append(torch.is_autocast_enabled("cpu")))
+    for own_autocast in (False, True):
+        for micro_batch in step.micro_batches(next(iter(loader))):
+            with torch.autocast("cpu") if own_autocast else nullcontext():
+                assert step.model(micro_batch[0]).dtype == torch.bfloat16
+                step.backward(loss_of(step, micro_batch))
+        assert not torch.is_autocast_enabled("cpu")
+        step.update()
+    assert seen == [False] * 8
+
+
+def test_what_the_body_writes_after_backward_is_kept(run):
+    step, loader = simple()
+    step.model.register_buffer("steps", torch.zeros(()))
+    for batch in loader.repeat(steps=6):
+        for micro_batch in step.micro_batches(batch):
+            step.backward(loss_of(step, micro_batch))
+            step.model.steps += 1
+        step.update()
+    assert step.model.steps == 6
+
+
+def test_state_in_the_loops_variables_is_named():
+    with promise_warnings() as messages, ss.init(device="cpu"):
+        step, loader = simple()
+        centre = torch.zeros(4)
+        for batch in loader.repeat(steps=2):
+            for x, _ in step.micro_batches(batch):
+                outputs = step.model(x)
+                centre = (centre + outputs.detach().mean(0)) / 2
+                step.backward((outputs - centre).square().mean())
+            step.update()
+    assert [message.partition(" carries")[0] for message in messages] == ["the loop's centre"]
+
+
+def test_what_needs_a_loss_fn_says_so(run):
+    step, loader = simple()
+    with pytest.raises(TypeError, match="needs a loss_fn"):
+        ss.Trainer(step, loader)
+    with pytest.raises(ValueError, match="cannot serve a loop"):
+        simple(reduction="ddp")
+    with pytest.raises(ValueError, match="cannot serve a loop"):
+        simple(reduction="ddp", loss_fn=WORKLOADS["mlp"][2])[0].micro_batches(next(iter(loader)))
