@@ -93,11 +93,13 @@ def first_batch(folder, reading):
     def mebibytes(name):
         return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    from samestep.loading.orders import order_for
+
     import_module("samestep.loading.loader")
     before, started = mebibytes("VmRSS"), time.perf_counter()
     shards = ss.TarShards(folder / "num_samples.json", cache=folder / "cache")
     loader = ss.Loader(shards, batch_size=256, micro_batches=8, collate_fn=list)
-    batch = next(iter(loader)) if reading else loader._training.plan.indices(0)
+    batch = next(iter(loader)) if reading else order_for(loader._courses.request).draw(0, range(8)).parts
     assert sum(map(len, batch)) == 256
     return time.perf_counter() - started, mebibytes("VmHWM") - before
 

@@ -5,13 +5,16 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import WeightedRandomSampler, default_collate
 
 import samestep as ss
 from support import workloads
 from support.processes import agreed_on
+from support.samplers import TokenBudget
 from support.shards import write_shards
 
 STEPS, CUT = 9, 5
+SIZES = {"batch_size": 12, "micro_batches": 4}
 
 
 def decode(item):
@@ -36,10 +39,20 @@ class Stream:
         return iter(pairs)
 
 
+def part_of_stream(part, parts):
+    return list(Stream())[: 5 + 5 * part]
+
+
+def as_shifted(rows):
+    rows = default_collate(rows)
+    return rows["input_ids"][:, :-1], rows["labels"][:, 1:]
+
+
 def sources(folder):
     shards, sentences = ss.TarShards(folder, transform=decode, window=2), workloads.sentences(50)
     lengths = ss.Curriculum(ss.Schedule.linear(2, 8, steps=7), name="length", truncate=True)
     rarity = ss.Curriculum(ss.Schedule.root(2, 25, steps=8), np.arange(50) * 7 % 50, by="percentile")
+    generator = torch.Generator().manual_seed(0)
     return {
         "shards": (shards, {}),
         "skipping": (ss.TarShards(folder, transform=decode_some), {"on_error": "skip", "shuffle": False}),
@@ -48,6 +61,14 @@ def sources(folder):
         "tokens": (ss.TokenWindows(folder / "tokens.npy", 9, stride=8), {"collate_fn": as_pairs}),
         "stream": (Stream(), {"curriculum": lengths}),
         "curriculum": (sentences, {"curriculum": lengths & rarity}),
+        "sampler": (shards, {"sampler": WeightedRandomSampler(range(41), 25, generator=generator)}),
+        "batch sampler": (sentences, {"batch_sampler": TokenBudget(range(50), 400), "batch_size": None}),
+        "lengths": (sentences, {"lengths": np.arange(50) ** 3 % 101, "curriculum": lengths}),
+        "packed": (
+            ss.Mixture([ss.Packed([range(n % 13) for n in range(60)], 8)]),
+            {"collate_fn": as_shifted},
+        ),
+        "split stream": (ss.SplitStream(part_of_stream), {"curriculum": lengths}),
     }
 
 
@@ -58,7 +79,7 @@ def train(folder, saves, start=0, steps=STEPS, **loading):
         for name, (dataset, options) in sources(folder).items():
             model = workloads.Language()
             step = ss.Step(model, torch.optim.SGD(model.parameters(), lr=0.1), workloads.token_loss)
-            loader = ss.Loader(dataset, batch_size=12, micro_batches=4, **loading, **options)
+            loader = ss.Loader(dataset, **{**SIZES, **loading, **options})
             with ss.Checkpoints(saves / name, step, loader, every=100) as checkpoints:
                 assert loader.step == start
                 for batch in loader.repeat(steps=steps):
@@ -96,9 +117,10 @@ def test_a_resume_on_another_number_of_processes(folder, alone, tmp_path):
 
 
 def test_workers_that_get_the_dataset_by_pickle(folder):
-    for dataset, options in sources(folder).values():
+    for name in sources(folder):
         starts = {}, {"num_workers": 1, "multiprocessing_context": "forkserver"}
-        loaders = [ss.Loader(dataset, batch_size=12, micro_batches=4, **options, **start) for start in starts]
+        made = [(*sources(folder)[name], start) for start in starts]
+        loaders = [ss.Loader(dataset, **{**SIZES, **options, **start}) for dataset, options, start in made]
         torch.testing.assert_close(*(list(next(iter(loader))) for loader in loaders), rtol=0, atol=0)
 
 

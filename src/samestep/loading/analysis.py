@@ -15,6 +15,7 @@ from samestep.order.permutation import Indices
 from samestep.order.ranking import Ranking, index_prefixes, write_arrays, write_rows
 from samestep.order.seeds import fingerprint
 from samestep.shards.parallel import on_processes
+from samestep.text import PrintableError
 
 Metrics = Mapping[str, Callable[[Any], Any]]
 
@@ -22,7 +23,7 @@ _MOST_CHUNKS, _LEAST_CHUNK = 10_000, 256
 _PROBED_CHUNKS, _PROBED_SAMPLES = 8, 4
 
 
-class AnalysisError(ValueError):
+class AnalysisError(PrintableError, ValueError):
     """The analysis cannot go on, through no exception in the user's own code."""
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from samestep.loading.epochs import Epochs
 from samestep.loading.isolation import NEEDS_WORKER, as_worker, isolated, misses_worker, show_worker
 from samestep.loading.stages import Stage, truncate
 from samestep.loading.transfer import map_tensors, pinnable
+from samestep.loading.watch import DataWatch
 from samestep.order.permutation import Indices
 from samestep.shards.errors import DecodeError, blames_sample
 
@@ -47,6 +49,8 @@ class Fetcher:
     def __init__(self, dataset: Any, recipe: Recipe) -> None:
         self._dataset, self._recipe = dataset, recipe
         self._in_memory = recipe.collate_fn is None and _is_in_memory(dataset)
+        roots = {"collate_fn": recipe.collate_fn, "post_process": recipe.post_process}
+        self._watch = DataWatch(roots if self._in_memory else {"dataset": dataset, **roots})
         self.epochs = Epochs(dataset, recipe.seed)
 
     def __getitem__(self, task: Task) -> MicroBatch:
@@ -63,6 +67,10 @@ class Fetcher:
 
     def build(self, task: Task, samples: Any = None) -> MicroBatch:
         """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
+        part, notes = self._watch.run(partial(self._make, task, samples))
+        return part._replace(notes=notes) if notes else part
+
+    def _make(self, task: Task, samples: Any) -> MicroBatch:
         recipe, in_worker = self._recipe, get_worker_info()
         with isolated(recipe.seed, recipe.device) as streams:
             if self._in_memory:

@@ -3,27 +3,30 @@
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
-from samestep.loading.feed import Feed
-from samestep.loading.fetch import Fetcher, Recipe
-from samestep.loading.indexed import IndexedFeed
+from samestep.loading.course import Course, Courses
+from samestep.loading.fetch import Recipe
 from samestep.loading.isolation import CPU
 from samestep.loading.marks import marks_in
-from samestep.loading.orders import Request, describe, indexed_by_order, order_for
-from samestep.loading.refusals import check_dataset, is_stream
-from samestep.loading.stages import Stages
-from samestep.loading.stream import Steps, StreamFeed
+from samestep.loading.orders import Request, indexed_by_order, sources_in
+from samestep.loading.refusals import check_dataset, check_stream, checked_sizes, is_stream
+from samestep.loading.sampling import Sampling
 from samestep.loading.surroundings import current_surroundings
 from samestep.loading.throughput import Meter, Throughput
 from samestep.loading.trail import Bookmark, Trail
 from samestep.loading.transfer import Transfer
-from samestep.order.curriculum import Curriculum, filters_of, metrics_of
+from samestep.order.curriculum import Curriculum, filters_of
+from samestep.order.grouping import checked_lengths
 from samestep.order.order import Position
-from samestep.order.plan import checked_batch, share
+from samestep.order.plan import share
+from samestep.shards.dataset import recount_note
 
 # Steps that lose every sample point to a fault in the code, not in the data.
 _MOST_LOST_IN_A_ROW = 1000
@@ -35,11 +38,15 @@ class Loader:
     `for batch in loader` runs from the current position to the epoch's end; `repeat` runs across epochs.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, or an iterable that every process reads whole.
-        batch_size: Samples in a step, over all processes.
+        dataset: Anything with `__len__` and `__getitem__`, a `SplitStream`, or an iterable that every
+            process reads whole.
+        batch_size: Samples in a step, over all processes. Left out with `batch_sampler`.
         micro_batches: The parts that a batch is cut into, and so the most processes that can run it.
-        shuffle: False keeps the dataset's order. An iterable always keeps its own.
+        shuffle: False keeps the dataset's order. A stream or a sampler always keeps its own.
         drop_last: Leave out an epoch's last batch if it is short.
+        sampler: Yields indices into the whole dataset, anew in each epoch, as DataLoader's does.
+        batch_sampler: Yields each step's indices, for all processes together. Batches may differ in size.
+        lengths: One number for each sample. Each batch then holds samples of like length.
         num_workers: Worker processes for each training process. They live across epochs.
         collate_fn: Builds a micro-batch from a list of samples.
         post_process: `post_process(micro_batch, state)` returns the micro-batch to use. `state` has `step`
@@ -60,10 +67,13 @@ class Loader:
         self,
         dataset: Any,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         micro_batches: int,
         shuffle: bool = True,
         drop_last: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        lengths: ArrayLike | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         post_process: Callable[[Any, dict[str, Any]], Any] | None = None,
@@ -77,51 +87,50 @@ class Loader:
         self._around = around = current_surroundings()
         if isinstance(dataset, Loader):
             raise TypeError("Loader's dataset is a Loader. Use that one, or give this one its .dataset.")
-        check_dataset(dataset, speaks=around.position == 0)
-        self.dataset, self.skipped = dataset, 0
-        self.batch_size, self.micro_batches = checked_batch(batch_size, micro_batches)
-        self._seed = around.seed if seed is None else whole_number("seed", seed)
-        self._shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        check_dataset(dataset, "Loader", speaks=around.position == 0)
+        self.dataset, self.skipped, self._is_stream = dataset, 0, is_stream(dataset)
+        seed = around.seed if seed is None else whole_number("seed", seed)
+        shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         self._skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
-        self._is_stream = is_stream(dataset)
-        self._check(curriculum)
-        for name, function in (("collate_fn", collate_fn), ("post_process", post_process)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {function!r:.60}.")
-        self._share = share(around.position, around.processes, self.micro_batches)
+        choosers = {"sampler": sampler, "batch_sampler": batch_sampler, "lengths": lengths}
+        given = [name for name, value in choosers.items() if value is not None]
+        self.batch_size, self.micro_batches = checked_sizes(batch_size, micro_batches, drop_last, given)
+        self._check(curriculum, collate_fn=collate_fn, post_process=post_process)
+        if self._is_stream:
+            check_stream(given, filters=bool(filters_of(curriculum)), skips=self._skips)
+
         pins = around.device.type in ("cuda", "xpu") if pin_memory is None else flag("pin_memory", pin_memory)
-        self._worker_options: dict[str, Any] = {}
-        self._recipe = Recipe(self._seed, collate_fn, post_process, self._skips, around.device, pinned=False)
+        recipe = Recipe(seed, collate_fn, post_process, self._skips, around.device, pinned=False)
+        worker_options: dict[str, Any] = {}
         if whole_number("num_workers", num_workers, 0):
             if prefetch_factor is None:
-                prefetch_factor = max(2, -(-2 * len(self._share) // num_workers))
-            self._worker_options = {
+                own = share(around.position, around.processes, self.micro_batches)
+                prefetch_factor = max(2, -(-2 * len(own) // num_workers))
+            worker_options = {
                 "num_workers": num_workers,
                 "prefetch_factor": whole_number("prefetch_factor", prefetch_factor, 1),
                 "pin_memory": pins,
                 "multiprocessing_context": multiprocessing_context,
             }
-            self._recipe = self._recipe._replace(device=CPU, pinned=pins)
-        self._curriculum = curriculum
-        self._training = self._open(drop_last, training=True)
-        self._evaluation: _Course | None = None
-        self._identity: dict[str, object] = {
-            "seed": self._seed,
-            "dataset length": "a stream" if self._is_stream else len(dataset),
-            "batch_size": self.batch_size,
-            "micro_batches": self.micro_batches,
-            "shuffle": self._shuffle,
-            "drop_last": drop_last,
-            **describe(dataset),
-            **{f"curriculum {m.name}": m.describe() for m in metrics_of(curriculum)},
-        }
+            recipe = recipe._replace(device=CPU, pinned=pins)
+        drawer = sampler if batch_sampler is None else batch_sampler
+        sampling = None if drawer is None else Sampling(drawer, dataset, seed, batched=sampler is None)
+        measured = None
+        if lengths is not None:
+            measured = checked_lengths(lengths, len(indexed_by_order(dataset))).astype(np.float64)
+        sizes = self.batch_size, self.micro_batches
+        request = Request(
+            dataset, around, *sizes, seed, shuffle, drop_last, filters_of(curriculum), sampling, measured
+        )
+        self._courses = Courses(request, curriculum, recipe, worker_options)
+        self._training, self._identity = self._courses.training, self._courses.identity()
         self._transfer = Transfer(around.device, pin=pins)
         self._meter = Meter()
         self._trail = Trail()
         self._marks: dict[str, str] | None = None
         # The batch whose notes no Step may have told yet.
         self._noted: weakref.ref[Portion] | None = None
-        self._lost_in_a_row, self._fetching = 0, False
+        self._lost_in_a_row = 0
 
     @property
     def step(self) -> int:
@@ -139,7 +148,7 @@ class Loader:
         return self._meter.read()
 
     def __len__(self) -> int:
-        """Steps in an epoch."""
+        """Steps in an epoch. If a sampler's epochs differ, in the latest one begun."""
         if (steps := self._training.feed.steps_per_epoch()) is None:
             raise TypeError("This loader has no length, since its dataset is a stream without __len__.")
         return steps
@@ -157,7 +166,7 @@ class Loader:
         return self._batches_until(last_step, last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position delivered so far. Prefetch never shows in it."""
+        """The position delivered so far. Prefetch never shows in it. With a `SplitStream`, a joint call."""
         return state_at(self, self._trail.latest._replace(skipped=self.skipped))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -183,18 +192,14 @@ class Loader:
 
     def _evaluation_batches(self) -> Iterator[Batch]:
         """Every sample once, in the same way each time, leaving the position alone."""
-        course, position = self._evaluation_course(), Position()
+        course, position = self._courses.evaluation, Position()
         while position.epoch == 0:
             batch, position, _ = self._load(course, position, math.inf, 1)
             yield batch
         self._flush_notes()
 
-    def _evaluation_course(self) -> "_Course":
-        self._evaluation = self._evaluation or self._open(drop_last=False, training=False)
-        return self._evaluation
-
     def _load(
-        self, course: "_Course", position: Position, last_step: float, last_epoch: float
+        self, course: Course, position: Position, last_step: float, last_epoch: float
     ) -> tuple[Batch, Position, int]:
         """The batch, the position after it, and the samples that it skipped."""
         if self._noted is not None and self._noted() is None:
@@ -202,11 +207,7 @@ class Loader:
         activity = self._around.activity
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
-        try:
-            self._fetching = course is self._training
-            fetched, planned, epoch, after = course.feed.load(position, last_step, last_epoch)
-        finally:
-            self._fetching = False
+        fetched, planned, epoch, after = course.feed.load(position, last_step, last_epoch)
         parts = [part._replace(data=self._transfer(part.data)) for part in fetched if part.count]
         size = self._count_kept(fetched, planned) if self._skips else planned
         activity.phase = "user code"
@@ -235,25 +236,7 @@ class Loader:
             )
         return kept
 
-    def _open(self, drop_last: bool, *, training: bool) -> "_Course":
-        stages = Stages(self._curriculum, training=training)
-        if self._is_stream:
-            sizes = self.batch_size, self.micro_batches, drop_last
-            steps = Steps(self.dataset, *sizes, self._share, self._recipe, stages)
-            return _Course(StreamFeed(steps, self._worker_options, self._around), stages)
-        options = {
-            "batch_size": self.batch_size,
-            "micro_batches": self.micro_batches,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "drop_last": drop_last,
-        }
-        order = order_for(Request(self.dataset, options, filters_of(self._curriculum if training else None)))
-        fetcher = Fetcher(indexed_by_order(self.dataset), self._recipe)
-        feed = IndexedFeed(self.dataset, order, self._share, fetcher, stages, self._worker_options)
-        return _Course(feed, stages)
-
-    def _check(self, curriculum: Curriculum | None) -> None:
+    def _check(self, curriculum: Curriculum | None, **functions: object) -> None:
         if self._around.processes > self.micro_batches:
             raise ValueError(
                 f"{self._around.processes} processes are more than micro_batches={self.micro_batches}, and "
@@ -265,13 +248,9 @@ class Loader:
                 f"curriculum must be a Curriculum, not {type(curriculum).__name__}. Build one with "
                 "Curriculum(schedule, ...) or Curriculum.from_config(config)."
             )
-        if self._is_stream and filters_of(curriculum):
-            raise ValueError("A curriculum that filters samples needs a map-style dataset, not a stream.")
-        if self._is_stream and self._skips:
-            raise ValueError(
-                "on_error='skip' needs a map-style dataset, since a stream that raises cannot go on. Catch "
-                "the error inside the stream."
-            )
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r:.60}.")
 
 
 def identity_of(loader: Loader) -> Mapping[str, object]:
@@ -286,12 +265,14 @@ def marks_of(loader: Loader) -> dict[str, str]:
     """
     if loader._marks is None:
         loader._marks = {} if loader._is_stream else dict(marks_in(loader.dataset))
+        if (sampling := loader._courses.request.sampling) is not None:
+            loader._marks[f"the {sampling.name}'s first epoch"] = sampling.epoch(0).mark
     return loader._marks
 
 
-def is_fetching(loader: Loader) -> bool:
-    """Whether training waits for a batch. The loader's state is still the one before that batch."""
-    return loader._fetching
+def length_notes(loader: Loader) -> list[str]:
+    """Why an earlier release may have found another length in the same data."""
+    return list(filter(None, map(recount_note, sources_in(loader.dataset))))
 
 
 def trail_of(loader: Loader) -> Trail:
@@ -310,7 +291,7 @@ def evaluation_batches(loader: Loader) -> Iterator[Batch]:
 
 def evaluation_steps(loader: Loader) -> int | None:
     """How many batches `evaluation_batches` gives, if that is known beforehand."""
-    return loader._evaluation_course().feed.steps_per_epoch()
+    return loader._courses.evaluation.feed.steps_per_epoch()
 
 
 def steps_into_epoch(loader: Loader) -> int:
@@ -320,10 +301,3 @@ def steps_into_epoch(loader: Loader) -> int:
 def skips_samples(loader: Loader) -> bool:
     """Whether evaluation may give fewer samples than the dataset's length."""
     return not loader._is_stream
-
-
-class _Course(NamedTuple):
-    """The way through the dataset that training takes, or that evaluation does."""
-
-    feed: Feed
-    stages: Stages

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from samestep.loading.members import attributes_of, members_of
+from samestep.loading.members import attributes_of, is_from_datasets, members_of
 from samestep.order.seeds import fingerprint
+from samestep.shards.dataset import TarShards, contents_mark
+from samestep.shards.tokens import TokenWindows, mark_tokens
 
 # An array up to this size is read whole, and a larger one at places spread over it.
 _WHOLE_BYTES = 16 * 2**20
@@ -30,7 +32,7 @@ def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterato
     for number, member in enumerate(members):
         inner = f"source {number} of {name}" if len(members) > 1 else name
         yield from marks_in(member, inner, depth + 1)
-    if isinstance(dataset, Subset) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, Subset | TarShards) or not hasattr(dataset, "__len__"):
         return
     for attribute, value in attributes_of(dataset).items():
         # A list of another length, or a cache, may hold anything.
@@ -63,8 +65,10 @@ def digest(samples: list[Any], *, movable: bool = False) -> str:
 
 
 def _mark(data: Any) -> str | None:
-    if callable(getattr(type(data), "contents_mark", None)):
-        return str(data.contents_mark())
+    if isinstance(data, TokenWindows):
+        return mark_tokens(data)
+    if isinstance(data, TarShards):
+        return contents_mark(data)
     if isinstance(data, TensorDataset):
         return fingerprint(*(str(_mark(tensor)).encode() for tensor in data.tensors))
     if isinstance(data, torch.Tensor):
@@ -74,18 +78,13 @@ def _mark(data: Any) -> str | None:
     if isinstance(data, list | tuple | range) or (isinstance(data, np.ndarray) and data.ndim):
         probed = (data[place] for place in _spread(len(data), _PROBED_SAMPLES))
         return digest([str(s) if isinstance(s, np.str_) else s for s in probed], movable=True)
-    if is_table(data):
+    if is_from_datasets(data, "Dataset"):
         # As Arrow, which decodes nothing and leaves out any transform.
         rows = data.with_format("arrow")[_spread(len(data), _PROBED_SAMPLES)] if len(data) else None
         return digest(
             [] if rows is None else rows.select(sorted(rows.column_names)).to_pylist(), movable=True
         )
     return None
-
-
-def is_table(data: Any) -> bool:
-    """Whether this is a Hugging Face `Dataset`, without importing that."""
-    return any(k.__name__ == "Dataset" and k.__module__.startswith("datasets.") for k in type(data).__mro__)
 
 
 def _array_mark(array: Any) -> str:

@@ -42,3 +42,8 @@ def _is_dataset(value: Any) -> bool:
     kind = type(value)
     readable = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
     return readable and (hasattr(kind, "set_epoch") or any("Dataset" in k.__name__ for k in kind.__mro__))
+
+
+def is_from_datasets(value: Any, name: str) -> bool:
+    """Whether it is of this class of Hugging Face's, without importing that."""
+    return any(k.__name__ == name and k.__module__.startswith("datasets.") for k in type(value).__mro__)

@@ -8,11 +8,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.arguments import whole_number
+from samestep.loading.split import SplitStream
+from samestep.order.plan import checked_batch
+
 _LONGEST_PATH = 4096
 
 
 def is_stream(dataset: Any) -> bool:
-    if isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset | SplitStream):
         return True
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
         return False
@@ -24,17 +28,17 @@ def is_stream(dataset: Any) -> bool:
     )
 
 
-def check_dataset(dataset: Any, *, speaks: bool) -> None:
+def check_dataset(dataset: Any, taker: str, *, speaks: bool) -> None:
     """Refuses what could never have been meant as a dataset, and warns of what seldom is."""
     kind, doubt = type(dataset).__name__, None
     if (isinstance(dataset, os.PathLike) and not hasattr(dataset, "__len__")) or _names_a_file(dataset):
         raise TypeError(
-            f"Loader takes a dataset, not the path {os.fsdecode(dataset)!r:.100}. Read it first, with "
+            f"{taker} takes a dataset, not the path {os.fsdecode(dataset)!r:.100}. Read it first, with "
             "datasets.load_dataset, TarShards, TokenWindows or a Dataset of your own."
         )
     if isinstance(dataset, str | bytes):
         doubt = (
-            f"Loader's dataset is the {kind} {dataset[:40]!r}, so each sample is one character. If it names "
+            f"{taker}'s dataset is the {kind} {dataset[:40]!r}, so each sample is one character. If it names "
             "data, load that first. To train on its characters, pass list(...) of it."
         )
     elif isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
@@ -44,11 +48,40 @@ def check_dataset(dataset: Any, *, speaks: bool) -> None:
         )
     elif _has_names(dataset):
         raise TypeError(
-            f"Loader takes one dataset, not a {kind} with the keys {list(dataset)[:5]}. Choose a split, as "
+            f"{taker} takes one dataset, not a {kind} with the keys {list(dataset)[:5]}. Choose a split, as "
             f"in dataset[{next(iter(dataset))!r}], or make samples of columns with StackDataset(**columns)."
         )
     if doubt and speaks:
         warnings.warn(doubt, stacklevel=3)
+
+
+def checked_sizes(
+    batch_size: int | None, micro_batches: int, drop_last: bool, given: list[str]
+) -> tuple[int | None, int]:
+    """`given` names those of `sampler`, `batch_sampler` and `lengths` that the loader has."""
+    if "batch_sampler" not in given:
+        if batch_size is None:
+            raise TypeError("Loader needs batch_size, the samples in a step over all processes.")
+        return checked_batch(batch_size, micro_batches)
+    others = [*given, *["batch_size"] * (batch_size is not None), *["drop_last"] * drop_last]
+    if others := [name for name in others if name != "batch_sampler"]:
+        raise ValueError(f"batch_sampler makes each step's whole batch, so leave out {' and '.join(others)}.")
+    return None, whole_number("micro_batches", micro_batches, 1)
+
+
+def check_stream(given: list[str], *, filters: bool, skips: bool) -> None:
+    if given:
+        raise ValueError(
+            f"{given[0]}= needs a map-style dataset, since a stream cannot be read by index. Load it without "
+            "streaming=True, or choose and group its samples inside the stream."
+        )
+    if filters:
+        raise ValueError("A curriculum that filters samples needs a map-style dataset, not a stream.")
+    if skips:
+        raise ValueError(
+            "on_error='skip' needs a map-style dataset, since a stream that raises cannot go on. Catch "
+            "the error inside the stream."
+        )
 
 
 def _names_a_file(text: Any) -> bool:

@@ -15,6 +15,7 @@ from samestep.arguments import whole_number
 from samestep.order.blend import Blend, passes
 from samestep.order.permutation import Indices, Permutation
 from samestep.order.plan import Plan
+from samestep.text import printable
 
 _FINEST_RATIO = 10**12
 
@@ -93,7 +94,9 @@ class Sources:
         try:
             return self.datasets[source][inner]
         except Exception as error:
-            error.add_note(f"In the mixture, this is index {inner} of source {self.names[source]}.")
+            error.add_note(
+                f"In the mixture, this is index {inner} of source {printable(self.names[source])}."
+            )
             raise
 
 

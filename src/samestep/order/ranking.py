@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from samestep.files import whole_file
 from samestep.order.permutation import Indices
+from samestep.text import printable
 
 Numbers = NDArray[Any]
 
@@ -47,12 +48,14 @@ class Ranking(NamedTuple):
         values, _ = read_rows(values_prefix)
         if len(values) != len(lengths):
             raise ValueError(
-                f"{samples_prefix} has {len(lengths)} rows, but {values_prefix} has {len(values)} values. "
-                "A difficulty by value needs the index_to_sample and index_to_metric of one analysis, "
-                "not the percentile_merged file."
+                f"{printable(samples_prefix)} has {len(lengths)} rows, but {printable(values_prefix)} has "
+                f"{len(values)} values. A difficulty by value needs the index_to_sample and index_to_metric "
+                "of one analysis, not the percentile_merged file."
             )
         if (values[1:] <= values[:-1]).any():
-            raise ValueError(f"The values in {values_prefix} do not rise. Is it an index_to_metric file?")
+            raise ValueError(
+                f"The values in {printable(values_prefix)} do not rise. Is it an index_to_metric file?"
+            )
         return cls(order, values, np.cumsum(lengths, dtype=np.int64))
 
     def write(self, samples_prefix: str, values_prefix: str) -> None:
@@ -73,19 +76,24 @@ def read_rows(prefix: str) -> tuple[Numbers, Numbers]:
     for path in (index, data):
         if not path.is_file():
             raise FileNotFoundError(
-                f"There is no index file {path}. Give its path without .idx or .bin, or write it with "
-                "`samestep curriculum analyze`."
+                f"There is no index file {printable(str(path))}. Give its path without .idx or .bin, or "
+                "write it with `samestep curriculum analyze`."
             )
     with index.open("rb") as file:
         magic, version, code, rows, _ = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
     if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
-        raise ValueError(f"{index} is not a DataAnalyzer index of version 1. Run the analysis again.")
+        raise ValueError(
+            f"{printable(str(index))} is not a DataAnalyzer index of version 1. Run the analysis again."
+        )
     if not rows or index.stat().st_size < _HEADER.size + 12 * rows:
-        raise ValueError(f"{index} is empty or truncated. Run the analysis again.")
+        raise ValueError(f"{printable(str(index))} is empty or truncated. Run the analysis again.")
     lengths = np.fromfile(index, "<i4", rows, offset=_HEADER.size)
     size, expected = data.stat().st_size, int(lengths.sum(dtype=np.int64)) * _TYPES[code].itemsize
     if size != expected or not size or lengths.min() < 0:
-        raise ValueError(f"{data} has {size} bytes, and {index} lists {expected}. Run the analysis again.")
+        raise ValueError(
+            f"{printable(str(data))} has {size} bytes, and {printable(str(index))} lists {expected}. Run the "
+            "analysis again."
+        )
     return np.asarray(np.memmap(data, _TYPES[code], "r")), lengths
 
 

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from samestep.arguments import whole_number
 from samestep.order.seeds import fingerprint
+from samestep.text import printable
 
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
 # Files of up to this size in all are marked by every byte, and larger ones by blocks spread over them.
@@ -69,8 +70,7 @@ class TokenWindows:
         start = (index - self._starts[number]) * self._stride
         return self._map(number)[start : start + self._length].astype(np.int64)
 
-    def contents_mark(self) -> str:
-        """A short name for the tokens, which is the same wherever the files lie and quick to work out."""
+    def _mark(self) -> str:
         sizes = [file.tokens * file.dtype.itemsize for file in self._files]
         whole, blocks = sum(sizes) <= _MARKED_BYTES, max(2, _MARKED_BLOCKS // len(sizes))
         hashed = hashlib.blake2b(digest_size=8)
@@ -100,7 +100,7 @@ class TokenWindows:
 def _matches(pattern: str) -> list[str]:
     names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
     if not (files := [os.path.abspath(name) for name in names if os.path.isfile(name)]):
-        raise FileNotFoundError(f"No token file matches {pattern}. Check the path.")
+        raise FileNotFoundError(f"No token file matches {printable(pattern)}. Check the path.")
     return files
 
 
@@ -110,25 +110,32 @@ def _inspect(path: str, dtype: DTypeLike | None, header: int) -> _File:
             array = np.lib.format.open_memmap(path, mode="r")
         except ValueError as error:
             raise ValueError(
-                f"The token file {path} is truncated or is no array of numbers: {error}"
+                f"The token file {printable(path)} is truncated or is no array of numbers: {error}"
             ) from None
         if array.ndim != 1:
-            raise ValueError(f"The token file {path} has the shape {array.shape}. Save it flat.")
+            raise ValueError(f"The token file {printable(path)} has the shape {array.shape}. Save it flat.")
         file = _File(path, array.dtype, array.offset, len(array))
     elif dtype is None:
-        raise ValueError(f"The token file {path} does not state its type. Pass one, such as dtype='uint16'.")
+        raise ValueError(
+            f"The token file {printable(path)} does not state its type. Pass one, such as dtype='uint16'."
+        )
     else:
         tokens, rest = divmod(os.path.getsize(path) - header, np.dtype(dtype).itemsize)
         if rest or tokens < 0:
             raise ValueError(
-                f"The token file {path} is not a whole number of {np.dtype(dtype)} tokens after a header of "
-                f"{header} bytes. It is truncated, or dtype or header is wrong."
+                f"The token file {printable(path)} is not a whole number of {np.dtype(dtype)} tokens "
+                f"after a header of {header} bytes. It is truncated, or dtype or header is wrong."
             )
         file = _File(path, np.dtype(dtype), header, tokens)
     if file.dtype.kind not in "iu":
-        raise ValueError(f"The token file {path} holds {file.dtype}, and tokens are integers.")
+        raise ValueError(f"The token file {printable(path)} holds {file.dtype}, and tokens are integers.")
     return file
 
 
 def describe_tokens(dataset: TokenWindows) -> str:
     return dataset._describe()
+
+
+def mark_tokens(dataset: TokenWindows) -> str:
+    """A short name for the tokens, which is the same wherever the files lie and quick to work out."""
+    return dataset._mark()
