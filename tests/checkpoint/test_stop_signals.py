@@ -1,6 +1,5 @@
 """A signal to any process makes all of them save one step and exit."""
 
-import os
 import signal
 import time
 
@@ -29,10 +28,7 @@ def train(folder, *, to=None, number=None, times=1, at=2, workers=0):
 
 def send(number, times, workers):
     for worker in workers:
-        if (sender := os.fork()) == 0:  # A worker obeys its parent, so the signal must come from another.
-            worker.send_signal(number)
-            os._exit(0)
-        os.waitpid(sender, 0)
+        worker.send_signal(number)
         time.sleep(0.3)  # torch raises in the parent as soon as a worker dies.
     for _ in range(times):
         signal.raise_signal(number)

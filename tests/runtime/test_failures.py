@@ -12,8 +12,8 @@ import pytest
 import torch.distributed as dist
 
 import samestep as ss
-from samestep.runtime.run import active_run
-from samestep.runtime.watch.heartbeat_store import Board
+from samestep.runtime.run import active_context
+from samestep.runtime.watch.heartbeat_store import HeartbeatStore
 from samestep.runtime.watch.status import Status
 from support import faults, workloads
 from support.processes import Job, agreed_on, errors_on, outcomes_on
@@ -141,7 +141,7 @@ def test_a_long_wait_is_warned_of_once_and_the_run_goes_on():
 
 
 def barrier():
-    active_run().barrier()
+    active_context().run.barrier()
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_an_exception_on_every_rank_can_be_caught_and_another_run_started():
     assert agreed_on(3, recover) == agreed_on(1, faults.train, "none")
 
 
-def test_sigterm_to_every_rank_ends_them_as_usual_and_blames_none():
+def test_sigterm_to_every_rank_ends_them_as_usual_and_names_none():
     with Job(2, faults.train, "none", steps=10**9) as job:
         while not all("training" in job.output(rank) for rank in range(2)):
             time.sleep(0.05)
@@ -270,11 +270,11 @@ def test_a_job_that_is_suspended_whole_goes_on_afterwards():
 def test_a_beat_asks_the_store_for_no_more_in_a_larger_job():
     def traffic(size):
         store = mock.Mock(wraps=dist.HashStore())
-        boards = [Board(store, rank, size) for rank in (0, 1, 2)]
+        stores = [HeartbeatStore(store, rank, size) for rank in (0, 1, 2)]
         store.reset_mock()
-        boards[1].beat(Status(1))
-        for board in boards:
-            board.close()
+        stores[1].beat(Status(1))
+        for one in stores:
+            one.close()
         return store.method_calls
 
     assert traffic(3) == traffic(100_000) != []

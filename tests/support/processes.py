@@ -19,6 +19,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+# Seconds after which a job counts as hung.
+PATIENCE = float(os.environ.get("SAMESTEP_TEST_PATIENCE", 240))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random", "pytest", "hypothesis"])
@@ -62,7 +64,7 @@ class Job:
         log = self._paths[rank].with_suffix(".log")
         return log.read_text() if log.exists() else ""
 
-    def wait(self, timeout=240):
+    def wait(self, timeout=PATIENCE):
         deadline = time.monotonic() + timeout
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))

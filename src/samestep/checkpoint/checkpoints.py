@@ -1,12 +1,14 @@
 """`Checkpoints`: resume if possible, save on schedule, and stop cleanly on a signal."""
 
 import os
+import sys
 import warnings
 from collections.abc import Collection
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
+from samestep.arguments import flag
 from samestep.checkpoint import redirect
 from samestep.checkpoint.claim import open_folder
 from samestep.checkpoint.contents import Contents
@@ -16,17 +18,17 @@ from samestep.checkpoint.options import Options
 from samestep.checkpoint.resume import resume_newest
 from samestep.checkpoint.saver import Saver
 from samestep.runtime.run import require_context
-from samestep.runtime.signals import Stopped
+from samestep.runtime.signals import STOP_SIGNALS, stop_signals
 
 
 class Checkpoints:
     """Saves a run, and resumes it to the same bits on any number of processes.
 
     Building it resumes from the newest whole checkpoint, if there is one. Leaving its `with` block cleanly
-    saves the last step. Every process builds it and makes the same calls on it.
+    saves the last step, if that is known to be whole. Every process builds it and makes the same calls on it.
 
-    While it is open, SIGTERM, SIGUSR1 or Ctrl-C on any process makes all of them save at the next
-    `maybe_save` and exit with status 75.
+    While it is open, one of `signals` on any process makes all of them save at the next `maybe_save` and exit
+    with status 75.
 
     Args:
         folder: A path that every host sees, or an fsspec URL such as `s3://bucket/run`.
@@ -34,12 +36,14 @@ class Checkpoints:
             last kind, rank 0's state is saved and every process loads it.
         every: Steps between saves.
         minutes: The longest time between saves.
-        keep: How many checkpoints stay. None keeps all.
+        keep: How many checkpoints stay. None keeps all. If the run diverges, one from before that stays too.
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: What may differ from the checkpoint, such as `["batch_size"]`. The error that
             refuses a change gives its name.
         save_frozen: False leaves out a `Step`'s parameters that have never trained, such as the base model
             under LoRA. The script must build them alike each time, and never change them.
+        signals: Those that stop the job, by number or name. The default is SIGTERM, SIGUSR1 and Ctrl-C's
+            SIGINT. Handlers that the script has installed for them are called too.
 
     Attributes:
         resumed_from: The step that the run resumed at, or None if it started afresh.
@@ -58,13 +62,15 @@ class Checkpoints:
         resume: bool = True,
         allow_changes: Collection[str] = (),
         save_frozen: bool = True,
+        signals: Collection[int | str] = STOP_SIGNALS,
     ) -> None:
         context = require_context("Checkpoints")
         run = context.run
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"Checkpoints takes a folder or URL first, not {folder!r:.60}.")
         allowed = [allow_changes] if isinstance(allow_changes, str) else sorted(allow_changes)
-        options = Options(Folder(folder), every, minutes, keep, resume, allowed)
+        options = Options(Folder(folder), every, minutes, keep, resume, allowed, stop_signals(signals))
+        save_frozen = flag("save_frozen", save_frozen)
         self._options = options = redirect.adjust(self, options) if redirect.adjust else options
         self._contents = contents = Contents(run, stateful, save_frozen=save_frozen)
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
@@ -87,6 +93,8 @@ class Checkpoints:
             self._saver = Saver(run, options, contents, token, slots, resumed, cleanup) if token else None
             self._cleanup = cleanup.pop_all()
         context.cleanup.callback(self._cleanup.close)
+        if redirect.on_open:
+            redirect.on_open(redirect.Opened(options, contents.steps, self.resumed_from, self.wait))
 
     def maybe_save(self) -> bool:
         """Call it last in the loop's body. Starts a save if one is due, and says whether it did.
@@ -97,7 +105,10 @@ class Checkpoints:
         return self._saver is not None and self._saver.maybe_save()
 
     def save(self) -> None:
-        """Take a snapshot now, and write it in the background. An earlier save finishes first."""
+        """Take a snapshot now, and write it in the background. An earlier save finishes first.
+
+        In a signal handler, it makes the next `maybe_save` save instead.
+        """
         self._check_open()
         if self._saver:
             self._saver.save()
@@ -109,9 +120,7 @@ class Checkpoints:
 
     def close(self) -> None:
         """Save the last step and give the folder up, as leaving the `with` block does."""
-        with self._cleanup:
-            if self._saver:
-                self._saver.finish()
+        self._finish(sys.exception())
 
     def __enter__(self) -> Self:
         return self
@@ -120,12 +129,16 @@ class Checkpoints:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
+            self._finish(error)
             return
-        # After an error the state may be half updated, and the other processes may not be here.
         with self._cleanup:
-            if isinstance(error, Stopped) and self._saver:
-                self._saver.save_last()  # Another Checkpoints may have taken the signal.
+            if self._saver:
+                self._saver.break_off(error)
+
+    def _finish(self, error: BaseException | None) -> None:
+        with self._cleanup:
+            if self._saver:
+                self._saver.finish(error)
 
     def _forget(self) -> None:
         self._closed, self._saver = True, None

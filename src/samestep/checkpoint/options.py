@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from samestep.arguments import whole_number
+from samestep.arguments import positive_number, whole_number
 from samestep.checkpoint.folder import Folder
 
 
@@ -15,6 +15,7 @@ class Options:
     keep: int | None
     resume: bool
     allow_changes: Collection[str]
+    signals: Collection[int]
     # Load the newest checkpoint that is not past this step, and write nothing.
     read_up_to: int | None = None
 
@@ -22,7 +23,7 @@ class Options:
         for name in ("every", "keep"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1)
-        if self.minutes is not None and not self.minutes > 0:
-            raise ValueError(f"minutes must be a positive number, not {self.minutes!r}.")
+        if self.minutes is not None:
+            positive_number("minutes", self.minutes, infinite=True)
         if not isinstance(self.resume, bool):
             raise TypeError(f"resume must be True or False, not {self.resume!r}.")

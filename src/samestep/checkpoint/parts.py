@@ -9,6 +9,8 @@ import mmap
 import struct
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import IO, Any
 from weakref import WeakValueDictionary
 
@@ -45,6 +47,8 @@ class SnapshotMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # The latest snapshot's tensors, with neighbours of one type joined: the type, the start and the end.
+        self._spans: list[tuple[torch.dtype, int, int]] = []
 
     @torch.no_grad()
     def snapshot(self, tensors: Mapping[str, Tensor]) -> memoryview:
@@ -62,6 +66,10 @@ class SnapshotMemory:
             self._allocate(start + size)
         file = self._memory.numpy().data[: start + size]
         file[:start] = _LENGTH.pack(len(header)) + header
+        self._spans = []
+        for code, neighbours in groupby(entries.values(), key=itemgetter("dtype")):
+            ends = [end for entry in neighbours for end in entry["data_offsets"]]
+            self._spans.append((_BY_CODE[code], start + ends[0], start + ends[-1]))
         for name, tensor in tensors.items():
             first, last = entries[name]["data_offsets"]
             place = self._memory[start + first : start + last].view(tensor.dtype).view(tensor.shape)
@@ -69,6 +77,14 @@ class SnapshotMemory:
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
         return file
+
+    def holds_nan(self) -> bool:
+        """Of the latest snapshot. Infinity is ordinary, as in a mask."""
+        return any(
+            self._memory[first:last].view(dtype).max().isnan()
+            for dtype, first, last in self._spans
+            if dtype.is_floating_point and dtype.itemsize > 1 and last > first
+        )
 
     def reserve(self, size: int) -> None:
         """Touch the pages now, in another thread, so that the first snapshot is as quick as the rest."""

@@ -2,17 +2,29 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from samestep.checkpoint.checkpoints import Checkpoints
-    from samestep.checkpoint.options import Options
+from samestep.checkpoint.options import Options
 
-# Both are None in an ordinary run.
+
+@dataclass(frozen=True)
+class Opened:
+    """What they may know of one of the script's `Checkpoints`."""
+
+    options: Options
+    # Its `Step`s, by their names in the checkpoint and the record.
+    steps: Mapping[str, Any]
+    resumed_from: int | None
+    wait: Callable[[], None]
+
+
+# All are None in an ordinary run.
 scratch: Path | None = None
-adjust: "Callable[[Checkpoints, Options], Options] | None" = None
+adjust: Callable[[Any, Options], Options] | None = None
+on_open: Callable[[Opened], None] | None = None
 
 
 def output_path(path: str | os.PathLike[str]) -> str:

@@ -2,25 +2,38 @@
 
 import logging
 import math
+import sys
 import time
+import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any, TypeVar
 
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Slot
+from samestep.checkpoint.manifest import read_manifest
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.progress import Progress
 from samestep.checkpoint.record import Record
+from samestep.checkpoint.retention import Retention
+from samestep.checkpoint.trend import Trend
+from samestep.checkpoint.wholeness import Wholeness
 from samestep.checkpoint.writer import Writer
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime import signals
+from samestep.runtime.interruptions import inside_handler
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Run, context_of
+from samestep.runtime.watch.deadlines import enforcing
 from samestep.step.observers import Observer
 from samestep.step.result import StepResult
 from samestep.step.step import Step, parts_of
+from samestep.text import printable_lines
+
+T = TypeVar("T")
 
 _log = logging.getLogger("samestep")
 
@@ -53,24 +66,42 @@ class Saver(Observer):
         # Not before the optimizers have state, nor long before the memory is needed.
         self._prepare_at = self._saved_step + (1 if options.minutes else (options.every or math.inf) / 2)
         self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
-        self._stop = cleanup.enter_context(signals.stop_requests(self._group.alert))
+        self._wholeness = Wholeness(contents)
+        self._newest = resumed.step if resumed else None
+        trends = self._jointly(
+            "Checkpoints()", f"Cannot use {options.folder}", lambda: self._read_trend(resumed)
+        )
+        self._trend = Trend(trends[0], slots[0].step if resumed else None)
+        self._stop = cleanup.enter_context(signals.stop_requests(options.signals, self._group.alert))
+        if options.signals:
+            cleanup.enter_context(enforcing(self._stop, self._group))
 
         self._record = Record(options.folder)
         self._record_failure: str | None = None
-        cleanup.callback(self._record.close)
-        damaged = {slot for slot in slots if resumed and slot > resumed}
-        self._writer = Writer(run, options, token, self._record, contents.environment(), damaged)
+        retention = Retention(options.folder, options.keep, slots, resumed)
+        self._writer = Writer(
+            run, options, token, self._record, contents.environment(), retention, self._stop
+        )
         cleanup.callback(self._writer.close)
         self._names = {step: name for name, step in contents.steps.items()}
         for step in self._names:
             parts_of(step).observers.append(self)
             cleanup.callback(parts_of(step).observers.remove, self)
 
+    def before_step(self, step: Step, batch: Batch) -> None:
+        self._wholeness.begin_step(step)
+
+    def on_abandon(self, step: Step) -> None:
+        self._wholeness.abandon_step(step)
+
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         self._trained_since_save = True
         self._progress.trained_on(batch)
+        self._wholeness.end_step(step, batch.step)
         if self._group.rank == 0:
             name, use = self._names[step], portion_of(batch).uses - 1
+            if result.count:
+                self._trend.see(name, math.nan if result.skipped else result.loss, self._newest)
             try:
                 self._record.add(name, batch.step, use, result.loss, result.grad_norm, result.fingerprint)
             except OSError as error:
@@ -79,6 +110,9 @@ class Saver(Observer):
 
     def maybe_save(self) -> bool:
         progress, group, every = self._progress, self._group, self._options.every
+        self._wholeness.vouch("maybe_save()")
+        self._wholeness.uses_maybe_save = True
+        group.activity.advances += 1
         progress.step += not self._contents.loaders
         progress.look()
         if not self._overdue and time.monotonic() >= self._deadline:
@@ -90,7 +124,7 @@ class Saver(Observer):
         if group.alerts != self._alerts_seen:
             due |= self._confer()
         if due:
-            self.save()
+            self._save()
         elif progress.step >= self._prepare_at:
             self._prepare_at = math.inf
             self._writer.prepare(sum(tensor.nbytes for tensor in self._contents.capture({})[1].values()))
@@ -98,6 +132,19 @@ class Saver(Observer):
         return due
 
     def save(self) -> None:
+        """On the script's own call."""
+        if inside_handler():
+            self._overdue = True  # Which makes every process save at the next `maybe_save`.
+            self._group.alert()
+        elif doubt := self._wholeness.interruption(sys.exception()):
+            self._warn_unsaved(doubt)
+        else:
+            self._wholeness.vouch("save()")
+            self._save()
+            if not self._wholeness.uses_maybe_save and self._group.alerts != self._alerts_seen:
+                self._confer()  # This loop has no other place to stop.
+
+    def _save(self) -> None:
         self.wait()
         loaders_ahead = self._progress.look()
         step = self._progress.step
@@ -108,33 +155,51 @@ class Saver(Observer):
             f"Saving {self._options.folder.show(slot)} failed",
             lambda: self._writer.snapshot(*self._contents.capture(loaders_ahead)),
         )
-        self._writer.start(slot)
+        self._writer.start(slot, self._trend)
+        self._newest = step
+        self._group.activity.advances += 1
         self._prepare_at = math.inf
         self._group.activity.phase = "user code"
         self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
         self._deadline, self._overdue = self._next_deadline(), False
 
     def wait(self) -> None:
-        self._group.activity.phase = "saving"
+        activity = self._group.activity
+        phase, activity.phase = activity.phase, "saving"
         self._writer.join()
-        self._group.activity.phase = "user code"
+        activity.phase = phase
         failure, self._writer.failure = self._writer.failure, None
         if failure is not None:
             raise failure
 
-    def save_last(self) -> None:
+    def _save_last(self) -> None:
         self._progress.look()
         moved = self._progress.step != self._saved_step or self._trained_since_save
         if moved or not self._revisions:
-            self.save()
+            self._save()
         self.wait()
 
-    def finish(self) -> None:
-        """A signal that came during the last step or save still ends the job."""
+    def finish(self, error: BaseException | None) -> None:
+        """The script ends its loop. A signal that came during the last step or save still ends the job."""
+        if doubt := self._wholeness.doubt(error):
+            self._warn_unsaved(doubt)
+            return
         if not (self._contents.steps or self._contents.loaders):
             self._trained_since_save = True  # Nothing tells whether the objects have changed.
-        self.save_last()
+        self._save_last()
         self._confer()
+        self._writer.release()
+
+    def break_off(self, error: BaseException) -> None:
+        """After an error the state may be half updated, and the other processes may not be here."""
+        if isinstance(error, signals.Stopped) or isinstance(error.__cause__, signals.Stopped):
+            if not self._wholeness.is_in_step():
+                self._save_last()  # Another Checkpoints may have taken the signal.
+        elif isinstance(error, Exception) and not self._writer.ends_soon():
+            trace = printable_lines("".join(traceback.format_exception(error)).rstrip())
+            _log.warning(
+                "samestep: rank %d lets its save finish, and then raises:\n%s", self._group.rank, trace
+            )
 
     def _confer(self) -> bool:
         """Learn what an alert was about. Returns whether a save is due by the clock."""
@@ -147,7 +212,7 @@ class Saver(Observer):
             self._record_failure = None
             raise CheckpointError(record_failures[0])
         if received := next(filter(None, stops), None):
-            self.save_last()
+            self._save_last()
             if self._group.rank == 0:
                 _log.warning(
                     "samestep: stopping on %s. Step %d is saved in %s.",
@@ -155,11 +220,20 @@ class Saver(Observer):
                     self._saved_step,
                     self._options.folder,
                 )
+            if self._stop.held is not None:
+                raise self._stop.held from signals.Stopped()
             raise signals.Stopped
         return any(overdue)
+
+    def _warn_unsaved(self, reason: str) -> None:
+        kept = "There is no earlier checkpoint" if self._newest is None else f"Step {self._newest} stays"
+        warnings.warn(f"The last state is not saved, since {reason}. {kept}.", stacklevel=4)
+
+    def _read_trend(self, resumed: Slot | None) -> dict[str, Any]:
+        return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}
 
     def _next_deadline(self) -> float:
         return time.monotonic() + 60 * (self._options.minutes or math.inf)
 
-    def _jointly(self, call: str, doing: str, work: Callable[[], object]) -> None:
-        all_or_none(CheckpointError, partial(self._group.gather, call), doing, work)
+    def _jointly(self, call: str, doing: str, work: Callable[[], T]) -> list[T]:
+        return all_or_none(CheckpointError, partial(self._group.gather, call), doing, work)

@@ -3,28 +3,38 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 
 from samestep.checkpoint.claim import confirm
 from samestep.checkpoint.contents import Share
+from samestep.checkpoint.errands import LOOK_SECONDS, Errand
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import MANIFEST, Slot, part_name
 from samestep.checkpoint.manifest import Manifest, Part
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.parts import SnapshotMemory
 from samestep.checkpoint.record import Record
-from samestep.runtime.joint_work import all_or_none
+from samestep.checkpoint.retention import Retention
+from samestep.checkpoint.save_stages import SaveStages, Stalled
+from samestep.checkpoint.trend import Trend
 from samestep.runtime.run import Run, context_of
+from samestep.runtime.signals import StopRequest
 
-# A slow store is no reason to give up. A process that dies closes its connections, which is noticed at once.
-_PATIENCE = timedelta(hours=6)
+Advance = Callable[[], None]
+
+_log = logging.getLogger("samestep")
+
+
+class _Written(NamedTuple):
+    share: Share
+    part: Part
+    holds_nan: bool
 
 
 class Writer:
@@ -41,13 +51,14 @@ class Writer:
         token: bytes,
         record: Record,
         environment: dict[str, object],
-        damaged: Collection[Slot],
+        retention: Retention,
+        stop: StopRequest,
     ) -> None:
-        self._group, self._folder, self._keep = context_of(run).group, options.folder, options.keep
-        self._token, self._record, self._environment, self._damaged = token, record, environment, damaged
+        self._group, self._folder = context_of(run).group, options.folder
+        self._token, self._record, self._environment, self._retention = token, record, environment, retention
         self._memory = SnapshotMemory(run.device)
-        # The thread cannot share the training loop's process group.
-        self._backend = dist.new_group(backend="gloo", timeout=_PATIENCE) if run.world_size > 1 else None
+        self._closing = self._stalled = False
+        self._stages = SaveStages(self._group, lambda: self._closing or stop.signal is not None)
         self._thread: threading.Thread | None = None
         self.failure: Exception | None = None
 
@@ -59,49 +70,74 @@ class Writer:
         """Copy the tensors aside. No save may be running."""
         self._taken = share, self._memory.snapshot(tensors), list(tensors)
 
-    def start(self, slot: Slot) -> None:
+    def start(self, slot: Slot, trend: Trend) -> None:
         """Write the latest snapshot."""
-        self._in_background(self._run, slot, *self._taken)
+        trend.mark()
+        self._in_background(self._run, slot, trend, *self._taken)
+
+    def ends_soon(self) -> bool:
+        """Whether the running save, if there is one, is over within a moment."""
+        if self._thread is not None:
+            self._thread.join(LOOK_SECONDS)
+        return self._thread is None or not self._thread.is_alive()
 
     def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        while not self.ends_soon():
+            self._group.activity.advances += 1
+            self._stages.check()
+
+    def release(self) -> None:
+        """All processes have come to the end."""
+        self._stages.close()
 
     def close(self) -> None:
-        self.join()
+        self._closing = True
+        try:
+            self.join()
+        except Stalled as error:
+            self.failure = error
         if self.failure is not None and self._group.rank == 0:  # Another error came before it was raised.
-            logging.getLogger("samestep").warning("samestep: %s", self.failure)
-        if self._backend is not None and dist.is_initialized():
-            dist.destroy_process_group(self._backend)
+            _log.warning("samestep: %s", self.failure)
+        self._group.activity.advances += 1
+        closing = Errand(lambda _: self._record.close())
+        if closing.ends_within(0 if self._stalled else self._group.timeout):
+            closing.outcome.result()
+        else:
+            _log.warning("samestep: %s does not answer, so the step record lacks its end.", self._folder)
 
     def _in_background(self, work: Callable[..., None], *arguments: object) -> None:
         self._thread = threading.Thread(target=work, args=arguments, name="samestep-save", daemon=True)
         self._thread.start()
 
-    def _run(self, slot: Slot, share: Share, file: memoryview, tensors: list[str]) -> None:
+    def _run(self, slot: Slot, trend: Trend, share: Share, file: memoryview, tensors: list[str]) -> None:
         folder, is_main = self._folder, self._group.rank == 0
-        jointly = partial(all_or_none, CheckpointError, self._gather, f"Saving {folder.show(slot)} failed")
+        jointly = partial(self._stages.run, f"Saving {folder.show(slot)}")
 
-        def write() -> tuple[Share, Part]:
-            folder.write(f"{slot}/{part_name(self._group.rank)}", file)
-            return share, Part(bytes=len(file), sha256=hashlib.sha256(file).hexdigest(), tensors=tensors)
+        def write(advance: Advance) -> _Written:
+            folder.write(f"{slot}/{part_name(self._group.rank)}", file, advance)
+            advance()
+            part = Part(bytes=len(file), sha256=hashlib.sha256(file).hexdigest(), tensors=tensors)
+            return _Written(share, part, self._memory.holds_nan())
 
         try:
-            jointly(lambda: self._begin(slot) if is_main else None)
+            jointly(lambda advance: self._begin(slot, advance) if is_main else None)
             written = jointly(write)
-            jointly(lambda: self._publish(slot, written) if is_main else None)
+            jointly(lambda advance: self._publish(slot, trend, written, advance) if is_main else None)
+            self._stalled = False
         except Exception as error:
-            if is_main:
-                self._discard(slot)
+            self._stalled = isinstance(error, Stalled)
+            if is_main and not self._stalled:
+                Errand(lambda _: self._discard(slot)).ends_within(self._group.timeout)
             self.failure = error
             self._group.alert()
 
-    def _begin(self, slot: Slot) -> None:
+    def _begin(self, slot: Slot, advance: Advance) -> None:
         confirm(self._folder, self._token)
+        advance()
         self._folder.begin(slot)
 
-    def _publish(self, slot: Slot, written: list[tuple[Share, Part]]) -> None:
-        shares = [share for share, _ in written]
+    def _publish(self, slot: Slot, trend: Trend, written: list[_Written], advance: Advance) -> None:
+        shares = [one.share for one in written]
         if any(share.dealt != shares[0].dealt for share in shares):
             raise CheckpointError(
                 "The model's state_dict has other tensors on some processes, so they cannot share the save. "
@@ -112,6 +148,7 @@ class Writer:
             objects[name]["owned"] = dict(
                 sorted(item for share in shares for item in share.owned[name].items())
             )
+        state, before_trouble = trend.at_save(slot.step, holds_nan=any(one.holds_nan for one in written))
         manifest = Manifest(
             step=slot.step,
             saved_at=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -119,12 +156,15 @@ class Writer:
             environment=self._environment,
             objects=objects,
             random=[share.random for share in shares],
-            files={part_name(rank): part for rank, (_, part) in enumerate(written)},
+            files={part_name(rank): one.part for rank, one in enumerate(written)},
+            trend=state,
         )
         self._record.send()
         confirm(self._folder, self._token)
+        advance()
         self._folder.finish(slot, manifest.to_bytes())
-        for old in _outdated(self._folder.published(), slot, self._keep, self._damaged):
+        for old in self._retention.add(slot, before_trouble):
+            advance()
             self._folder.remove(old)
 
     def _discard(self, slot: Slot) -> None:
@@ -133,17 +173,3 @@ class Writer:
             confirm(self._folder, self._token)
             if MANIFEST not in self._folder.names(slot):
                 self._folder.remove(slot)
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self._group.size
-        if self._backend is not None:
-            dist.all_gather_object(values, value, group=self._backend)
-        return values
-
-
-def _outdated(slots: Iterable[Slot], new: Slot, keep: int | None, damaged: Collection[Slot]) -> list[Slot]:
-    """A damaged checkpoint never counts as kept, and stays until the run has passed it again."""
-    passed = sorted(slot for slot in slots if slot <= new)
-    latest_of_step = list({slot.step: slot for slot in passed if slot not in damaged}.values())
-    kept = set(latest_of_step[-keep:] if keep else latest_of_step)
-    return [slot for slot in passed if slot not in kept]

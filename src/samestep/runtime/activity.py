@@ -19,6 +19,8 @@ class Activity:
     calls: int = 0
     # On the monotonic clock; None unless this process is waiting for others.
     waiting_since: float | None = None
+    # Counts `maybe_save` calls, and the looks of a wait for a save, which has its own end.
+    advances: int = 0
     # Totals since the start.
     micro_batches: int = 0
     seconds_loading: float = 0.0

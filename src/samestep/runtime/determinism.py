@@ -15,8 +15,11 @@ def make_deterministic(device: torch.device, threads: int) -> Callable[[], None]
     benchmark, fill = torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
 
     def undo() -> None:
+        if workspace is None:
+            os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
         torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory = benchmark, fill
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from samestep.text import PrintableError
+
 _LISTED = 8
 
 
-class JobError(RuntimeError):
+class JobError(PrintableError, RuntimeError):
     """The processes of the job cannot go on together."""
 
 

@@ -8,7 +8,6 @@ import pickle
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,8 +15,10 @@ import torch.distributed as dist
 
 from samestep.runtime import shared_memory
 from samestep.runtime.activity import Activity
+from samestep.runtime.backends import Backends
 from samestep.runtime.disagreement import JobError, different_calls, different_facts
 from samestep.runtime.host import this_member
+from samestep.runtime.interruptions import raised_by_handler
 from samestep.runtime.shared_memory import Barrier
 
 T = TypeVar("T")
@@ -34,29 +35,33 @@ _log = logging.getLogger("samestep")
 
 
 class FailureMonitor(Protocol):
-    """Knows of failures in other processes. Both methods raise SystemExit once the job has failed."""
+    """Knows of other processes' failures. `check` and `explain` raise SystemExit once the job has failed."""
 
     def check(self) -> None: ...
 
     def explain(self, error: BaseException) -> None: ...
 
+    def end_job(self, lines: list[str]) -> None: ...
+
 
 class Group:
     """The processes of the job. A group of one needs no process group."""
 
-    def __init__(self, timeout: float, *, threads: int, share_memory: bool) -> None:
+    def __init__(
+        self, backends: Backends, timeout: float, warn_after: float, *, threads: int, share_memory: bool
+    ) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.activity = Activity()
         # Every process's calls of `alert`, as of the latest joint call.
         self.alerts = self._own_alerts = 0
         self.monitor: FailureMonitor | None = None
-        self._timeout = timeout
+        self.backends, self.timeout, self.warn_after = backends, timeout, warn_after
         self._barrier: Barrier | None = None
         self._mailboxes: list[list[memoryview]] = []
         self._backends: list[Any] = []
         if self.size > 1:
             # A group of our own, which a collective in the user's code can never pair with.
-            self._backends.append(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+            self._backends.append(backends.new("gloo", timeout))
         self.members = self.gather("init", this_member())
         by_host: dict[object, list[int]] = {}
         for rank, member in enumerate(self.members):
@@ -131,11 +136,8 @@ class Group:
         for tensor, peer in sends:
             backend, staged = self._route(tensor)
             operations.append(dist.P2POp(dist.isend, staged, peer, backend))
-        try:
-            works = dist.batch_isend_irecv(operations) if operations else []
-        except RuntimeError as error:
-            self._explain(error)
-            raise
+        # NCCL blocks here while it first connects to a peer.
+        works = self.wait(lambda: dist.batch_isend_irecv(operations)) if operations else []
 
         def finish() -> None:
             for work in works:
@@ -146,12 +148,12 @@ class Group:
 
         return finish
 
-    def wait(self, block: Callable[[], object]) -> None:
+    def wait(self, block: Callable[[], T]) -> T:
         """Block on other processes. Every such wait passes through here."""
         activity = self.activity
         started = activity.waiting_since = time.monotonic()
         try:
-            block()
+            return block()
         except RuntimeError as error:
             self._explain(error)
             raise
@@ -169,18 +171,15 @@ class Group:
         return self._map(size if self._barrier is not None else 0)
 
     def close(self) -> None:
-        for backend in self._backends if dist.is_initialized() else ():
-            dist.destroy_process_group(backend)
         self._backends, self._mailboxes, self._barrier, self.monitor = [], [], None, None
 
     def open_device_backend(self, device: torch.device, backend: str) -> None:
         """From now on, tensors on the device travel through its own backend. Joint."""
         if self.size > 1:
             # NCCL's watchdog aborts a process that has waited too long, so the report must come first.
-            timeout = timedelta(seconds=self._timeout + 15)
-            self._backends.append(dist.new_group(backend=backend, timeout=timeout))
+            self._backends.append(self.backends.new(backend, self.timeout + 15))
             # NCCL wants every rank in a group's first operation.
-            dist.all_reduce(torch.zeros(1, device=device), group=self._backends[-1])
+            self.wait(lambda: dist.all_reduce(torch.zeros(1, device=device), group=self._backends[-1]))
 
     def _route(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """The backend for a tensor, and the tensor in memory that this backend can reach."""
@@ -252,11 +251,15 @@ class Group:
         return None if problem else region
 
     def _explain(self, error: RuntimeError) -> None:
-        if self.monitor is not None:
+        # torch raises from a handler when a loader's worker dies, which is not the backend's doing.
+        if self.monitor is not None and not raised_by_handler(error):
             self.monitor.explain(error)
 
     def _check_job(self) -> None:
         if self.monitor is not None:
             self.monitor.check()
-        elif time.monotonic() - (self.activity.waiting_since or 0.0) > self._timeout:
-            raise JobError(f"Rank {self.rank} waited {self._timeout:g} s in init() for its host's processes.")
+        elif time.monotonic() - (self.activity.waiting_since or 0.0) > self.timeout:
+            raise JobError(
+                f"Rank {self.rank} waited {self.timeout:g} s in {self.activity.call} for its host's "
+                "processes. Read their logs, or raise init(timeout=...)."
+            )

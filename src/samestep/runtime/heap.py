@@ -7,6 +7,8 @@ import time
 import numpy as np
 import psutil
 
+from samestep.runtime.run import active_context
+
 # Just under the most that glibc's own tuning accepts.
 _LARGEST_REUSED_BYTES = 31 * 2**20
 _LEAST_GROWTH_BYTES = 32 * 2**20
@@ -18,7 +20,9 @@ class Heap:
     """A step frees each gradient as soon as it is folded, which glibc handles badly in two ways."""
 
     def __init__(self, *, holds_gradients: bool) -> None:
-        self._libc = ctypes.CDLL(None) if holds_gradients and platform.libc_ver()[0] == "glibc" else None
+        context = active_context()
+        wanted = holds_gradients and (context is None or context.settings.tune_heap)
+        self._libc = ctypes.CDLL(None) if wanted and platform.libc_ver()[0] == "glibc" else None
         self._process, self._next_look = psutil.Process(), 0.0
         # The most that a step has needed right after a trim.
         self._needed, self._just_trimmed = 0, True

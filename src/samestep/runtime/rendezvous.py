@@ -74,20 +74,25 @@ class Rendezvous:
         expected, trouble = _greeting(point), ""
         stranger_since = None
         pauses = self._pauses(lambda: f"Rank 0 did not arrive at {point}{trouble}")
+        turns = itertools.count()
         while True:
-            # Rank 0 seldom has to move, so it gets a while before the other ports are tried.
-            ports = point.ports if self._waited() > 1 else point.ports[:1]
-            for port, host in itertools.product(ports, point.hosts):
+            # Rank 0 seldom has to move, so it gets a while before the other ports and hosts are tried.
+            ports, hosts = point.ports[:1], point.hosts
+            if self._waited() > 1:
+                ports, hosts = point.ports, point.hosts_in_round(next(turns))
+            for port, host in itertools.product(ports, hosts):
                 try:
                     heard = _listen_at(host, port)
                 except OSError as error:
-                    trouble, stranger_since = f" ({error})", None
+                    if host in point.hosts:
+                        trouble, stranger_since = f" ({error})", None
                     continue
                 if heard.startswith(expected):
                     return self._connect(host, int(heard.removeprefix(expected)))
-                stranger_since = stranger_since or time.monotonic()
-                if point.fixed_by and time.monotonic() - stranger_since > _STRANGER_SECONDS:
-                    raise _port_in_use(point)
+                if host in point.hosts:
+                    stranger_since = stranger_since or time.monotonic()
+                    if point.fixed_by and time.monotonic() - stranger_since > _STRANGER_SECONDS:
+                        raise _port_in_use(point)
             time.sleep(next(pauses))
 
     def _call_roll(self, store: dist.Store, sleep: Callable[[float], None]) -> dist.Store:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from samestep.arguments import whole_number
+from samestep.arguments import flag, whole_number
 from samestep.launchers.placement import Placement
 from samestep.order.seeds import derive_seed
 from samestep.runtime.group import Group
+from samestep.runtime.interruptions import raised_by_handler
 from samestep.runtime.log import RankLog
 from samestep.runtime.promise import Promise
+from samestep.runtime.signals import Stopped
 from samestep.runtime.watch.monitor import Monitor
 
 T = TypeVar("T")
@@ -33,6 +36,8 @@ class Settings:
     threads: int
     deterministic: bool
     strict: bool
+    monitor: bool
+    tune_heap: bool
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class Run:
         Args:
             per_host: Local rank 0 of every host goes first, for hosts that share no files.
         """
-        first = (self.local_rank if per_host else self.rank) == 0
+        first = (self.local_rank if flag("per_host", per_host) else self.rank) == 0
         if not first:
             self._group.gather("run.main_first()")
         yield
@@ -144,22 +149,42 @@ class Run:
         """Leave the job. A process group that the user made stays."""
         self._close(None)
 
-    def _close(self, error: BaseException | None) -> None:
-        global _current
+    def _close(self, error: BaseException | None, *, at_exit: bool = False) -> None:
         if os.getpid() != self._pid:
             return
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            if clean:
+                self._context.promise.flush()
+        except BaseException as breach:
+            self._leave(breach, alone=True, at_exit=at_exit)
+            raise
+        # `close()` may stand in a `finally`, which an error on this process alone has led to.
+        cause = error or sys.exception()
+        between_steps = self._group.activity.phase in ("starting", "user code")
+        planned = isinstance(cause, SystemExit) and not cause.code and not raised_by_handler(cause)
+        together = cause is None or isinstance(cause, Stopped) or (planned and between_steps)
+        self._leave(error, alone=not together, at_exit=at_exit)
+
+    def _leave(self, error: BaseException | None, *, alone: bool, at_exit: bool) -> None:
+        global _current
         if _current is self:
             _current = None
+        self._group.backends.failed = alone
         monitor, self._monitor = self._monitor, None
-        if monitor is not None and not monitor.leave(error):
-            return  # The job has failed, and taking its backends down could hang.
+        self._group.monitor = None
+        if monitor is not None and not monitor.leave(error, at_exit=at_exit):
+            return  # The job has failed, and this process is about to be ended.
         self._cleanup.close()
 
     def _close_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
+        error = sys.exception() or (uncaught if uncaught is not self._earlier_error else None)
         try:
-            self._close(sys.exception() or (uncaught if uncaught is not self._earlier_error else None))
-        except SystemExit:
+            self._close(error, at_exit=True)
+        except (SystemExit, Exception) as failure:
+            if isinstance(failure, Exception):
+                traceback.print_exc()
             sys.stdout.flush()
             os._exit(1)  # The status can no longer be set by raising.
 

@@ -3,18 +3,18 @@
 import math
 import os
 import warnings
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, replace
-from datetime import timedelta
 from numbers import Real
 
 import torch
 import torch.distributed as dist
 
-from samestep.arguments import one_of, whole_number
+from samestep.arguments import flag, one_of, whole_number
 from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError, Placement
 from samestep.runtime import network
+from samestep.runtime.backends import Backends, clear_abandoned
 from samestep.runtime.determinism import make_deterministic
 from samestep.runtime.device import claim_device, device_kind
 from samestep.runtime.group import Group
@@ -22,7 +22,9 @@ from samestep.runtime.log import RankLog
 from samestep.runtime.rendezvous import Rendezvous, own_address
 from samestep.runtime.run import Run, Settings, active_context
 from samestep.runtime.streams import seed_everything
+from samestep.runtime.watch.deadlines import bounded
 from samestep.runtime.watch.monitor import Monitor
+from samestep.runtime.watch.standstill import watching_for_standstill
 
 _YEAR = 365 * 24 * 3600
 _SAME_CALL = "Pass the same value to init() on every process, whatever its rank."
@@ -41,6 +43,8 @@ def init(
     deterministic: bool = True,
     backend: str = "auto",
     strict: bool = False,
+    monitor: bool = True,
+    tune_heap: bool = True,
 ) -> Run:
     """Find the launcher, pick the device, join the other processes and seed. Call it before all else.
 
@@ -53,13 +57,18 @@ def init(
         mode: "eager", or "graph" to compile each `Step`'s loss function.
         debug: Run eagerly and synchronously, with anomaly detection, and compare weights each step.
         threads: CPU threads a process. It changes bits, so it does not follow `OMP_NUM_THREADS`.
-        timeout: Seconds that a process waits for the others before the job ends with a report.
-        warn_after: Seconds of waiting after which the same report is printed as a warning.
+        timeout: Seconds that a process waits for the others before the job ends with a report. A stop
+            request waits as long for the next `maybe_save`.
+        warn_after: Seconds of waiting, or without progress, after which a report is printed as a warning.
         deterministic: False allows nondeterministic kernels, and gives up the promise where they run.
         backend: "auto" is the device's own, such as NCCL. "gloo" goes through the CPU, and lets several
             processes share one device.
         strict: Raise each `PromiseWarning` as an error, on every process.
+        monitor: False leaves out the threads that report stalls and deaths, and their SIGTERM handler. A
+            wait for another process still ends at `timeout`.
+        tune_heap: False leaves glibc's allocator alone. No bit depends on it.
     """
+    debug = flag("debug", debug)
     one_of("mode", mode, ("eager", "graph"))
     one_of("backend", backend, ("auto", "gloo"))
     exchange = one_of("SAMESTEP_EXCHANGE", os.environ.get("SAMESTEP_EXCHANGE", "auto"), ("auto", "backend"))
@@ -68,10 +77,18 @@ def init(
         warnings.warn("debug=True runs eagerly, so mode='graph' is ignored.", stacklevel=2)
         mode = "eager"
     settings = Settings(
-        whole_number("seed", seed), mode, debug, whole_number("threads", threads, 1), deterministic, strict
+        seed=whole_number("seed", seed),
+        mode=mode,
+        debug=debug,
+        threads=whole_number("threads", threads, 1),
+        deterministic=flag("deterministic", deterministic),
+        strict=flag("strict", strict),
+        monitor=flag("monitor", monitor),
+        tune_heap=flag("tune_heap", tune_heap),
     )
     if (earlier := active_context()) is not None:
         earlier.run.close()  # A notebook cell that runs again.
+    clear_abandoned()
     adopted = dist.is_initialized()
     placement = _adopted_placement(launcher) if adopted else detect(os.environ, launcher)
     if not placement.is_worker:
@@ -82,23 +99,34 @@ def init(
         if debug:
             _start_debugging(cleanup)
         kind = device_kind(device)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
-        if deterministic:
+        if settings.deterministic:
             cleanup.callback(make_deterministic(kind, settings.threads))
         native = "gloo" if backend == "gloo" else dist.get_default_backend_for_device(kind)
-        if adopted:
-            store, address = _adopt(placement)
-        elif placement.launcher != "none":
-            store = Rendezvous(placement, timeout, warn_after).meet()
-            address = own_address(store, placement.world_size)
-            _join(placement, store, address, f"cpu:gloo,{kind.type}:{native}", timeout, cleanup)
-        group = Group(timeout, threads=settings.threads, share_memory=exchange == "auto")
-        cleanup.callback(group.close)
-        group.agree("init", {**asdict(settings), "device type": kind.type, "backend": backend}, _SAME_CALL)
-        monitor = None
-        if group.size > 1:
-            agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            group.monitor = monitor = Monitor(group, store, address, timeout, warn_after, agent=agent)
+        cleanup.callback((backends := Backends()).close)
+        backends.failed = True  # Until the run says how it ends.
+        joins = not adopted and placement.launcher != "none"
+        with _bounded(placement, "meeting the others", timeout):
+            if adopted:
+                store, address = _adopt(placement)
+            elif joins:
+                store = Rendezvous(placement, timeout, warn_after).meet()
+                address = own_address(store, placement.world_size)
+        with _bounded(placement, "connecting to the others", timeout):
+            if joins:
+                if interface := network.choose_gloo_interface(address):
+                    _set_variable("GLOO_SOCKET_IFNAME", interface, cleanup)
+                _join(placement, store, address, backends, f"cpu:gloo,{kind.type}:{native}", timeout)
+            share_memory = exchange == "auto"
+            group = Group(backends, timeout, warn_after, threads=settings.threads, share_memory=share_memory)
+            cleanup.callback(group.close)
+            facts = {**asdict(settings), "device type": kind.type, "backend": backend}
+            group.agree("init", facts, _SAME_CALL)
+            heartbeat = None
+            if group.size > 1 and settings.monitor:
+                agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+                group.monitor = heartbeat = Monitor(group, store, address, agent=agent)
         try:
             placement = _complete(placement, group, kind, adopted=adopted)
             over_gloo = backend == "gloo" or (adopted and native not in dist.get_backend_config())
@@ -106,10 +134,12 @@ def init(
             if native != "gloo" and not over_gloo:
                 group.open_device_backend(chosen, native)
         except BaseException as error:
-            if monitor is not None:
-                monitor.leave(error)
+            if heartbeat is not None:
+                heartbeat.leave(error)
             raise
-        run = Run(placement, chosen, settings, group, monitor, cleanup.pop_all())
+        if settings.monitor:
+            cleanup.enter_context(watching_for_standstill(group))
+        run = Run(placement, chosen, settings, group, heartbeat, cleanup.pop_all())
     _announce(run, placement, len(group.hosts))
     seed_everything(settings.seed)
     return run
@@ -119,6 +149,10 @@ def _seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or value <= 0:
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
     return min(float(value), _YEAR)
+
+
+def _bounded(placement: Placement, doing: str, timeout: float) -> AbstractContextManager[None]:
+    return bounded(placement.rank, doing, timeout) if placement.world_size > 1 else nullcontext()
 
 
 def _set_variable(name: str, value: str, cleanup: ExitStack) -> None:
@@ -157,17 +191,15 @@ def _adopt(placement: Placement) -> tuple[dist.Store, str]:
 
 
 def _join(
-    placement: Placement, store: dist.Store, address: str, backends: str, timeout: float, cleanup: ExitStack
+    placement: Placement, store: dist.Store, address: str, backends: Backends, kinds: str, timeout: float
 ) -> None:
-    if interface := network.choose_gloo_interface(address):
-        _set_variable("GLOO_SOCKET_IFNAME", interface, cleanup)
     try:
-        dist.init_process_group(
-            "gloo" if backends.endswith(":gloo") else backends,
+        backends.start_default(
+            "gloo" if kinds.endswith(":gloo") else kinds,
+            timeout,
             store=store,
             rank=placement.rank,
             world_size=placement.world_size,
-            timeout=timedelta(seconds=timeout),
         )
     except RuntimeError as error:
         interface = network.interfaces().get(address, "the interface that leads to the other hosts")
@@ -176,7 +208,6 @@ def _join(
             f"{os.environ.get('GLOO_SOCKET_IFNAME', '')!r}. Try setting it to {interface}, and check the "
             f"firewall. The backend said: {error}"
         ) from None
-    cleanup.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _complete(placement: Placement, group: Group, kind: torch.device, *, adopted: bool) -> Placement:

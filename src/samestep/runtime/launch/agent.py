@@ -47,7 +47,7 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     )
     with tempfile.TemporaryDirectory(prefix="samestep-launch-") as logs:
         agent = _Agent(spec, DefaultLogsSpecs(log_dir=logs))
-        for number in STOP_SIGNALS:
+        for number in (*STOP_SIGNALS, signal.SIGUSR2):
             signal.signal(number, agent.forward)
         try:
             agent.run()

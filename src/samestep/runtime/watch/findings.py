@@ -1,4 +1,4 @@
-"""Decides who is to blame, and words it."""
+"""Decides which process is at fault, and words it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,26 +29,44 @@ class Finding:
         if own.rank not in self.ranks:
             doing = f"has waited {waited:.0f} s in {_call(own)}" if own.waiting else f"is {_where(own)}"
             details.insert(0, f"This process, rank {own.rank}, {doing}.")
-        lines = [f"samestep: {headline}", *(f"  {line}" for line in (*details, closing))]
-        return "".join(f"{printable(line)}\n" for line in lines)
+        return text_of([headline, *details, closing])
 
 
 class Findings:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
 
-    def died(self, status: Status, *, exact: bool, or_launcher: bool = False) -> Finding:
-        what = "died, or its launcher did," if or_launcher else "died"
+    def died(self, status: Status, *, exact: bool) -> Finding:
         advice = "It gave no reason, as after SIGKILL, a crash in native code, or running out of memory."
-        headline = f"{self._who(status)} {what} {_where(status, exact)}."
+        headline = f"{self._who(status)} died {_where(status, exact)}."
         return Finding("died", [status.rank], [headline, advice])
+
+    def launcher_ended(self, first: Status, *, exact: bool) -> Finding:
+        lines = [
+            f"the launcher on host {self._members[0].host} has ended {_where(first, exact)}.",
+            "It held the job's store. Read its log, and check that its host is up.",
+            "torchrun dies of a signal that is not in its --signals-to-handle, such as Slurm's SIGUSR1.",
+        ]
+        return Finding("died", [], lines)
+
+    def standstill(self, status: Status, seconds: float) -> Finding:
+        headline = f"{self._who(status)} has made no progress for {seconds:.0f} s {_where(status)}."
+        return Finding("stalled", [status.rank], [headline, *stack_lines(status.stack)])
+
+    def unstoppable(self, status: Status, signal: str, seconds: float) -> Finding:
+        lines = [
+            f"{self._who(status)} cannot save and stop: it is stalled {_where(status)}.",
+            f"It got {signal} {seconds:.0f} s ago, and has not come to maybe_save() since.",
+            "The earlier checkpoints stay. If this phase is meant to be so long, raise init(timeout=...).",
+        ]
+        return Finding("stalled", [status.rank], lines + stack_lines(status.stack))
 
     def silent(self, status: Status, *, exact: bool, others: Sequence[int] = ()) -> Finding:
         lines = [
             f"{self._who(status)} fell silent {_where(status, exact)}.",
             "It is stopped, or hangs in native code, or the link to its host is lost.",
             *_likewise(others),
-            *_stack(status, "Its last known stack"),
+            *stack_lines(status.stack, "Its last known stack"),
         ]
         return Finding("silent", [status.rank, *others], lines)
 
@@ -58,12 +76,12 @@ class Findings:
         else:
             how = f" ({status.error})" if status.error else ""
             lines = [f"{self._who(status)} left early{how} {_where(status)}.", _SAME_CALLS]
-        return Finding("left", [status.rank], lines + _stack(status))
+        return Finding("left", [status.rank], lines + stack_lines(status.stack))
 
     def terminated(self, status: Status) -> Finding:
         return Finding("terminated", [status.rank], [f"{self._who(status)} got SIGTERM {_where(status)}."])
 
-    def blame(self, earlier: Sequence[Status], later: Sequence[Status], asker: Status) -> Finding:
+    def cause_of_wait(self, earlier: Sequence[Status], later: Sequence[Status], asker: Status) -> Finding:
         """From two readings of every process, a few beats apart, while `asker` waits."""
         present = [status for status in later if not status.fate]
         if silent := [status for status in present if status.beat == earlier[status.rank].beat]:
@@ -88,13 +106,13 @@ class Findings:
             "The processes are in different collectives, or the network between them has failed.",
             *([asker.error] if asker.error else []),
         ]
-        return Finding("unclear", [], lines + _stack(asker))
+        return Finding("unclear", [], lines + stack_lines(asker.stack))
 
     def _stalled(self, suspects: list[Status], what: str, advice: list[str]) -> Finding:
         first, *others = sorted(suspects, key=lambda status: status.calls)
         ranks = [status.rank for status in others]
-        lines = [f"{self._who(first)} {what} {_where(first)}.", *advice, *_likewise(ranks), *_stack(first)]
-        return Finding("stalled", [first.rank, *ranks], lines)
+        lines = [f"{self._who(first)} {what} {_where(first)}.", *advice, *_likewise(ranks)]
+        return Finding("stalled", [first.rank, *ranks], lines + stack_lines(first.stack))
 
     def _who(self, status: Status) -> str:
         member = self._members[status.rank]
@@ -114,7 +132,10 @@ def _likewise(ranks: Sequence[int]) -> list[str]:
     return [f"The same goes for {name_ranks(ranks)}."] if ranks else []
 
 
-def _stack(status: Status, title: str = "Its stack") -> list[str]:
-    if not status.stack:
-        return []
-    return [f"{title} (most recent call last):", *(f"  {line}" for line in status.stack)]
+def text_of(lines: Sequence[str]) -> str:
+    """A headline and its details."""
+    return "".join(f"{'  ' if n else 'samestep: '}{printable(line)}\n" for n, line in enumerate(lines))
+
+
+def stack_lines(stack: Sequence[str], title: str = "Its stack") -> list[str]:
+    return [f"{title} (most recent call last):", *(f"  {line}" for line in stack)] if stack else []

@@ -21,9 +21,9 @@ _INSIDE_A_STEP = ("forward", "backward", "exchange", "update")
 
 
 class Judge:
-    def __init__(self, group: Group, peers: Peers, timeout: float, warn_after: float, *, agent: bool) -> None:
+    def __init__(self, group: Group, peers: Peers, *, agent: bool) -> None:
         self._peers, self._heartbeats = peers, peers.heartbeats
-        self._timeout, self._warn_after, self._agent = timeout, warn_after, agent
+        self._timeout, self._warn_after, self._agent = group.timeout, group.warn_after, agent
         self._findings = Findings(group.members)
         self._slowness = Slowness(group.members[group.rank].host)
         self._log = RankLog(0)  # These messages name their rank themselves.
@@ -32,6 +32,8 @@ class Judge:
         self.news = News(None, None, None, Status(0), Status(peers.next_rank))
         # When the backend raised in this process, what, and where.
         self.symptom: tuple[float, str, list[str]] | None = None
+        # Why this process cannot go on, if it has found that itself.
+        self.own_fault: Finding | None = None
         self._heard_store = self._heard_next = time.monotonic()
         self._reading: tuple[float, list[Status]] | None = None
         self._warned: object = None
@@ -49,7 +51,7 @@ class Judge:
         reached = not store_ended and self._hear(own)
         if self.news.verdict is not None:
             return self.news.verdict
-        finding = self._ending(next_ended and reached, store_ended, terminated_at)
+        finding = self.own_fault or self._ending(next_ended and reached, store_ended, terminated_at)
         with suppress(Unreachable):
             finding = finding or self._stall(reached)
             if finding is not None and reached:
@@ -92,7 +94,8 @@ class Judge:
             self._missed_news = self._missed_news or frozen_for > 0
             if own.waiting or not self._missed_news:
                 status, exact = self._peers.latest(self.news.first_rank)
-                return self._findings.died(status, exact=exact, or_launcher=self._agent)
+                word = self._findings.launcher_ended if self._agent else self._findings.died
+                return word(status, exact=exact)
         if terminated_at is not None and time.monotonic() - terminated_at > _CAUSE_SECONDS:
             return self._findings.terminated(own)
         return None
@@ -154,4 +157,4 @@ class Judge:
         if time.monotonic() - started < _INQUIRY_SECONDS:
             return None
         self._reading = None
-        return self._findings.blame(earlier, self._heartbeats.everyone(), self.own)
+        return self._findings.cause_of_wait(earlier, self._heartbeats.everyone(), self.own)

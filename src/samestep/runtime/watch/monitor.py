@@ -1,10 +1,6 @@
 """The heartbeat's thread, and how a process ends when its job has failed."""
 
-import multiprocessing
-import os
 import re
-import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,17 +10,19 @@ import torch.distributed as dist
 
 from samestep.runtime.disagreement import JobError
 from samestep.runtime.group import Group
-from samestep.runtime.watch.alarm import Alarm, die_of_sigterm
+from samestep.runtime.watch.alarm import Alarm, die_of_sigterm, die_within, exit_now, write_report
 from samestep.runtime.watch.findings import Finding
 from samestep.runtime.watch.heartbeat_store import Unreachable
 from samestep.runtime.watch.judge import Judge
 from samestep.runtime.watch.peers import Peers
-from samestep.runtime.watch.status import describe_error
+from samestep.runtime.watch.status import Status, describe_error
 
 _BEAT_SECONDS = 0.5
 # The most that a process stays for the others to hear of its leaving, and of a verdict.
 _GOODBYE_SECONDS = 4.0
 _VERDICT_SECONDS = 1.0
+# Enough to tell the store of an exception, in case the script catches it and ends with `os._exit`.
+_HEAD_START_SECONDS = 0.1
 # The time that the script's `finally` blocks get after a verdict.
 _CLEANUP_SECONDS = 1.5
 # gloo raises a plain RuntimeError, which starts with the source file or says this.
@@ -37,12 +35,10 @@ _kept_open: list[object] = []
 class Monitor:
     """Building it is a joint call. Nothing here runs on the step's path."""
 
-    def __init__(
-        self, group: Group, store: dist.Store, address: str, timeout: float, warn_after: float, *, agent: bool
-    ) -> None:
+    def __init__(self, group: Group, store: dist.Store, address: str, *, agent: bool) -> None:
         self._group, self._store = group, store
         self._peers = Peers(group, store, address)
-        self._judge = Judge(group, self._peers, timeout, warn_after, agent=agent)
+        self._judge = Judge(group, self._peers, agent=agent)
         self._leaving = self._failed = self._informed = False
         self._alarm = Alarm(self._on_sigterm)
         self._thread = threading.Thread(target=self._watch, name="samestep-heartbeat", daemon=True)
@@ -61,7 +57,12 @@ class Monitor:
             self._alarm.ring()
         self._await_verdict()
 
-    def leave(self, error: BaseException | None) -> bool:
+    def end_job(self, lines: list[str]) -> None:
+        """This process cannot go on. Every process prints why, and exits."""
+        self._judge.own_fault = Finding("stalled", [self._group.rank], lines)
+        self._alarm.ring()
+
+    def leave(self, error: BaseException | None, *, at_exit: bool = False) -> bool:
         """Tell the others that this process is leaving, and why. False if the job has failed."""
         if isinstance(error, RuntimeError) and _PEER_FAILED.search(str(error)):
             self.explain(error)  # From the script's own collective, or from DistributedDataParallel.
@@ -78,17 +79,30 @@ class Monitor:
         self._alarm.uninstall()
         if self._alarm.terminated_at is not None:
             die_of_sigterm()
-        self._say_goodbye(error)
-        self._peers.close()
         self._alarm.close()
+        status = self._last_status(error)
+        if status.fate == "raised":
+            _kept_open[:] = self._peers.anchor, self._store
+        if status.fate == "raised" and not at_exit:
+            # The traceback comes first. Python waits for this thread once it has printed it.
+            goodbye = threading.Thread(
+                target=self._say_goodbye, args=(status,), name="samestep-goodbye", daemon=False
+            )
+            goodbye.start()
+            goodbye.join(_HEAD_START_SECONDS)
+        else:
+            self._say_goodbye(status)
         return True
 
-    def _say_goodbye(self, error: BaseException | None) -> None:
+    def _last_status(self, error: BaseException | None) -> Status:
         status = self._judge.sampler.sample()
         status.fate, status.stack = "left", []
         if error is not None:
             status.error, status.stack = describe_error(error)
             status.fate = ("exited" if error.code else "left") if isinstance(error, SystemExit) else "raised"
+        return status
+
+    def _say_goodbye(self, status: Status) -> None:
         if not self._peers.to_store.is_cut():
             with suppress(Unreachable):
                 self._peers.heartbeats.depart(status, _GOODBYE_SECONDS)
@@ -96,10 +110,9 @@ class Monitor:
                 # The store may end with rank 0, and a launcher ends the others after an exception.
                 if status.rank == 0 or status.fate == "raised":
                     self._await_tally("informed", self._group.size, _GOODBYE_SECONDS)
-        if status.fate == "raised":
-            _kept_open[:] = self._peers.anchor, self._store
-        else:
+        if status.fate != "raised":
             self._peers.anchor.close()
+        self._peers.close()
 
     def _on_sigterm(self) -> None:
         if not self._failed:  # Otherwise this process is already on its way out.
@@ -145,11 +158,9 @@ class Monitor:
     def _end(self, verdict: Finding) -> NoReturn:
         own, sampler = self._judge.own, self._judge.sampler
         told_to_end = verdict.kind == "terminated" and self._alarm.terminated_at is not None
-        signal.alarm(7)  # For an interpreter that hangs on its way out, when no thread is left to end it.
+        die_within(7)
         if not told_to_end:
-            # Past Python's buffers, whose locks the main thread may hold.
-            with suppress(OSError):
-                os.write(2, verdict.report(own, sampler.waited, "The job ends.").encode())
+            write_report(verdict.report(own, sampler.waited, "The job ends."))
         silent = verdict.ranks if verdict.kind == "silent" else []
         try:
             self._let_others_report(verdict)
@@ -165,8 +176,4 @@ class Monitor:
             die_of_sigterm()
         self._failed = True
         time.sleep(_CLEANUP_SECONDS)
-        for child in multiprocessing.active_children():
-            child.kill()
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
-        os._exit(1)
+        exit_now()

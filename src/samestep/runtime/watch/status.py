@@ -1,6 +1,8 @@
 """What a process tells the others about itself, twice a second."""
 
+import gc
 import linecache
+import os
 import sys
 import threading
 import time
@@ -19,6 +21,14 @@ _PLUMBING = ("<frozen runpy>", "/multiprocessing/", "/nn/modules/module.py", "/d
 _FROZEN_SECONDS = 2.5
 
 Frame = tuple[FrameType, int]
+
+# A fork waits for it, or would start with the collector off.
+_reading_frames = threading.Lock()
+os.register_at_fork(
+    before=_reading_frames.acquire,
+    after_in_parent=_reading_frames.release,
+    after_in_child=_reading_frames.release,
+)
 
 
 @dataclass
@@ -40,6 +50,23 @@ class Status:
     totals: tuple[float, float, float, float, int] = (0, 0, 0, 0, 0)
     # The next rank's step and phase, where shared memory shows them.
     next_rank_at: tuple[int | None, str] | None = None
+
+
+class Stopwatch:
+    """Counts the time for which something stays the same, but not while the process is frozen."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def read(self, value: object = None) -> float:
+        """Call it at least once a second."""
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, _FROZEN_SECONDS)
+        self._read_at = now
+        if value != self._value:
+            self._value, self._seconds = value, 0.0
+        return self._seconds
 
 
 class Sampler:
@@ -69,11 +96,11 @@ class Sampler:
         position = activity.step, activity.phase, activity.call, activity.calls
         if position != self._position:
             self._position, self._progressed = position, now
-        frame = sys._current_frames().get(self._thread)
+        frame = frame_of(self._thread)
         waiting, since = self._waiting(frame, now)
         self.waited = now - max(since, self._thawed)
         self.idle = now - max(self._progressed, self._thawed)
-        stack = format_stack(traceback.walk_stack(frame)) if frame and self._progressed < now else []
+        stack = format_stack(outwards(frame)) if self._progressed < now else []
         seconds = activity.seconds_loading, activity.seconds_computing, activity.seconds_waiting
         totals = now, *seconds, activity.micro_batches
         return Status(self._rank, self._beat, *position, waiting, stack, totals=totals)
@@ -81,15 +108,46 @@ class Sampler:
     def _waiting(self, frame: FrameType | None, now: float) -> tuple[str, float]:
         if (since := self._activity.waiting_since) is not None:
             return "joint", since
-        path = frame.f_code.co_filename if frame else ""
-        if frame and path.endswith("distributed_c10d.py"):
+        if frame and in_backend(frame):
             # A mark tells this call from the next. Holding on to the frame would keep its tensors alive.
             if frame.f_trace_lines:
                 frame.f_trace_lines, self._own_call_since = False, now
             return "own", self._own_call_since
-        if self._activity.phase == "exchange" and path.startswith(_OWN_FOLDER):
+        if self._activity.phase == "exchange" and frame and is_ours(frame):
             return "joint", self._progressed  # NCCL waits on the device, and the host waits for that.
         return "", now
+
+
+def frame_of(thread: int | None) -> FrameType | None:
+    """Where a thread is.
+
+    Python 3.11 may collect garbage in `_current_frames`, while it holds the lock on the list of threads. If a
+    finalizer then lets go of the GIL and any thread starts or ends, as gloo's and a loader's do, all hang.
+    """
+    with _reading_frames:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread or 0)
+        finally:
+            if collects:
+                gc.enable()
+
+
+def outwards(frame: FrameType | None) -> Iterable[Frame]:
+    return () if frame is None else traceback.walk_stack(frame)
+
+
+def stack_of(thread: int | None) -> list[str]:
+    return format_stack(outwards(frame_of(thread)))
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OWN_FOLDER)
+
+
+def in_backend(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code.co_filename.endswith("distributed_c10d.py")
 
 
 def format_stack(innermost_first: Iterable[Frame]) -> list[str]:
@@ -98,7 +156,7 @@ def format_stack(innermost_first: Iterable[Frame]) -> list[str]:
     shown = 0
     for frame, number in innermost_first:
         path = frame.f_code.co_filename
-        if shown and (path.startswith(_OWN_FOLDER) or any(part in path for part in _PLUMBING)):
+        if shown and (is_ours(frame) or any(part in path for part in _PLUMBING)):
             continue
         source = linecache.getline(path, number or 0).strip()[:160]
         place = f'File "{path}", line {number}, in {frame.f_code.co_name}'

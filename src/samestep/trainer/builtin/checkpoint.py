@@ -6,14 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from samestep.arguments import whole
+from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.weights import load_weights, save_weights
 from samestep.runtime.run import context_of
+from samestep.runtime.signals import STOP_SIGNALS, stop_signals
 from samestep.step.exchange.broadcast import broadcast_model
+from samestep.text import printable
 from samestep.trainer.builtin.ema import EMAHook
-from samestep.trainer.builtin.options import flag, location, number
 from samestep.trainer.builtin.watchers import MetricHook
 from samestep.trainer.hook import Hook, Priority
 
@@ -35,6 +36,7 @@ class CheckpointHook(Hook):
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: As in `Checkpoints`.
         save_frozen: As in `Checkpoints`.
+        signals: As in `Checkpoints`.
         extra: Further objects with `state_dict` and `load_state_dict`.
     """
 
@@ -52,15 +54,17 @@ class CheckpointHook(Hook):
         resume: bool = True,
         allow_changes: Collection[str] = (),
         save_frozen: bool = True,
+        signals: Collection[int | str] = STOP_SIGNALS,
         extra: Sequence[object] = (),
     ) -> None:
         self.save_dir = location("save_dir", save_dir)
-        self.interval, self.by_epoch = whole("interval", interval, 1), flag("by_epoch", by_epoch)
+        self.interval, self.by_epoch = whole("interval", interval, 1), stated_flag("by_epoch", by_epoch)
         keep = max_checkpoint_num
         self._keep = None if keep is None else whole("max_checkpoint_num", keep, 1)
         self._minutes = None if minutes is None else number("minutes", minutes, 0)
-        self._resume, self._allow_changes, self._extra = flag("resume", resume), allow_changes, extra
-        self._save_frozen = flag("save_frozen", save_frozen)
+        self._resume, self._allow_changes, self._extra = stated_flag("resume", resume), allow_changes, extra
+        self._save_frozen = stated_flag("save_frozen", save_frozen)
+        self._signals = stop_signals(signals)
         self._opened_for: Trainer | None = None
         self._ended_cleanly = False
 
@@ -75,6 +79,7 @@ class CheckpointHook(Hook):
             resume=self._resume or again,
             allow_changes=self._allow_changes,
             save_frozen=self._save_frozen,
+            signals=self._signals,
         )
         self._checkpoints = trainer._cleanup.enter_context(checkpoints)
         self._opened_for, self._ended_cleanly = trainer, False
@@ -119,7 +124,7 @@ class BestCkptSaverHook(MetricHook):
     ) -> None:
         super().__init__(metric_key, rule)
         self.save_dir = None if save_dir is None else location("save_dir", save_dir)
-        self.restore_best = flag("restore_best", restore_best)
+        self.restore_best = stated_flag("restore_best", restore_best)
         self.best_step: int | None = None
 
     def after_init(self, trainer: "Trainer") -> None:
@@ -128,7 +133,9 @@ class BestCkptSaverHook(MetricHook):
             raise ValueError("BestCkptSaverHook needs a save_dir, or a CheckpointHook to take it from.")
         self._path = posixpath.join(folder, "best.safetensors")
         if sum(getattr(hook, "_path", None) == self._path for hook in trainer.hooks) > 1:
-            raise ValueError(f"Two BestCkptSaverHooks would write {self._path}. Give each its own save_dir.")
+            raise ValueError(
+                f"Two BestCkptSaverHooks would write {printable(self._path)}. Give each its own save_dir."
+            )
 
     def after_run(self, trainer: "Trainer") -> None:
         if not self.restore_best or self.best is None:
@@ -149,4 +156,4 @@ class BestCkptSaverHook(MetricHook):
             self.best, self.best_step = value, trainer.loader.step
 
     def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], object]) -> None:
-        trainer._on_main(f"{doing} {self._path} failed", lambda: work(output_path(self._path)))
+        trainer._on_main(f"{doing} {printable(self._path)} failed", lambda: work(output_path(self._path)))

@@ -1,0 +1,66 @@
+"""The process groups that a run has made, and taking them down without waiting for a failed job."""
+
+import threading
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+_PATIENCE_SECONDS = 2.0
+
+# Left standing by a run that ended with an error, for the next `init` to clear.
+_abandoned: list[Any] = []
+
+
+class Backends:
+    def __init__(self) -> None:
+        # The run is ending with an error, so the other processes may never join in.
+        self.failed = False
+        self._groups: list[Any] = []
+        self._on_device = False
+
+    def start_default(self, backend: str, timeout: float, **place: Any) -> None:
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **place)
+        self._add(dist.group.WORLD, backend)
+
+    def new(self, backend: str, timeout: float) -> Any:
+        """A group of all processes. Joint."""
+        return self._add(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)), backend)
+
+    def destroy(self, group: Any) -> None:
+        """Ahead of the rest, when all processes do."""
+        if group in self._groups:
+            self._groups.remove(group)
+            _destroy([group])
+
+    def close(self) -> None:
+        groups, self._groups = self._groups, []
+        if not self.failed:
+            _destroy(groups)
+        elif self._on_device:
+            _abandoned.extend(groups)  # Destroying NCCL's is a joint call.
+        elif groups:
+            # gloo needs no other process, but it first waits for its pending work.
+            thread = threading.Thread(target=_destroy, args=(groups,), name="samestep-backends", daemon=True)
+            with suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
+                thread.start()
+                thread.join(_PATIENCE_SECONDS)
+
+    def _add(self, group: Any, backend: str) -> Any:
+        self._groups.append(group)
+        self._on_device |= backend != "gloo"
+        return group
+
+
+def clear_abandoned() -> None:
+    """For a script that caught the error and starts another run, as all its processes then do."""
+    _destroy(_abandoned)
+
+
+def _destroy(groups: list[Any]) -> None:
+    while groups:
+        group = groups.pop()
+        if dist.is_initialized():
+            with suppress(ValueError):  # The script has destroyed it, and made another default group.
+                dist.destroy_process_group(group)
