@@ -94,14 +94,16 @@ def tally(self, x):
     self.total = self.total + x.sum().item()
     self.mean = self.total / self.n
     self.log.append(x.mean())
-    self.table["calls"] = self.table.get("calls", 0)
-    self.table["calls"] += 0
+    self.table["calls"] = self.table.get("calls", 0) + 1
+    self.table["calls"] += 1
     return x
 
 
 def kept_for_a_look(self, x):
-    self.last = x * 2
-    return self.last + 1
+    if self.last is None or hasattr(self, "last"):
+        self.last = x * 2
+    self.table["hidden"] = x * 3
+    return self.last + self.table["hidden"]
 
 
 def growing(self, x):
@@ -171,6 +173,22 @@ def test_a_functions_variables():
         return x - centre
 
     assert watched(function, LENGTHS["equal"]).carried == ["function's centre"]
+
+
+def test_what_hooks_catch_for_the_loss():
+    layer, features, latest = nn.Identity(), {}, None
+
+    def keeping(store):
+        return lambda _, inputs, output: store.update(out=output)
+
+    def remember(_, inputs, output):
+        nonlocal latest
+        latest = output * 2
+
+    layer.register_forward_hook(keeping(features))
+    layer.register_forward_hook(remember)
+    watch = watched(lambda x: layer(x) + features["out"] + latest, LENGTHS["equal"])
+    assert (watch.carried, watch.settled()) == ([], {})
 
 
 def test_uses_are_read_off_the_code_where_they_cannot_be_followed():

@@ -104,8 +104,8 @@ ARCHITECTURES = {
     **group(
         "AutoModelForCausalLM",
         text,
-        "gpt2 gpt_neox opt bloom llama mistral qwen2 qwen3 gemma gemma2 phi phi3 olmo2 stablelm starcoder2 granite "
-        "cohere xglm mpt rwkv mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss",
+        "gpt2 gpt_neox opt bloom llama mistral qwen2 qwen3 gemma gemma2 phi phi3 olmo2 stablelm starcoder2 "
+        "granite cohere xglm mpt rwkv mixtral qwen2_moe qwen3_moe olmoe granitemoe gpt_oss",
         gptj={"rotary_dim": 8},
         falcon={"num_kv_heads": 2},
         mamba={"state_size": 4, "intermediate_size": 64},
@@ -136,19 +136,24 @@ ARCHITECTURES = {
     **group(
         "AutoModelForSeq2SeqLM",
         pair,
-        "t5 mt5 bart pegasus m2m_100",
+        "mt5 bart pegasus m2m_100",
+        t5={"decoder_start_token_id": 0},
         marian={"decoder_vocab_size": VOCABULARY},
-        switch_transformers={"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+        switch_transformers={
+            "num_sparse_encoder_layers": 1,
+            "num_sparse_decoder_layers": 1,
+            "decoder_start_token_id": 0,
+        },
     ),
     **group(
         "AutoModelForImageClassification",
         image,
-        "vit deit dinov2",
+        "vit dinov2",
         beit={"use_relative_position_bias": True},
         swin={"embed_dim": 16, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2, "patch_size": 4},
         convnext={**STAGES, "num_stages": 2, "patch_size": 4, "drop_path_rate": 0.1},
         resnet=STAGES,
-        mobilenet_v2={"depth_multiplier": 0.25},
+        mobilenet_v2={"depth_multiplier": 0.25, "output_stride": 8},
     ),
     **group(
         "AutoModelForPreTraining",

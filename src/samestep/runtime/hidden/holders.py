@@ -24,12 +24,12 @@ class Holder:
     # The offsets in `code` that a call runs, if not all.
     span: range | None = None
 
-    def uses_as_written(self, names: set[str]) -> Uses:
-        uses = Uses(of_attributes=self.owner is not None)
+    def uses_as_written(self, values: Mapping[str, object]) -> Uses:
+        uses = Uses(values, of_attributes=self.owner is not None)
         if self.code is None:
-            uses.used = names
+            uses.used = set(values)
             return uses
-        return uses.scan(self.code, names, self.span)
+        return uses.scan(self.code, self.span)
 
 
 def holders_among(objects: Mapping[str, Any]) -> Iterator[Holder]:

@@ -52,20 +52,26 @@ class StateWatch:
         """Enclose one call. `objects` come from `reachable`, and `sizes` are those of the call's input."""
         holders = [*holders_among(objects), *more]
         before = list(map(_marks, holders))
-        changing = [(h.owner, self._changing(h, marks)) for h, marks in zip(holders, before, strict=True)]
-        traced = [(owner, names) for owner, names in changing if names and owner is not None and self._traces]
+        traced = [(h.owner, self._changing(h)) for h in holders if h.owner is not None and self._traces]
         self._generators.before(objects)
-        with tracing(traced) as uses:
+        with tracing([entry for entry in traced if entry[1]]) as followed:
             yield
         self.generators += [path for path in self._generators.after() if path not in self.generators]
+        found = []
         for holder, earlier in zip(holders, before, strict=True):
-            later = _marks(holder)
-            for name, items in later.items():
+            for name, items in _marks(holder).items():
                 self._compare(holder.prefix, name, earlier.get(name, {"": NOTHING}), items, sizes)
-            if names := self._changing(holder, later):
+            if values := self._changing(holder):
                 is_traced = holder.owner is not None and self._traces
-                found = uses.get(id(holder.owner)) if is_traced else holder.uses_as_written(names)
-                self._conclude(holder.prefix, names, found.used if found else set())
+                if uses := followed.get(id(holder.owner)) if is_traced else holder.uses_as_written(values):
+                    found.append((holder, values, uses))
+        # A hook may fill what another function then reads, under another name.
+        fresh = {id(values[name]) for _, values, uses in found for name in uses.overwritten if name in values}
+        for holder, values, uses in found:
+            stale = {
+                name for name, value in values.items() if type(value) in (int, bool) or id(value) not in fresh
+            }
+            self._conclude(holder.prefix, set(values), uses.used & stale)
         self._sizes = sizes
 
     def settled(self) -> dict[str, Mark]:
@@ -77,8 +83,9 @@ class StateWatch:
             if history.used and history.latest.kind == "values" and type(history.latest.content) is not tuple
         }
 
-    def _changing(self, holder: Holder, marks: Mapping[str, object]) -> set[str]:
-        return {name for name in marks if (holder.prefix, name) in self._histories}
+    def _changing(self, holder: Holder) -> dict[str, Any]:
+        values = holder.values() if self._histories else {}
+        return {name: value for name, value in values.items() if (holder.prefix, name) in self._histories}
 
     def _compare(
         self, prefix: str, name: str, earlier: dict[str, Mark], later: dict[str, Mark], sizes: Sequence[int]
