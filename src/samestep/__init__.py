@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 # Loaded on first use, so that the command and the data order start without torch.
 _HOMES = {
     "Batch": "loading.batch",
+    "BatchLoss": "step.batch_loss",
     "CheckpointError": "checkpoint.errors",
     "Checkpoints": "checkpoint.checkpoints",
     "Curriculum": "order.curriculum",
@@ -17,9 +18,9 @@ _HOMES = {
     "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
     "Loss": "step.passes.loss",
-    "BatchLoss": "step.batch_loss",
     "MismatchError": "step.recheck",
     "Mixture": "order.mixture",
+    "Packed": "loading.packed",
     "Plan": "order.plan",
     "Priority": "trainer.hook",
     "PromiseWarning": "runtime.promise",
@@ -27,6 +28,7 @@ _HOMES = {
     "Run": "runtime.run",
     "Scaler": "scaler.scaler",
     "Schedule": "order.schedule",
+    "SplitStream": "loading.split",
     "Step": "step.step",
     "StepResult": "step.result",
     "TarShards": "shards.dataset",
@@ -51,7 +53,9 @@ if TYPE_CHECKING:
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch
     from samestep.loading.loader import Loader as Loader
+    from samestep.loading.packed import Packed as Packed
     from samestep.loading.repeating import RepeatingLoader as RepeatingLoader
+    from samestep.loading.split import SplitStream as SplitStream
     from samestep.loading.throughput import Throughput as Throughput
     from samestep.order.curriculum import Curriculum as Curriculum
     from samestep.order.mixture import Mixture as Mixture

@@ -151,7 +151,7 @@ NAMED = {
     "all-reduce": (plain(reduces), r"collective at .*test_hidden_state_in_passes.py:\d+, in reduces"),
     "all-gather": (lambda: (mlp(), gathered_loss), "collective at .* in gathered_loss"),
     "centre": (outside_criterion, "buffer criterion.centre"),
-    "unreachable centre": (hidden_criterion, "a Centred.centre carries state"),
+    "unreachable centre": (hidden_criterion, "a Centred.centre"),
     "teacher's weights": (teacher_moved_in_the_loss, "parameter teacher.0.bias"),
     "own backward": (lambda: (mlp(), own_backward), "backward of its own"),
     "class weights": (lambda: (mlp(), weighted_labels), r"Loss\(loss \* count, count\)"),

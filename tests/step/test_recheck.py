@@ -46,9 +46,9 @@ def flip(gradient):
 
 
 def with_a_fault(fault, own_loop=False, folder=None):
-    """It starts at step 2. `once` strikes the first pass of the step, which is the recheck."""
+    """It starts at step 3. `once` strikes the first pass of the step, which is the recheck."""
     with ss.init(device="cpu") as run:
-        step, loader = build("mlp", micro_batches=4, recheck_every=2)
+        step, loader = build("mlp", micro_batches=4, recheck_every=3)
         guilty, strikes = run.rank == run.world_size // 2, iter([True])
         faults = {
             "always": lambda g: flip(g) if guilty else g,
@@ -62,10 +62,10 @@ def with_a_fault(fault, own_loop=False, folder=None):
         ):
             for batch in loader.repeat(steps=6):
                 before = ss.digest(step.model)
-                if batch.step == 2 and fault == "weights":
+                if batch.step == 3 and fault == "weights":
                     step.model[2].bias.data[0] += guilty
                     before = ss.digest(step.model)
-                elif batch.step == 2:
+                elif batch.step == 3:
                     step.model[2].weight.register_hook(faults[fault])
                 if own_loop:
                     for micro_batch in step.micro_batches(batch):
@@ -74,8 +74,8 @@ def with_a_fault(fault, own_loop=False, folder=None):
                 else:
                     step(batch)
                 saves.maybe_save()
-        assert (ss.digest(step.model), step.updates) == (before, 2)
-        assert max(path.name for path in folder.glob("step-*")) == "step-000000002"
+        assert (ss.digest(step.model), step.updates) == (before, 3)
+        assert max(path.name for path in folder.glob("step-*")) == "step-000000003"
         return str(caught.value)
 
 
@@ -98,7 +98,7 @@ def test_every_process_names_the_fault(size, tmp_path):
     assert all(other == first for other in others)
     for fault, message in first.items():
         named = {int(rank) for rank in re.findall(r"rank (\d+)", message)}
-        assert "At step 2" in message
+        assert "At step 3" in message
         assert f"host {socket.gethostname()}, device cpu" in message
         assert ("the loss and the gradient of '0.weight'" if fault == "weights" else "'2.weight'.") in message
         if fault == "code" or (fault, size) == ("erratic", 1):

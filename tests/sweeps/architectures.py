@@ -153,7 +153,7 @@ ARCHITECTURES = {
         swin={"embed_dim": 16, "depths": [1, 1], "num_heads": [2, 2], "window_size": 2, "patch_size": 4},
         convnext={**STAGES, "num_stages": 2, "patch_size": 4, "drop_path_rate": 0.1},
         resnet=STAGES,
-        mobilenet_v2={"depth_multiplier": 0.25, "output_stride": 8},
+        regnet={**STAGES, "groups_width": 8},
     ),
     **group(
         "AutoModelForPreTraining",

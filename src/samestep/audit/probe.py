@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from samestep.checkpoint import redirect
-from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.options import Options
 from samestep.step import observers
 
@@ -15,11 +14,15 @@ from samestep.step import observers
 class Probe(observers.Observer, ABC):
     def __init__(self, trace: str, scratch: str) -> None:
         self._trace, self._scratch = Path(trace), Path(scratch)
-        self._checkpoints: list[Checkpoints] = []
+        self._checkpoints: list[redirect.Opened] = []
 
     def install(self) -> None:
         observers.for_every_step.append(self)
-        redirect.scratch, redirect.adjust = self._scratch, self._meet
+        redirect.scratch, redirect.adjust, redirect.on_open = (
+            self._scratch,
+            self.adjust,
+            self._checkpoints.append,
+        )
 
     @abstractmethod
     def adjust(self, options: Options) -> Options:
@@ -32,7 +35,3 @@ class Probe(observers.Observer, ABC):
     def leave(self) -> NoReturn:
         """Without unwinding, or a `finally` in the script could overwrite a real model with this one."""
         os._exit(0)
-
-    def _meet(self, checkpoints: Checkpoints, options: Options) -> Options:
-        self._checkpoints.append(checkpoints)
-        return self.adjust(options)

@@ -61,11 +61,11 @@ class Replayer(Probe):
             self.leave()
 
     def _begin(self, step: Step, batch: Batch) -> None:
-        holders = [c for c in self._checkpoints if step in c._contents.steps.values()]
+        holders = [c for c in self._checkpoints if step in c.steps.values()]
         if not holders:
             self._refuse("The script takes a step that is in no Checkpoints, so it has no record to replay.")
-        folder = holders[-1]._options.folder
-        self._names = {listed: name for name, listed in holders[-1]._contents.steps.items()}
+        folder = holders[-1].options.folder
+        self._names = {listed: name for name, listed in holders[-1].steps.items()}
         last = None
         for entry in read_record(folder):
             last = max(last or 0, entry["step"])
@@ -74,7 +74,7 @@ class Replayer(Probe):
         if last is None:
             self._refuse(f"{folder} has no step record. Give the script the arguments of the run to replay.")
         # The step that crashed has no line, and a URL lacks those since the last save.
-        if self._target > last + 1 + (0 if folder.local else holders[-1]._options.every or math.inf):
+        if self._target > last + 1 + (0 if folder.local else holders[-1].options.every or math.inf):
             self._refuse(
                 f"The record in {folder} ends at step {last}, so the run never took step {self._target}."
             )

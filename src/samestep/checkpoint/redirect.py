@@ -23,7 +23,7 @@ class Opened:
 
 # All are None in an ordinary run.
 scratch: Path | None = None
-adjust: Callable[[Any, Options], Options] | None = None
+adjust: Callable[[Options], Options] | None = None
 on_open: Callable[[Opened], None] | None = None
 
 

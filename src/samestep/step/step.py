@@ -354,7 +354,6 @@ class Step:
         self._open.close()
         for parameter in self._trained:
             parameter.grad = None
-        self._group.activity.phase = "user code"
         for observer in self._observers:
             observer.on_abandon(self)
 
