@@ -20,21 +20,11 @@ import samestep as ss
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.parts import DTYPES
 from samestep.checkpoint.values import Encoder, decode
+from support.box import Box
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points
 
 VERSION_1 = Path(__file__).parents[1] / "data/checkpoint-v1"
-
-
-class Box:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 def round_trip(folder, state):

@@ -18,17 +18,7 @@ from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import read_manifest
 from samestep.checkpoint.parts import DTYPES
 from samestep.checkpoint.values import Encoder, decode
-
-
-class Box:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from support.box import Box
 
 
 def all_of(value):

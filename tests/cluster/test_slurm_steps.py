@@ -3,9 +3,11 @@
 import os
 import pty
 import re
+import select
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -56,17 +58,24 @@ def test_rank_0_is_found_where_no_variable_names_its_node(slurm, tmp_path):
 
 
 def typed_into(command, lines):
+    """What a terminal shows, if these commands are typed at the first prompt."""
     ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = subprocess.Popen(command, **streams, env=environment(TERM="dumb"), start_new_session=True)
+    os.close(theirs)
+    shown, typing = b"", f"{'; '.join(map(shlex.join, lines))}; exit\n" if lines else ""
     try:
-        options = {"stdin": theirs, "stdout": subprocess.PIPE, "text": True, "env": environment(TERM="dumb")}
-        with subprocess.Popen(command, **options) as process:
-            if lines:
-                process.stdout.read(1)  # The prompt, before which input may be dropped.
-                os.write(ours, f"{'; '.join(map(shlex.join, lines))}; exit\n".encode())
-            return process.communicate(timeout=120)[0]
+        with suppress(OSError):  # As a terminal ends.
+            while select.select([ours], [], [], 60)[0] and (more := os.read(ours, 4096)):
+                shown += more
+                if typing and b"bash-" in shown:
+                    os.write(ours, typing.encode())
+                    typing = ""
     finally:
+        process.kill()
+        process.wait()
         os.close(ours)
-        os.close(theirs)
+    return shown.decode()
 
 
 def test_python_in_the_shell_of_srun_pty_is_alone_and_steps_from_there_are_not(slurm, tmp_path):

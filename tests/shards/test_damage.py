@@ -75,6 +75,14 @@ def test_large_records_are_read_with_a_warning(tmp_path):
         assert len(ss.TarShards(tmp_path / "s.tar")) == 1
 
 
+def test_bytes_after_the_end_are_refused_if_they_could_be_members(tmp_path):
+    whole = tar_of(tmp_path, range(3))
+    with pytest.warns(UserWarning, match="has 1 bytes after its end"):
+        assert len(ss.TarShards(stored(tmp_path / "s.tar", whole + b"\n"))) == 3
+    with pytest.raises(ShardError, match=r"damaged after the member '000002\.txt'"):
+        ss.TarShards(stored(tmp_path / "s.tar", whole + b"X" + whole[1:]))
+
+
 @pytest.mark.parametrize("form", ["plain", "gzipped", "gzipped apart", "unpadded"])
 def test_concatenated_archives_all_count(tmp_path, form):
     halves = [tar_of(tmp_path, range(100)), tar_of(tmp_path, range(100, 200), tarfile.PAX_FORMAT)]
@@ -107,6 +115,20 @@ def test_hard_links_are_samples(tmp_path, name):
         (key, b"shared" if key in "ade" else None) for key in "abcde"
     ]
     assert recount_note(shards).startswith("2 of the samples are hard links")
+
+
+def test_a_run_begun_on_fewer_samples_hears_why_it_cannot_resume(tmp_path, run):
+    def resume():
+        loader = ss.Loader(ss.TarShards(tmp_path / "s.tar"), batch_size=2, micro_batches=1)
+        ss.Checkpoints(tmp_path / "run", loader).close()
+
+    first = tar_of(tmp_path, range(10))
+    stored(tmp_path / "s.tar", first)  # All that the earlier release saw.
+    resume()
+    stored(tmp_path / "s.tar", first + tar_of(tmp_path, range(10, 15)))
+    refusal = r"length was 10 and is now 15 \(5 of the samples .* concatenated archive\. samestep 0\.1\.0"
+    with pytest.warns(UserWarning, match="concatenated"), pytest.raises(RuntimeError, match=refusal):
+        resume()
 
 
 def test_a_hard_link_without_its_file_is_refused(tmp_path):

@@ -97,6 +97,9 @@ def any_members(file: IO[bytes], size: int, shard: str) -> Listing:
             raise walk.damage(f": {zeros:,} bytes are zeros, from byte {end:,} on")
         if following == size:
             break
+        if size - following < _BLOCK:
+            walk.listing.doubt = f"has {size - following} bytes after its end, which are not read."
+            break
         if padding.are_whole_pages(file, end, following):
             raise ShardError(
                 f"The shard {shard} is damaged after the member {walk.last!r}, or two archives were joined "
