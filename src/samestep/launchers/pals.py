@@ -19,6 +19,7 @@ _LARGEST_ENTRY = 256
 
 class _Application(NamedTuple):
     size: int
+    local_rank: int
     local_size: int
     first_host: str
 
@@ -30,10 +31,10 @@ def started(env: Variables) -> bool:
 
 def read(env: Variables) -> Placement:
     rank = env.number("PALS_RANKID")
-    local_rank = env.number("PALS_LOCAL_RANKID") if "PALS_LOCAL_RANKID" in env else 0
+    local_rank = env.number("PALS_LOCAL_RANKID") if "PALS_LOCAL_RANKID" in env else None
     local_size, host = None, None
     if application := _read_application(env.get("PALS_APINFO"), rank, local_rank):
-        size, local_size, host = application
+        size, local_rank, local_size, host = application
     elif sizes := next(((name,) for name in _SIZES if name in env), None):
         _, size = env.place(("PALS_RANKID",), sizes)
         if "PALS_LOCAL_SIZE" in env:
@@ -47,12 +48,12 @@ def read(env: Variables) -> Placement:
         if rank or env.get("PALS_LOCAL_SIZE") not in ("", "1"):
             raise LaunchError(unknown)
         return Placement(hint=unknown)  # It may well be the only one.
-    placement = Placement("pals", rank, size, local_rank, 1 if size == 1 else local_size)
+    placement = Placement("pals", rank, size, local_rank or 0, 1 if size == 1 else local_size)
     job = f"pals/{env.get('PALS_APID')}" if "PALS_APID" in env else None
     return env.with_rendezvous(placement, LOOPBACK if placement.on_one_host else host, "rank 0's host", job)
 
 
-def _read_application(path: str, rank: int, local_rank: int) -> _Application | None:
+def _read_application(path: str, rank: int, local_rank: int | None) -> _Application | None:
     """None unless the file agrees with the variables, since PALS does not publish its layout."""
     try:
         with open(path, "rb") as file:
@@ -64,10 +65,10 @@ def _read_application(path: str, rank: int, local_rank: int) -> _Application | N
             local_ranks, _, homes = zip(
                 *(_PROCESS.unpack_from(table, entry * n) for n in range(size)), strict=True
             )
-            if local_ranks[rank] != local_rank or set(homes) != set(range(min(nodes, size))):
+            if local_rank not in (None, local_ranks[rank]) or set(homes) != set(range(min(nodes, size))):
                 return None
             file.seek(nodes_start + node_entry * homes[0])
             host = _NODE.unpack(file.read(_NODE.size))[1].partition(b"\0")[0].decode()
     except (OSError, ValueError, OverflowError, struct.error):
         return None
-    return _Application(size, Counter(homes)[homes[rank]], host) if host else None
+    return _Application(size, local_ranks[rank], Counter(homes)[homes[rank]], host) if host else None
