@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from samestep.arguments import one_of
-from samestep.launchers import ascend, mpi, msrun, paddle, pals, slurm, strangers, torchrun
+from samestep.launchers import ascend, mpi, msrun, paddle, pals, slurm, torchrun, unknown
 from samestep.launchers.placement import LaunchError, Placement
 from samestep.launchers.variables import Variables
 
@@ -71,7 +71,7 @@ def _innermost(env: Variables) -> Placement:
         return ascend.read(env)
     if env.get("PMI_SIZE") not in ("", "1"):
         return mpi.read_mpich(env)
-    return Placement(hint=slurm.hint(env) or strangers.hint(env))
+    return Placement(hint=slurm.hint(env) or unknown.hint(env))
 
 
 def _refuse_stale_rank(env: Variables) -> None:
