@@ -7,8 +7,6 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
-from samestep.text import printable
-
 
 def flag(name: str, value: object) -> bool:
     """Also 0, 1 and None, as Python reads them. Not "false", which Python reads as true."""
@@ -80,4 +78,4 @@ def suggest(wrong: object, choices: Iterable[str]) -> str:
     """The nearest valid name, if one is near, and then all of them."""
     valid = sorted(choices)
     nearest = "".join(f"Did you mean {name!r}? " for name in get_close_matches(str(wrong), valid, n=1))
-    return f"{nearest}Choose from: {printable(', '.join(valid))}."
+    return f"{nearest}Choose from: {', '.join(name if name.isprintable() else repr(name) for name in valid)}."
