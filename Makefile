@@ -38,10 +38,12 @@ soak: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/scaler.py
 	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/feeding.py
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py

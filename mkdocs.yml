@@ -33,6 +33,8 @@ nav:
       - Trainer and hooks: hooks.md
   - Data:
       - Loading: data.md
+      - Samplers, lengths and packing: batching.md
+      - Streams: streams.md
       - Shards: shards.md
       - Curriculum: curriculum.md
   - Running:

@@ -6,15 +6,18 @@ indexing operation, as samestep does.
 
 import os
 from contextlib import nullcontext
+from functools import partial
 from itertools import count
 
 import torch
 import torch.distributed as dist
+from torch.distributed.nn.functional import all_gather
+from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import samestep as ss
-from works import loss_fn
+from works import contrast, encode, loss_fn
 
 LEARNING_RATE = 1e-4
 
@@ -48,18 +51,23 @@ def turns_of(work):
     return work.micro_batches // dist.get_world_size()
 
 
-def samestep(work, cleanup):
+def samestep(work, cleanup, *, own_loop=False):
     """With stall reports, which are always on, and the step record."""
     cleanup.enter_context(ss.init(device="cpu"))
     model = work.build()
     size = work.micro_batch * work.micro_batches
     loader = ss.Loader(work.data(), batch_size=size, micro_batches=work.micro_batches)
-    step = ss.Step(model, adamw(model), loss_fn)
+    step = ss.Step(model, adamw(model), ss.BatchLoss(encode, contrast) if work.contrastive else loss_fn)
     checkpoints = cleanup.enter_context(ss.Checkpoints("checkpoints", step, loader, every=10**9))
     batches = loader.repeat()
 
     def take():
-        step(next(batches))
+        if own_loop:
+            for micro_batch in step.micro_batches(next(batches)):
+                step.backward(loss_fn(model, micro_batch))
+            step.update()
+        else:
+            step(next(batches))
         checkpoints.maybe_save()
 
     return take
@@ -89,6 +97,22 @@ def ddp(work, cleanup):
 def ddp_one_batch(work, cleanup):
     model = DistributedDataParallel(work.build(), gradient_as_bucket_view=True)
     return accumulating(model, adamw(model), feed(work, work.micro_batch * turns_of(work)), 1)
+
+
+def ddp_gathering(work, cleanup):
+    """With a differentiable all-gather. Each process scores its own rows against all, as OpenCLIP can."""
+    model, data = DistributedDataParallel(work.build(), gradient_as_bucket_view=True), feed(work)
+    optimizer = adamw(model)
+
+    def step():
+        own = encode(model, next(data))
+        everyone = torch.cat(all_gather(own))
+        targets = torch.arange(len(own)) + dist.get_rank() * len(own)
+        cross_entropy(own[:, 0] @ everyone[:, 1].T, targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def ddp_zero(work, cleanup):
@@ -153,7 +177,7 @@ def deepspeed_zero2(work, cleanup):
     return step
 
 
-OURS, PLAIN = "samestep", "Plain loop"
+OURS, OWN_LOOP, PLAIN, GATHERING = "samestep", "samestep, own loop", "Plain loop", "DDP with all-gather"
 LIMIT, ONE_BATCH = "Forward and backward alone", "DDP, one large local batch"
 PEERS = {
     "DDP": ddp,
@@ -163,3 +187,4 @@ PEERS = {
     "DeepSpeed ZeRO-2": deepspeed_zero2,
 }
 CONTENDERS = {OURS: samestep, LIMIT: passes_alone, **PEERS, PLAIN: plain_loop, ONE_BATCH: ddp_one_batch}
+CONTENDERS |= {OWN_LOOP: partial(samestep, own_loop=True), GATHERING: ddp_gathering}

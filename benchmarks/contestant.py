@@ -21,7 +21,7 @@ class Turn(NamedTuple):
 
 
 class Contestant:
-    def __init__(self, name, work, hosts, micro_batches=4):
+    def __init__(self, name, work, hosts, micro_batches=0):
         """`hosts` has each rank's network namespace, or None for this one."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -92,12 +92,15 @@ def _serve(name, work_name, micro_batches, descriptor):
     import torch
     import torch.distributed as dist
 
-    from contenders import CONTENDERS, OURS
+    from contenders import CONTENDERS, OURS, OWN_LOOP
+    from samestep.runtime.heap import Heap
     from works import WORKS
 
-    work = replace(WORKS[work_name], micro_batches=int(micro_batches))
+    work = replace(WORKS[work_name], micro_batches=int(micro_batches) or WORKS[work_name].micro_batches)
     connection = Connection(int(descriptor))
-    if name != OURS:
+    is_peer = name not in (OURS, OWN_LOOP)
+    heap = Heap(holds_gradients=is_peer)  # What a Step does to its own process's allocator.
+    if is_peer:
         torch.manual_seed(0)
         dist.init_process_group("gloo")
     with ExitStack() as cleanup:
@@ -107,6 +110,7 @@ def _serve(name, work_name, micro_batches, descriptor):
             sent, started = _link_bytes(), time.perf_counter()
             for _ in range(work.steps_a_turn):
                 step()
+                heap.release_holes()
             seconds = time.perf_counter() - started
             dist.barrier()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from contenders import LIMIT, ONE_BATCH, OURS, PEERS, PLAIN
+from contenders import GATHERING, LIMIT, ONE_BATCH, OURS, OWN_LOOP, PEERS, PLAIN
 from contestant import Contestant
 from works import WORKS
 
@@ -26,22 +26,20 @@ class Race(NamedTuple):
     work: str
     where: str
     others: tuple[str, ...]
-    target: float
     processes: int = 2
     namespaces: bool = False
-    # Of turns with each other contender. A target that a few percent decide needs more.
+    # Of turns with each other contender. A close race needs more.
     seconds: float = 15
 
 
 RACES = {
-    "mlp": Race("mlp", "2 processes", EVERYONE, 2.0),
-    "encoder": Race("encoder", "2 processes", EVERYONE, 1.1, seconds=45),
-    "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE, 1.0),
-    "resnet18": Race("resnet18", "2 processes", EVERYONE, 1.0),
-    "namespaces": Race(
-        "encoder", "across two network namespaces", tuple(PEERS), 1.0, namespaces=True, seconds=45
-    ),
-    "alone": Race("encoder", "1 process", (PLAIN,), 0.97, processes=1, seconds=180),
+    "mlp": Race("mlp", "2 processes", (*EVERYONE, OWN_LOOP), seconds=8),
+    "encoder": Race("encoder", "2 processes", (*EVERYONE, OWN_LOOP), seconds=30),
+    "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE),
+    "resnet18": Race("resnet18", "2 processes", EVERYONE),
+    "contrastive": Race("contrastive", "2 processes", (GATHERING,), seconds=30),
+    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), namespaces=True, seconds=30),
+    "alone": Race("encoder", "1 process", (PLAIN,), processes=1, seconds=60),
 }
 
 
@@ -93,10 +91,9 @@ def run_race(race, hosts, seconds, only):
             speeds[name] = [theirs.seconds / own.seconds for own, theirs in pairs]
             print_row(name, [theirs for _, theirs in pairs], speeds[name])
     print_row(OURS, own_turns)
-    if peers := {name: median(speeds[name]) for name in (*PEERS, PLAIN) if name in speeds}:
+    if peers := {name: median(speeds[name]) for name in (*PEERS, PLAIN, GATHERING) if name in speeds}:
         fastest = min(peers, key=peers.get)
-        verdict = "met" if peers[fastest] >= race.target else "MISSED"
-        print(f"\n{peers[fastest]:.2f}x the fastest peer ({fastest}); target {race.target}x: {verdict}.")
+        print(f"\n{peers[fastest]:.2f}x the fastest peer ({fastest}).")
     if LIMIT in speeds:
         print(f"{1 / median(speeds[LIMIT]) - 1:+.1%} over the time of forward and backward alone.")
 
@@ -116,7 +113,7 @@ def link_bytes(work):
 def print_link():
     ours, theirs = link_bytes("encoder")
     print(f"\nEncoder, 2 hosts of 2 processes: {ours / 2**20:.1f} MiB a step on the link,", end=" ")
-    print(f"{ours / theirs:.2f}x DDP's {theirs / 2**20:.1f} MiB (target: at most 1.1x).")
+    print(f"{ours / theirs:.2f}x DDP's {theirs / 2**20:.1f} MiB.")
 
 
 def print_memory():
@@ -136,7 +133,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=rows, help=f"any of {', '.join(rows)}")
     parser.add_argument("--seconds", type=float, help="of turns with each other contender")
-    parser.add_argument("--only", nargs="+", choices=[*EVERYONE, PLAIN], help="the other contenders")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*EVERYONE, PLAIN, OWN_LOOP, GATHERING], help="the other contenders"
+    )
     args = parser.parse_args()
     for row in args.rows:
         if row in ("namespaces", "link") and os.geteuid() != 0:

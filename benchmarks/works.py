@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 from torch.utils.data import TensorDataset
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -21,11 +22,22 @@ class Work:
     micro_batch: int
     steps_a_turn: int
     micro_batches: int = 4
+    contrastive: bool = False
 
 
 def loss_fn(model, micro_batch):
     inputs, labels = micro_batch
     return cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+
+
+def encode(model, micro_batch):
+    """For each sample, the features of its two halves."""
+    inputs, _ = micro_batch
+    return normalize(model(inputs.view(2 * len(inputs), -1)).mean(1)).unflatten(0, (-1, 2))
+
+
+def contrast(model, outputs):
+    return cross_entropy(outputs[:, 0] @ outputs[:, 1].T, torch.arange(len(outputs)))
 
 
 def mlp():
@@ -74,6 +86,15 @@ def images():
 WORKS = {
     "mlp": Work("MLP, 0.03M parameters, 4 micro-batches of 16", mlp, vectors, 16, 100),
     "encoder": Work("Encoder, 19M parameters, 4 micro-batches of 64 tokens", encoder, tokens, 1, 1),
+    "contrastive": Work(
+        "Encoder with a contrastive loss, 2 micro-batches of 8 pairs of 8 tokens",
+        encoder,
+        partial(tokens, 16),
+        8,
+        1,
+        2,
+        True,
+    ),
     "distilgpt2": Work("distilgpt2, 4 micro-batches of 64 tokens", distilgpt2, tokens, 1, 1),
     "resnet18": Work("ResNet-18, 4 micro-batches of 8 images of 64 pixels", resnet18, images, 8, 1),
 }

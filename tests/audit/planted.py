@@ -58,7 +58,10 @@ with ss.init(seed=1, device="cpu") as run:
         model[0].bias.register_hook(lambda gradient: gradient * (1 + run.rank))
     if fault == "optimizer":
         optimizer.register_step_pre_hook(across_parameters)
-    step = ss.Step(model, optimizer, loss_fn)
+    spread = ss.BatchLoss(
+        lambda model, micro_batch: model(micro_batch["x"]), lambda _, outputs: outputs.std()
+    )
+    step = ss.Step(model, optimizer, {"own loop": None, "batch loss": spread}.get(fault, loss_fn))
     loader = ss.Loader(Data(), batch_size=12, micro_batches=2 if fault == "two parts" else 4)
     batches = itertools.islice(loader.repeat(), 5) if fault == "islice" else loader.repeat(steps=STEPS)
     try:
@@ -68,7 +71,12 @@ with ss.init(seed=1, device="cpu") as run:
             for counter, batch in enumerate(batches):  # noqa: B007
                 if fault == "crash" and run.rank == 1:
                     raise KeyError("[bold]planted\x1b[31m")
-                step(batch)
+                if fault == "own loop":
+                    for micro_batch in step.micro_batches(batch):
+                        step.backward(loss_fn(model, micro_batch))
+                    step.update()
+                else:
+                    step(batch)
                 if scheduler:
                     scheduler.step()
                 if checkpoints and fault != "never saves":

@@ -20,10 +20,12 @@ SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
 def observe_in_forks(command, processes, folder, orders, on_start=None):
-    """`audit.job.observe`, less the seconds that each fresh interpreter takes to import torch."""
+    """`audit.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)
-    assert all(outcome.status in (0, -9) for outcome in outcomes) or orders.get("kill_at"), outcomes
+    statuses = {outcome.status for outcome in outcomes}
+    # A process may notice another's kill, and end with a report, just before its own.
+    assert statuses == {0} if orders.get("kill_at") is None else statuses - {1} == {-9}, outcomes
     traces = [folder / str(rank) for rank in range(processes)]
     return [
         list(map(json.loads, trace.read_text().splitlines())) if trace.exists() else [] for trace in traces
@@ -132,6 +134,15 @@ def test_a_resume_that_cannot_be_tried_is_not_called_the_same(command, tmp_path,
     assert done.exit_code == 0
     assert f"not checked: the script {reason}" in done.stdout
     assert table(done.stdout)["1 process again"][-1] == "same"
+
+
+@pytest.mark.parametrize("form", ["own loop", "batch loss"])
+def test_the_other_forms_of_a_step_are_verified_and_replayed(command, tmp_path, form):
+    done = command("verify", "-n", "1,3", SCRIPT, form, tmp_path)
+    assert done.exit_code == 0, done.stdout
+    assert table(done.stdout)["killed on 3, resumed on 1"][-1] == "same"
+    run_on(2, train, form, tmp_path)
+    assert "CONFIRMED: step 7 matches" in command("replay", "--step", 7, SCRIPT, form, tmp_path).stdout
 
 
 def test_a_script_with_no_step_and_a_bad_count(command, tmp_path):

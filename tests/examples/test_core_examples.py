@@ -32,3 +32,11 @@ def test_finetune_gpt2():
     lines = alone_and_on_2("finetune_gpt2.py", "--steps=3", "--micro-batches=2", "--tokens=24")
     before, after = (float(line.split()[-1]) for line in lines if line.startswith("held-out"))
     assert after < before - 0.1
+
+
+@pytest.mark.slow
+def test_contrastive():
+    before, after = (
+        float(line.split()[-1]) for line in alone_and_on_2("contrastive.py") if "matched" in line
+    )
+    assert after > max(0.3, 3 * before)

@@ -407,3 +407,29 @@ def test_the_projects_own_models_raise_no_alarm():
         for batch in ss.Loader(data, batch_size=35, micro_batches=8).repeat(steps=19):
             step(batch)
     assert step.updates == 19
+
+
+@pytest.mark.parametrize("use_cache", [None, False])
+def test_packed_documents_that_see_each_other_are_named(use_cache):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with promise_warnings() as messages, ss.init(device="cpu"):
+        model = LlamaForCausalLM(
+            LlamaConfig(
+                vocab_size=32,
+                hidden_size=16,
+                intermediate_size=16,
+                num_hidden_layers=1,
+                num_attention_heads=2,
+            )
+        )
+        row = {"input_ids": torch.arange(8), "position_ids": torch.arange(8) % 4}
+        step = ss.Step(
+            model, optim.SGD(model.parameters()), lambda m, b: m(**b, use_cache=use_cache).logits.std()
+        )
+        step(next(iter(ss.Loader([row] * 2, batch_size=2, micro_batches=1))))
+    packed = model(row["input_ids"][None], position_ids=row["position_ids"][None], use_cache=use_cache)
+    sees_across = not torch.allclose(
+        packed.logits[:, 4:], model(row["input_ids"][None, 4:]).logits, atol=1e-5
+    )
+    assert len(messages) == sees_across == (use_cache is None)

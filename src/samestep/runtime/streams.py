@@ -2,8 +2,9 @@
 
 import ctypes
 import random
+import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -41,7 +42,7 @@ class Streams:
         if self._device_generator is not None:
             self._generators.append(self._device_generator)
         self._torch_state = torch.Generator().manual_seed(0).get_state()
-        self._twister = self._torch_state.numpy()[_TWISTER_OFFSET:].view(np.uint64)[:_TWISTER_WORDS]
+        self._twister = _twister_in(self._torch_state) if _knows_torch_layout() else None
 
     def __enter__(self) -> Self:
         self._saved_python = random.getstate()
@@ -57,6 +58,9 @@ class Streams:
         np.random.seed(words[4:8])
         if self._device_generator is not None:
             self._device_generator.manual_seed(int.from_bytes(material[32:40], "little"))
+        if self._twister is None:
+            torch.default_generator.manual_seed(int.from_bytes(material[40:48], "little"))
+            return
         # The whole state, since `manual_seed` keeps 32 bits and streams would collide in a long run.
         self._twister[:] = words[10:]
         torch.default_generator.set_state(self._torch_state)
@@ -91,13 +95,40 @@ def restore_global_states(streams: Mapping[str, Any], device: torch.device) -> N
         generator.set_state(streams[device.type])
 
 
+def _twister_in(state: torch.Tensor) -> Any:
+    return state.numpy()[_TWISTER_OFFSET:][: 8 * _TWISTER_WORDS].view(np.uint64)
+
+
+@cache
+def _knows_torch_layout() -> bool:
+    """torch and `RandomState` seed a Mersenne Twister alike, so its words must be where we write."""
+    state = torch.Generator().manual_seed(1).get_state()
+    expected = np.random.RandomState(1).get_state(legacy=False)["state"]["key"]  # type: ignore[index]
+    if len(state) >= _TWISTER_OFFSET + 8 * _TWISTER_WORDS and np.array_equal(_twister_in(state), expected):
+        return True
+    warnings.warn(
+        f"PyTorch {torch.__version__} lays out its generator's state in a new way, so samestep keys it with "
+        "manual_seed. Runs repeat, but on other random streams than under earlier builds.",
+        stacklevel=3,
+    )
+    return False
+
+
+@cache
+def _knows_numpy_layout() -> bool:
+    generator = np.random.MT19937(1)
+    state: Any = generator.state["state"]
+    expected = np.append(state["key"], state["pos"]).astype(np.uint32).tobytes()
+    return ctypes.string_at(generator.ctypes.state_address, _NUMPY_TWISTER_BYTES) == expected
+
+
 def _save_numpy() -> Callable[[], None]:
     """Returns what restores the global generator.
 
     `get_state` and `set_state` go word by word, which costs a small model a tenth of its step.
     """
     generator = np.random.mtrand.get_bit_generator()
-    if type(generator) is not np.random.MT19937:
+    if type(generator) is not np.random.MT19937 or not _knows_numpy_layout():
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     address = generator.ctypes.state_address
     words = ctypes.string_at(address, _NUMPY_TWISTER_BYTES)

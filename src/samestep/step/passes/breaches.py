@@ -99,3 +99,10 @@ def stray_backward(names: Sequence[str]) -> str:
         "micro-batch's weight or the loss scale. Add that term to the returned loss, or use "
         "torch.autograd.grad."
     )
+
+
+def packed_rows(_: Sequence[str]) -> str:
+    return (
+        "The rows are packed, but the model makes a cache, so each document sees those before it. Pass "
+        "use_cache=False, or set model.config.use_cache = False."
+    )

@@ -24,6 +24,7 @@ from samestep.step.passes.collectives import noticing_collectives
 from samestep.step.passes.graph import is_compiled
 from samestep.step.passes.loss import Term
 from samestep.step.passes.outside import PREFIX, Outside
+from samestep.step.passes.packed_rows import attends_across, takes_packed_rows
 from samestep.step.passes.token_means import are_uneven, token_weights
 
 FIRST_STEPS = 4
@@ -129,6 +130,8 @@ class PassWatch:
                 self.outside.ran.update(self.outside.modules.values())
             else:
                 watching.enter_context(register_module_forward_pre_hook(self._on_module))
+                for module in filter(takes_packed_rows, self._buffers.own.values()):
+                    watching.enter_context(module.register_forward_pre_hook(self._on_rows, with_kwargs=True))
             if not self._ddp:
                 watching.enter_context(noticing_collectives(self._on_collective, compiled=self._compiled))
             yield
@@ -196,6 +199,10 @@ class PassWatch:
     def _on_module(self, module: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling() and type(module).__hash__ is not None:
             self.outside.ran.add(module)
+
+    def _on_rows(self, module: nn.Module, _: object, arguments: Mapping[str, Any]) -> None:
+        if attends_across(module, arguments):
+            self.find(breaches.packed_rows, [""])
 
     def _on_collective(self, place: str) -> None:
         self.find(breaches.collectives, [place])
