@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,14 @@ class Job:
         log = self._paths[rank].with_suffix(".log")
         return log.read_text() if log.exists() else ""
 
+    def wait_for(self, words, rank=0):
+        """Until that rank has printed them."""
+        deadline = time.monotonic() + PATIENCE
+        while words not in self.output(rank):
+            running = self.processes[rank].is_alive() and time.monotonic() < deadline
+            assert running or words in self.output(rank), self._stacks()
+            time.sleep(0.05)
+
     def wait(self, timeout=PATIENCE):
         deadline = time.monotonic() + timeout
         for process in self.processes:
@@ -111,6 +120,13 @@ def errors_on(size, function, *args, **kwargs):
     outcomes = outcomes_on(size, function, *args, **kwargs)
     assert all(outcome.status != 0 for outcome in outcomes), outcomes
     return [outcome.output for outcome in outcomes]
+
+
+def all_at_once(**cases):
+    """What each function returned, by name. For jobs that mostly wait."""
+    with ThreadPoolExecutor(len(cases)) as pool:
+        futures = {name: pool.submit(case) for name, case in cases.items()}
+    return {name: future.result() for name, future in futures.items()}
 
 
 def samestep(*arguments, **options):
