@@ -147,6 +147,10 @@ NAMED = {
     ),
     "python generator": (plain(lambda s, x: x * s.rng.random(), rng=random.Random(0)), "model.rng"),
     "closure's generator": (generator_in_closure, "generator of its own, rng,"),
+    "unseeded generator": (
+        plain(lambda _, x: x * np.random.default_rng().random()),
+        r"unseeded np.random.default_rng\(\)",
+    ),
     "system seed": (plain(reseeds), r"torch.seed\(\)"),
     "all-reduce": (plain(reduces), r"collective at .*test_hidden_state_in_passes.py:\d+, in reduces"),
     "all-gather": (lambda: (mlp(), gathered_loss), "collective at .* in gathered_loss"),
@@ -433,3 +437,32 @@ def test_packed_documents_that_see_each_other_are_named(use_cache):
         packed.logits[:, 4:], model(row["input_ids"][None, 4:]).logits, atol=1e-5
     )
     assert len(messages) == sees_across == (use_cache is None)
+
+
+def with_an_optimizer_of_its_own(kind):
+    with promise_warnings() as messages, ss.init(device="cpu"):
+        model, head, gain = mlp(), nn.Linear(4, 1), nn.Parameter(torch.ones(()))
+        step = ss.Step(
+            model, optim.SGD(model[0].parameters()), lambda m, b: (gain * head(m(b[0]))).square().mean()
+        )
+        own = optim.SGD(
+            {
+                "model.2.weight": model[2].parameters(),
+                "head": head.parameters(),
+                "gain": [gain],
+                "": [torch.zeros(1)],
+            }[kind],
+            0.1,
+        )
+        for batch in ss.Loader(points(), batch_size=16, micro_batches=2).repeat(steps=3):
+            step(batch)
+            own.step()
+            own.zero_grad()
+    return messages
+
+
+def test_weights_that_part_between_steps_are_named():
+    found = run_on(2, in_one_job, with_an_optimizer_of_its_own, ["model.2.weight", "head", "gain", ""])[0]
+    assert found.pop("") == []
+    for name, (message,) in found.items():
+        assert name in message

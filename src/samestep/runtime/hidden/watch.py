@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from samestep.runtime.hidden.entropy import noticing_entropy
 from samestep.runtime.hidden.generators import OwnedGenerators
 from samestep.runtime.hidden.holders import Holder, holders_among
 from samestep.runtime.hidden.marks import NOTHING, Mark, mark
@@ -54,9 +55,13 @@ class StateWatch:
         before = list(map(_marks, holders))
         traced = [(h.owner, self._changing(h)) for h in holders if h.owner is not None and self._traces]
         self._generators.before(objects)
-        with tracing([entry for entry in traced if entry[1]]) as followed:
+        unseeded: list[str] = []
+        with (
+            tracing([entry for entry in traced if entry[1]]) as followed,
+            noticing_entropy(unseeded.append) if self._traces else nullcontext(),
+        ):
             yield
-        self.generators += [path for path in self._generators.after() if path not in self.generators]
+        self.generators = list(dict.fromkeys((*self.generators, *self._generators.after(), *unseeded)))
         found = []
         for holder, earlier in zip(holders, before, strict=True):
             for name, items in _marks(holder).items():

@@ -48,7 +48,8 @@ def parameters(names: Sequence[str]) -> str:
 def differing(names: Sequence[str]) -> str:
     return (
         f"Passes use {_names(names)}, which holds other values on other processes. If passes set it, make "
-        "it a buffer of a module inside the model. If it is a module, build it alike on every process."
+        "it a buffer of a module inside the model. If it is a module, build it alike on every process, "
+        "and if it trains, put it in the model and give Step its optimizer."
     )
 
 
@@ -105,4 +106,12 @@ def packed_rows(_: Sequence[str]) -> str:
     return (
         "The rows are packed, but the model makes a cache, so each document sees those before it. Pass "
         "use_cache=False, or set model.config.use_cache = False."
+    )
+
+
+def differing_weights(names: Sequence[str]) -> str:
+    return (
+        f"The processes start a step with other values for {_names(names)}. Change weights alike on every "
+        "process. If an optimizer of your own trains it, that sees one process's gradients: put the "
+        "parameter in the model, and give Step that optimizer too."
     )

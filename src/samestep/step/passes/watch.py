@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from samestep.loading.batch import MicroBatch
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.checksum import checksums
-from samestep.runtime.hidden.holders import Holder, loop_body
+from samestep.runtime.hidden.holders import Holder, holders_among, loop_body
 from samestep.runtime.hidden.marks import is_plain_tensor
 from samestep.runtime.hidden.reach import reachable, variables_of_frame
 from samestep.runtime.hidden.watch import StateWatch
@@ -44,6 +44,7 @@ class _Report(NamedTuple):
     weights: list[tuple[int, list[float]]]
     # Values that must be equal wherever they have one shape.
     marks: dict[str, tuple[object, object]]
+    weights_at_start: dict[str, tuple[object, object]]
 
 
 class PassWatch:
@@ -77,7 +78,7 @@ class PassWatch:
         if self._steps > FIRST_STEPS and not _is_look(step):
             return False
         self._frame, self._ddp = frame, ddp
-        self._report = _Report({}, [], [], {})
+        self._report = _Report({}, [], [], {}, {})
         self.look_around()
         if self._steps <= FIRST_STEPS:
             self.outside.put_on_trial()
@@ -102,6 +103,14 @@ class PassWatch:
             for path, module in modules.items()
             for name, parameter in module._parameters.items()
             if parameter is not None and is_plain_tensor(parameter)
+        }
+        self._parameters |= {
+            name: value
+            for holder in holders_among(
+                {path: f for path, f in self._objects.items() if type(f) is FunctionType}
+            )
+            for name, value in holder.values().items()
+            if type(value) is nn.Parameter and is_plain_tensor(value)
         }
         self._weights, self._start = checksums(self._parameters.values()), lost_writes.contents(self._buffers)
 
@@ -172,19 +181,29 @@ class PassWatch:
         marks = self.marks()
         restored = {path: (*self.expected.pop(path),) for path in marks.keys() & self.expected.keys()}
         self.find(breaches.not_restored, _differing([marks, restored]))
-        if self._steps == 1:
-            marks |= {name: ((), mark) for name, mark in self.outside.marks(running_only=True).items()}
-        reports = self._context.group.gather("watching passes", self._report._replace(marks=marks))
+        marks |= {name: ((), mark) for name, mark in self.outside.marks(running_only=True).items()}
+        reports = self._context.group.gather(
+            "watching passes", self._report._replace(marks=marks, weights_at_start=self._weights_in_use())
+        )
         self._put_away()
         found: dict[Wording, list[str]] = {}
         for wording, names in chain.from_iterable(report.found.items() for report in reports):
             found.setdefault(wording, []).extend(names)
         found[breaches.differing] = _differing([report.marks for report in reports])
+        found[breaches.differing_weights] = _differing([report.weights_at_start for report in reports])
         writes = [each for report in reports for each in report.writes]
         found[breaches.lost_writes] = list(map(_shown, lost_writes.lost(self._buffers, writes)))
         found[breaches.token_means] = [""] * are_uneven(each for report in reports for each in report.weights)
         for wording, names in found.items():
             self._tell(wording, names)
+
+    def _weights_in_use(self) -> dict[str, tuple[object, object]]:
+        """The model's, and single parameters that a gradient has reached. Other modules have marks."""
+        return {
+            name: ((), checksum)
+            for (name, parameter), checksum in zip(self._parameters.items(), self._weights, strict=True)
+            if name.startswith("model.") or ("." not in name and parameter.grad is not None)
+        }
 
     def _tell(self, wording: Wording, names: Sequence[str]) -> None:
         cause = breaches.carried if wording is breaches.differing else wording  # One follows from the other.
