@@ -1,19 +1,21 @@
 """The objects of a `Checkpoints`: their names, what they save, and how they take it back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.steering import Changes, Steering
 from samestep.checkpoint.values import Encoder, decode
-from samestep.loading.loader import Loader, identity_of
+from samestep.loading.loader import Loader, identity_of, marks_of
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.streams import global_states, restore_global_states
+from samestep.scaler.scaler import Scaler
 from samestep.step.checks import as_list
 from samestep.step.optim.pieces import deal
 from samestep.step.step import Step, parts_of
@@ -62,6 +64,19 @@ class Contents:
         self.loaders = {name: item for name, item in self.objects.items() if isinstance(item, Loader)}
         # Training may resize a buffer, and the next run will again compare a model that is new.
         self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
+        # Before anything is loaded or read.
+        self._marks = {name: marks_of(loader) for name, loader in self.loaders.items()}
+        self._schedulers = {
+            name: item
+            for name, item in self.objects.items()
+            if hasattr(item, "last_epoch") and isinstance(getattr(item, "optimizer", None), optim.Optimizer)
+        }
+        position = max((loader.step for loader in self.loaders.values()), default=0)
+        self._steering = {
+            name: Steering(item, self._schedulers, position)
+            for name, item in self.objects.items()
+            if isinstance(item, Step | optim.Optimizer | Scaler | torch.amp.GradScaler)
+        }
         self._frozen = {} if save_frozen else {name: Frozen(step) for name, step in self.steps.items()}
 
     def identity(self, name: str) -> dict[str, object]:
@@ -103,6 +118,7 @@ class Contents:
             name: {
                 "identity": encoder.encode(self.identity(name), f"{name}/identity"),
                 "state": encoder.encode(state, name),
+                **{key: encoder.encode(value, f"{name}/{key}") for key, value in self._facts(name).items()},
             }
             for name, state in (states.items() if rank == 0 else ())
         }
@@ -119,20 +135,54 @@ class Contents:
         }
         return Share(objects, owned, streams, list(writers)), tensors
 
-    def restore(self, manifest: Manifest, read: Callable[[str], Tensor]) -> None:
-        """Load what the checkpoint has for each object. The caller has refused or allowed any change."""
+    def restore(self, manifest: Manifest, read: Callable[[str], Tensor], allowed: Collection[str]) -> Changes:
+        """Load what the checkpoint has for each object. The caller has refused or allowed any change in
+        identity. Returns the other changes.
+        """
         device = self._run.device
-        for name, item in self.objects.items():
-            if (saved := manifest.objects.get(name)) is None:
-                continue
-            if name in self.steps:
-                _restore_step(item, saved, read, device)
-            else:
-                item.load_state_dict(decode(saved["state"], read, device))
+        saved = {name: manifest.objects[name] for name in self.objects if name in manifest.objects}
+        schedulers = {
+            name: decode(saved[name]["state"], read, device) for name in saved.keys() & self._schedulers
+        }
+        steps = {
+            name: _fit_step(self.steps[name], saved[name], read, device)
+            for name in saved
+            if name in self.steps
+        }
+        steerings = {name: self._steering[name] for name in saved if name in self._steering}
+        for name, steering in steerings.items():
+            record = decode(saved[name].get("settings"), read, device)
+            steering.prepare(record, schedulers, steps[name].shared if name in steps else None, allowed)
+        replayed = {id(scheduler) for steering in steerings.values() for scheduler in steering.replayed}
+        for name in saved:
+            item = self.objects[name]
+            if name in steps:
+                parts_of(item).state.load(*steps[name])
+            elif id(item) not in replayed:
+                item.load_state_dict(decode(saved[name]["state"], read, device))
+        changes = Changes()
+        for name, steering in steerings.items():
+            steering.finish(
+                changes, steps[name].fresh if name in steps else (), name if len(steps) > 1 else ""
+            )
+        for name, marks in self._marks.items():
+            then = decode(saved[name].get("marks", {}), read, device) if name in saved else {}
+            changes.of_data += [
+                f"{part} was {then[part]} and is now {now}"
+                for part, now in marks.items()
+                if then.get(part, now) != now
+            ]
         # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
         restore_global_states(
             decode(manifest.random[min(self._run.rank, manifest.processes - 1)], read, _CPU), device
         )
+        return changes
+
+    def _facts(self, name: str) -> dict[str, object]:
+        """What a resume compares, and warns of."""
+        if name in self._steering:
+            return {"settings": self._steering[name].record()}
+        return {"marks": self._marks[name]} if name in self._marks else {}
 
 
 class _Lazy(Mapping[str, Any]):
@@ -151,9 +201,17 @@ class _Lazy(Mapping[str, Any]):
         return len(self._encoded)
 
 
-def _restore_step(
+class _SavedStep(NamedTuple):
+    shared: dict[str, Any]
+    owned: Mapping[str, Any]
+    # The tensors that are new, or have another shape or type.
+    fresh: set[str]
+
+
+def _fit_step(
     step: Step, saved: Mapping[str, Any], read: Callable[[str], Tensor], device: torch.device
-) -> None:
+) -> _SavedStep:
+    """The saved state, less what an allowed change of the model or the optimizers has made void."""
     # The weights stay on the host until they are copied in, or the device would hold them twice.
     shared = {
         key: decode(value, read, _CPU if key == "model" else device) for key, value in saved["state"].items()
@@ -167,12 +225,9 @@ def _restore_step(
             if name in weights and getattr(weights[name], "shape", None) == getattr(value, "shape", None):
                 fresh[name] = weights[name]
         shared["model"] = fresh
-        owned = {key: state for key, state in owned.items() if key.partition("#")[0] not in reshaped}
     if "optimizers" in changed:
-        current = parts_of(step).state.shared()
-        shared |= {key: current[key] for key in ("param_groups", "schedulers")}
-        owned = {}
-    parts_of(step).state.load(shared, _Lazy(owned, lambda state: decode(state, read, device)))
+        shared |= {"param_groups": None, "schedulers": None}
+    return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, read, device)), reshaped)
 
 
 def _buffer_facts(step: Step) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Finds the newest whole checkpoint, refuses one of another run, and loads it."""
 
+import json
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.parts import Parts
+from samestep.checkpoint.steering import Changes
 from samestep.checkpoint.values import decode
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Run, context_of
@@ -23,12 +25,15 @@ def resume_newest(
     damage: list[str] = []
     for slot in reversed(slots):
         try:
-            manifest = _load(run, folder, slot, contents, allowed)
+            manifest, changes = _load(run, folder, slot, contents, allowed)
         except Damaged as error:
             damage.append(str(error))
             continue
-        if run.is_main:
-            _warn(folder.show(slot), damage, manifest, contents)
+        if damage and run.is_main:
+            warnings.warn(
+                f"Resuming from the earlier {folder.show(slot)}, since {'; '.join(damage)}.", stacklevel=3
+            )
+        _tell_changes(run, _breaches(folder.show(slot), manifest, contents, changes, allowed))
         return slot
     raise CheckpointError(
         f"No checkpoint in {folder} is whole: {'; '.join(damage)}. Restore those files, or start again in "
@@ -36,7 +41,9 @@ def resume_newest(
     )
 
 
-def _load(run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Collection[str]) -> Manifest:
+def _load(
+    run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Collection[str]
+) -> tuple[Manifest, Changes]:
     jointly = partial(
         all_or_none,
         CheckpointError,
@@ -44,6 +51,7 @@ def _load(run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Col
         f"Cannot resume from {folder.show(slot)}",
     )
     manifest: Manifest
+    changes: Changes
 
     def check() -> None:
         nonlocal manifest
@@ -51,13 +59,17 @@ def _load(run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Col
         check_files(folder, slot, manifest, list(manifest.files)[run.rank :: run.world_size])
 
     def restore() -> None:
+        nonlocal changes
         with Parts(folder, slot, manifest) as parts:
-            _refuse_changes(folder.show(slot), _changes(manifest, parts, contents, run), allowed)
-            contents.restore(manifest, parts.read)
+            refusable = list(_changes(manifest, parts, contents, run))
+            _refuse_changes(folder.show(slot), refusable, allowed)
+            changes = contents.restore(manifest, parts.read, allowed)
+        if any(name == "dataset length" for name, _ in refusable):
+            changes.of_data = []
 
     jointly(check)
     jointly(restore)
-    return manifest
+    return manifest, changes
 
 
 def _changes(manifest: Manifest, parts: Parts, contents: Contents, run: Run) -> Iterator[tuple[str, str]]:
@@ -80,26 +92,46 @@ def _changes(manifest: Manifest, parts: Parts, contents: Contents, run: Run) -> 
                 )
 
 
-def _refuse_changes(path: str, changes: Iterator[tuple[str, str]], allowed: Collection[str]) -> None:
+def _refuse_changes(path: str, changes: list[tuple[str, str]], allowed: Collection[str]) -> None:
     if refused := {description: name for name, description in changes if name not in allowed}:
-        more = f"; and {len(refused) - _LISTED} more" if len(refused) > _LISTED else ""
         raise CheckpointError(
-            f"This is not the run that wrote {path}: {'; '.join(list(refused)[:_LISTED])}{more}. Undo the "
+            f"This is not the run that wrote {path}: {_list(list(refused))}. Undo the "
             "change, or use a new folder. To go on from this checkpoint on purpose, pass "
             f"Checkpoints(..., allow_changes={sorted({*allowed, *refused.values()})})."
         )
 
 
-def _warn(path: str, damage: list[str], manifest: Manifest, contents: Contents) -> None:
-    if damage:
-        warnings.warn(f"Resuming from the earlier {path}, since {'; '.join(damage)}.", stacklevel=4)
-    differences = [
+def _breaches(
+    path: str, manifest: Manifest, contents: Contents, changes: Changes, allowed: Collection[str]
+) -> Iterator[str]:
+    """How the resumed run is not the one that was saved, or not the one that the script describes."""
+    if differences := [
         f"{fact} was {then} and is now {now}"
         for fact, now in contents.environment().items()
         if (then := manifest.environment.get(fact, now)) != now
-    ]
-    if differences:
-        warnings.warn(
-            f"Bits may differ from an unbroken run's: since {path} was saved, {'; '.join(differences)}.",
-            stacklevel=4,
-        )
+    ]:
+        yield f"Bits may differ from an unbroken run's: since {path} was saved, {'; '.join(differences)}."
+    applies = "The run goes on with the script's, and so is another run. Undo that, or confirm it with {}."
+    stays = "The run goes on with the checkpoint's. To take the script's from this step on, pass {}."
+    for name, what, found, outcome in [
+        ("schedule", "The script's settings differ from those", changes.kept, stays),
+        ("schedule", "The script's settings differ from those", changes.applied, applies),
+        ("model", "The script's model differs from that", changes.of_model, applies),
+        ("dataset", "The script's data differs from that", changes.of_data, applies),
+    ]:
+        if found and name not in allowed:
+            way_out = f"Checkpoints(..., allow_changes={json.dumps(sorted({*allowed, name}))})"
+            yield f"{what} of the run that wrote {path}: {_list(found)}. {outcome.format(way_out)}"
+
+
+def _tell_changes(run: Run, breaches: Iterator[str]) -> None:
+    """Rank 0's findings count, since the checkpoint has rank 0's settings."""
+    context = context_of(run)
+    messages = context.group.gather("resume", list(breaches) if run.is_main else [])[0]
+    if messages:
+        context.promise.breach(f"resume: {messages}", "\n".join(messages))
+
+
+def _list(descriptions: list[str]) -> str:
+    more = f"; and {len(descriptions) - _LISTED} more" if len(descriptions) > _LISTED else ""
+    return "; ".join(descriptions[:_LISTED]) + more

@@ -1,7 +1,7 @@
 """Everything of a `Step` that the next step depends on."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,12 @@ from samestep.runtime.group import Group
 from samestep.scaler.scaler import advance
 from samestep.step.exchange.broadcast import is_writable
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.settings import (
+    optimizer_settings,
+    scaler_settings,
+    schedule_setting,
+    scheduler_settings,
+)
 
 
 class StepState:
@@ -29,6 +35,14 @@ class StepState:
         self._model, self._optimizers, self._schedulers, self._scaler = model, optimizers, schedulers, scaler
         self.updates = 0
         self.skips_in_a_row = 0
+        settings = optimizer_settings(optimizers.optimizers) | scaler_settings(scaler)
+        settings |= schedule_setting(schedulers) | scheduler_settings(schedulers)
+        # For a `Checkpoints` that is built only after training has changed them.
+        self.settings_as_built = {
+            label: setting.text
+            for label, setting in settings.items()
+            if setting.is_argument or label.endswith("init_scale")
+        }
 
     def advance(self, *, overflowed: bool) -> None:
         """The scaler follows attempted updates, and schedulers follow applied ones."""
@@ -48,7 +62,7 @@ class StepState:
             "other_buffers": {
                 name: tensor for name, tensor in self._model.named_buffers() if name not in model
             },
-            "param_groups": self._optimizers.settings(),
+            **self._optimizers.shared_state(),
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
             "updates": self.updates,
@@ -65,9 +79,13 @@ class StepState:
         parts = {key: state for part in group.gather("step.state_dict()", own) for key, state in part.items()}
         return self.shared() | {"optimizer_state": dict(sorted(parts.items()))}
 
-    def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any]) -> None:
-        """`owned` has every process's part. It may be lazy: only this process's keys are read."""
-        if len(shared["schedulers"]) != len(self._schedulers):
+    def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
+        """`owned` has every process's part. It may be lazy: only this process's keys are read.
+
+        These stay as they are: the optimizers if `param_groups` is None, the schedulers if `schedulers` is,
+        and the optimizer state of the parameters named in `fresh`.
+        """
+        if shared["schedulers"] is not None and len(shared["schedulers"]) != len(self._schedulers):
             raise ValueError(
                 f"The saved Step has {len(shared['schedulers'])} scheduler(s), and this one has "
                 f"{len(self._schedulers)}. Build it as it was when the state was saved."
@@ -79,9 +97,11 @@ class StepState:
                 buffers[name].detach().copy_(saved)
         if self._attributes is not None and "attributes" in shared:
             self._attributes.load_state_dict(shared["attributes"])
-        for scheduler, state in zip(self._schedulers, shared["schedulers"], strict=True):
+        for scheduler, state in zip(self._schedulers, shared["schedulers"] or (), strict=False):
             scheduler.load_state_dict(copy.deepcopy(state))
-        self._optimizers.load(shared["param_groups"], owned)
-        if self._scaler is not None and shared["scaler"] is not None:
+        if shared["param_groups"] is not None:
+            self._optimizers.load_members(shared)
+            self._optimizers.load(shared, owned, fresh)
+        if self._scaler is not None and shared["scaler"]:
             self._scaler.load_state_dict(shared["scaler"])
         self.updates, self.skips_in_a_row = shared["updates"], shared["skips_in_a_row"]

@@ -1,62 +1,72 @@
 """A step's optimizers as one: which pieces train, who owns them, and their state by name."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
 from samestep.step.optim.hooks import has_step_hooks, refusing_steps
-from samestep.step.optim.owned import OwnedOptimizer, is_known_to_shard
+from samestep.step.optim.membership import Membership, members_of, restore_members
+from samestep.step.optim.owned import OwnedOptimizer
 from samestep.step.optim.pieces import Piece, assign_owners
+from samestep.step.optim.updater import Updater, group_settings, is_known_to_shard, note, updater_of
+from samestep.step.optim.whole import WholeOptimizer
 
 
 class Optimizers:
-    """Ownership is settled at the first `refresh`, not on construction.
+    """Ownership is settled when it is first needed, not on construction.
 
     Attributes:
-        sharded: Each piece is updated by its owner alone, not by every process.
+        sharded: Each piece is updated by its owner alone, not by every process. It holds from the first
+            `refresh` on.
         pieces: Those that train, in the model's order.
         stepping: True only while samestep itself is calling `optimizer.step()`.
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[optim.Optimizer], group: Group, *, sharded: bool
+        self, model: nn.Module, optimizers: Sequence[optim.Optimizer], group: Group, *, sharded: bool | None
     ) -> None:
-        self.optimizers, self.sharded = optimizers, sharded
+        """With `sharded` None, torch's own optimizers are sharded unless they have hooks."""
+        self.optimizers = optimizers
         self.pieces: list[Piece] = []
-        self._model, self._group = model, group
         self.stepping = False
+        self._model, self._group, self._vouched = model, group, bool(sharded)
+        self._under_ddp = False
         self._refusals: ExitStack | None = None
-        self._owned: list[OwnedOptimizer] = []
-        self._signature: list[tuple[int, bool]] | None = None
+        self._signature: list[object] | None = None
+        self._as_built: Membership | None = None
         self._name_parameters()
+        for optimizer in optimizers:
+            if updater_of(optimizer) is None and is_known_to_shard(optimizer):
+                OwnedOptimizer(optimizer, group.size)
+            elif updater_of(optimizer) is None:
+                WholeOptimizer(optimizer, model, group.size)
+        self.sharded = all(map(is_known_to_shard, optimizers)) if sharded is None else bool(sharded)
+        self.sharded &= all(updater.can_shard for updater in self._updaters)
 
     def refresh(self) -> None:
-        """Follow parameters that were frozen, thawed or added. `pieces` is a new list if any were."""
-        signature = [(id(parameter), parameter.requires_grad) for parameter in self._parameters()]
-        if signature == self._signature:
-            return
-        self._name_parameters()
-        rank = self._group.rank if self.sharded else None
-        self._owned = [OwnedOptimizer.of(optimizer, rank, self._group.size) for optimizer in self.optimizers]
-        self._settle([piece for owned in self._owned for piece in owned.cut_new()])
-        pieces = {parameter: parts for owned in self._owned for parameter, parts in owned.pieces.items()}
-        self.pieces = [piece for p in self.names if p.requires_grad for piece in pieces.get(p, ())]
-        self._signature = signature
+        """Begin a step, on every process. It follows parameters that were frozen, thawed, added, removed or
+        moved to another group. `pieces` is a new list if any were.
+        """
+        self._follow()
+        self._follow_hooks()
+        for updater in self._updaters:
+            updater.begin_step()
 
     def replicate(self) -> None:
-        """Have every process update every piece."""
+        """Have every process update every piece, as DistributedDataParallel needs."""
         self.sharded, self._signature = False, None
+        self._under_ddp = True
 
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:
         self.stepping = True
         try:
-            for owned in self._owned:
-                owned.step(gradients)
+            for updater in self._updaters:
+                updater.step(gradients)
         finally:
             self.stepping = False
 
@@ -82,74 +92,203 @@ class Optimizers:
 
     def ever_trained(self) -> set[Tensor]:
         """The parameters that train now, or did."""
-        return {parameter for owned in self._owned for parameter in owned.pieces}
+        return {parameter for updater in self._updaters for parameter in updater.pieces}
 
     def settings(self) -> list[list[dict[str, Any]]]:
         """Each optimizer's parameter groups, less the parameters."""
-        return [
-            [{name: value for name, value in group.items() if name != "params"} for group in o.param_groups]
-            for o in self.optimizers
+        return [list(map(group_settings, optimizer.param_groups)) for optimizer in self.optimizers]
+
+    def members(self) -> Membership:
+        return members_of(self._model, self.optimizers)
+
+    def shared_state(self) -> dict[str, Any]:
+        """The entries of a Step's state that are about its optimizers, and equal on every process."""
+        self._follow()
+        groups, rest = zip(*(updater.shared_state() for updater in self._updaters), strict=True)
+        trained = [
+            [name for parameter, name in self.names.items() if parameter in updater.pieces]
+            for updater in self._updaters
         ]
+        return {
+            "param_groups": list(groups),
+            "optimizers": list(rest),
+            "members": {"now": self.members(), "as_built": self._as_built, "ever": trained},
+        }
 
     def owned_state(self) -> dict[str, dict[str, Any]]:
         """By piece. No two processes have the same one, and together they have the same on any number."""
-        self.refresh()
-        return {
-            piece.key(self.names[parameter]): state
-            for owned in self._owned
-            for parameter, pieces in owned.pieces.items()
-            for piece in pieces
-            if piece.owner == self._group.rank and (state := owned.state_of(piece))
-        }
+        self._follow()
+        return self._local_states(owner=self._group.rank)
+
+    def load_members(self, shared: Mapping[str, Any]) -> None:
+        """Repeat what the saved run's loop froze, thawed and regrouped, unless the script now differs."""
+        self._follow()
+        if "members" in shared:
+            restore_members(
+                self._model, self.optimizers, shared["members"]["as_built"], shared["members"]["now"]
+            )
+            self._follow()
 
     @torch.no_grad()
-    def load(self, settings: Sequence[Sequence[Mapping[str, Any]]], saved: Mapping[str, Any]) -> None:
-        """`saved` has every process's `owned_state`; only what this process updates is read."""
-        then, now = ([len(groups) for groups in each] for each in (settings, self.settings()))
+    def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
+        """After `load_members`. Of every process's `owned_state`, only what this one updates is read.
+
+        The parameters named in `fresh` keep the state that the script built.
+        """
+        then, now = ([len(groups) for groups in each] for each in (shared["param_groups"], self.settings()))
         if then != now:
             raise ValueError(
-                f"The saved optimizers have {then} parameter groups, and these have {now}. "
-                "Build the optimizers as they were when the state was saved."
+                f"The saved optimizers have {then} parameter groups, and these have {now}. Build the "
+                'optimizers as they were when the state was saved, or pass allow_changes=["schedule"] to '
+                "Checkpoints."
             )
-        for optimizer, groups in zip(self.optimizers, settings, strict=True):
-            for group, values in zip(optimizer.param_groups, groups, strict=True):
-                group.update(copy.deepcopy(dict(values)))
-        self.refresh()
-        self._cut_frozen_with_state(saved)
-        for owned in self._owned:
-            for parameter, pieces in owned.pieces.items():
-                for piece in pieces:
-                    if owned.rank in (None, piece.owner):
-                        owned.load(piece, saved.get(piece.key(self.names[parameter]), {}))
+        keys = set(owned)
+        ever = shared["members"]["ever"] if "members" in shared else None
+        self._cut_idle_with_state(keys, ever)
+        if ever is not None:
+            trained = {self.names[p] for p in self.ever_trained() if p in self.names}
+            fresh = {*fresh, *trained.difference(*ever)}
 
-    def _cut_frozen_with_state(self, saved: Mapping[str, Any]) -> None:
-        """A parameter that is frozen now keeps its saved state for when it thaws."""
-        keys, new = set(saved), []
-        for owned in self._owned:
-            for number, group in enumerate(owned.optimizer.param_groups):
-                for parameter in group["params"]:
-                    name = self.names[parameter]
-                    if parameter not in owned.pieces and not keys.isdisjoint((name, f"{name}#0")):
-                        new += owned.cut(parameter, number)
+        def saved(piece: Piece) -> Mapping[str, Any] | None:
+            if (name := self.names.get(piece.parameter)) is None or name in fresh:
+                return None
+            return owned[piece.key(name)] if piece.key(name) in keys else {}
+
+        rests = shared.get("optimizers", [None] * len(now))
+        for updater, groups, rest in zip(self._updaters, shared["param_groups"], rests, strict=True):
+            # Names go with the members, which may be the script's.
+            settings = [
+                {key: value for key, value in group.items() if key != "param_names"} for group in groups
+            ]
+            updater.load(settings, saved, rest, fresh)
+
+    def follow_settings(self) -> None:
+        """After a change of settings that decide what state there is, and where."""
+        for updater in self._updaters:
+            updater.adopt()
+
+    @property
+    def _updaters(self) -> list[Any]:
+        return list(map(updater_of, self.optimizers))
+
+    def _follow(self) -> None:
+        signature: list[object] = [
+            [[(id(p), p.requires_grad) for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self.optimizers
+        ]
+        if signature == self._signature:
+            return
+        self._name_parameters()
+        self._as_built = self._as_built or self.members()
+        self.sharded &= all(updater.can_shard for updater in self._updaters)
+        new: list[Piece] = []
+        for updater in self._updaters:
+            self._choose_rank(updater)
+            for parameter in updater.parameters():
+                if parameter in updater.pieces:
+                    continue
+                if (earlier := next((u for u in self._updaters if parameter in u.pieces), None)) is not None:
+                    new += self._hand_over(parameter, earlier, updater)
+                elif parameter.requires_grad or updater.has_state(parameter):
+                    new += updater.cut(parameter)
+        self._settle(new)
+        pieces = {p: updater.pieces.get(p, []) for updater in self._updaters for p in updater.parameters()}
+        self.pieces = [piece for p in self.names if p.requires_grad for piece in pieces.get(p, ())]
+        self._signature = signature
+
+    def _choose_rank(self, updater: Updater) -> None:
+        if isinstance(updater, WholeOptimizer):
+            updater.masters.stand_in |= self._under_ddp
+        rank = self._group.rank if self.sharded else None
+        if updater.pieces and updater.rank != rank:
+            raise ValueError(
+                "This optimizer's state was already divided under another reduction or shard_optimizer. "
+                "Choose those before the first step, or build a new optimizer."
+            )
+        updater.rank = rank
+
+    def _hand_over(self, parameter: Tensor, earlier: Updater, updater: Updater) -> list[Piece]:
+        """The owners stay, since the script may have moved the state too. Returns pieces that need one."""
+        old, new = earlier.pieces[parameter], updater.cut(parameter)
+        earlier.forget(parameter)
+        if len(old) != len(new):
+            return new
+        updater.pieces[parameter] = old
+        return []
+
+    def _follow_hooks(self) -> None:
+        """A hook may read or edit any weight or gradient, so its optimizer must run whole everywhere."""
+        owned = [each for each in self._updaters if isinstance(each, OwnedOptimizer)]
+        if not owned or (self._vouched and self.sharded):
+            return
+        hooked = any(has_step_hooks(each.optimizer) for each in owned)
+        divided = self.sharded and self._group.size > 1
+        if divided and any(each.settled for each in owned):
+            if hooked:
+                note(
+                    "late hook",
+                    "The optimizer got a step hook after the first step, when its work was already divided, "
+                    "so the hook sees only this process's share of the gradients and of the new weights. "
+                    "Register it before the first step, or pass Step(shard_optimizer=False). If it looks at "
+                    "neither, pass shard_optimizer=True.",
+                )
+        elif any(self._group.gather("choosing what trains", hooked)) if divided else hooked:
+            self._run_whole(owned)
+
+    def _run_whole(self, owned: list[OwnedOptimizer]) -> None:
+        states = self._local_states()
+        if self.sharded:
+            on_host = map_tensors(states, lambda tensor: tensor.detach().to("cpu", copy=True))
+            parts = self._group.gather("choosing what trains", on_host)
+            states = {key: state for part in parts for key, state in part.items()}
+        for old in owned:
+            pieces = dict(old.pieces)
+            old.release()
+            new = WholeOptimizer(old.optimizer, self._model, self._group.size)
+            new.pieces, new.masters.stand_in = pieces, self._under_ddp
+            new.adopt()
+            with torch.no_grad():
+                new.load(
+                    [{} for _ in old.optimizer.param_groups],
+                    lambda piece: states.get(piece.key(self.names.get(piece.parameter, "")), {}),
+                    None,
+                    (),
+                )
+        self.sharded = False
+
+    def _local_states(self, owner: int | None = None) -> dict[str, dict[str, Any]]:
+        return {
+            piece.key(self.names[piece.parameter]): state
+            for updater in self._updaters
+            for piece, state in updater.states().items()
+            if state and owner in (None, piece.owner) and piece.parameter in self.names
+        }
+
+    def _cut_idle_with_state(self, keys: set[str], ever: Sequence[Sequence[str]] | None) -> None:
+        """A parameter that is frozen now, or in no group, keeps its saved state for when it trains again."""
+        known, new = self.ever_trained(), []
+        parameters = {name: parameter for parameter, name in self.names.items()}
+        for number, updater in enumerate(self._updaters):
+            for parameter in updater.parameters() if ever is None else map(parameters.get, ever[number]):
+                if parameter is None or parameter in known:
+                    continue
+                if ever is not None or not keys.isdisjoint((name := self.names[parameter], f"{name}#0")):
+                    new += updater.cut(parameter)
         self._settle(new)
 
     def _settle(self, new: list[Piece]) -> None:
-        known = {piece for owned in self._owned for pieces in owned.pieces.values() for piece in pieces}
+        known = {piece for each in self._updaters for pieces in each.pieces.values() for piece in pieces}
         assign_owners(new, known.difference(new), self._group.size)
-        for owned in self._owned:
-            owned.adopt()
-
-    def _parameters(self) -> list[Tensor]:
-        return [
-            p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
+        self.follow_settings()
 
     def _name_parameters(self) -> None:
         self.names: dict[Tensor, str] = {
             parameter: name for name, parameter in self._model.named_parameters()
         }
         seen: set[Tensor] = set()
-        for parameter in self._parameters():
+        for parameter in (
+            p for each in self.optimizers for group in each.param_groups for p in group["params"]
+        ):
             if parameter not in self.names:
                 raise ValueError(
                     f"The optimizer has a parameter of shape {tuple(parameter.shape)} that the model lacks. "

@@ -1,176 +1,275 @@
-"""Runs the user's optimizer on the pieces that this process owns, so that its state shards by itself."""
+"""Runs one of torch's optimizers on the pieces that this process owns, so that its state shards by itself."""
 
 import copy
-import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
-from samestep.step.optim.pieces import Piece, cut, sum_dtype
+from samestep.step.optim.divided import DividedState, Partial, join, note_read, part_of, plain
+from samestep.step.optim.pieces import Piece, sum_dtype
+from samestep.step.optim.updater import (
+    SavedPieces,
+    Updater,
+    fit,
+    follow_edits,
+    is_known_to_shard,
+    laid_out_like,
+    touched_rows,
+)
 
-# Exact types: a subclass may well look across elements or parameters.
-_ELEMENTWISE = {
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+__all__ = ["OwnedOptimizer", "is_known_to_shard"]
+
+# State that torch makes only at a parameter's first step, by the setting that a resume may turn on.
+_OPTIONAL_STATE: dict[type, dict[str, str]] = {
+    optim.Adam: {"amsgrad": "max_exp_avg_sq"},
+    optim.AdamW: {"amsgrad": "max_exp_avg_sq"},
+    optim.RMSprop: {"momentum": "momentum_buffer", "centered": "grad_avg"},
 }
-_PER_PARAMETER = _ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
 
 
-def is_known_to_shard(optimizer: optim.Optimizer) -> bool:
-    """Whether a parameter's update depends on no other parameter."""
-    return type(optimizer) in _PER_PARAMETER
+class OwnedOptimizer(Updater):
+    """In a step, the optimizer sees a *target* for each piece: the parameter, a chunk, or fp32 masters.
 
+    Between steps, `optimizer.state` is keyed by parameters, and by the targets of chunks.
+    """
 
-class OwnedOptimizer:
-    """The optimizer sees a *target* for each piece: the parameter, a chunk of it, or fp32 master weights."""
-
-    def __init__(self, optimizer: optim.Optimizer, rank: int | None, processes: int) -> None:
-        """With `rank` None, this process updates every piece."""
-        self.optimizer, self.rank = optimizer, rank
-        self.pieces: dict[Tensor, list[Piece]] = {}
-        self._processes = processes
-        self._group_of: dict[Piece, int] = {}
+    def __init__(self, optimizer: optim.Optimizer, processes: int) -> None:
+        super().__init__(optimizer, processes)
         self._targets: dict[Piece, Tensor] = {}
-        self._versions: dict[Tensor, int] = {}
-        optimizer.register_state_dict_pre_hook(self._show_whole_state)
-        optimizer.register_state_dict_post_hook(self._show_owned_state)
-        optimizer.register_load_state_dict_post_hook(self._take_whole_state)
-
-    @staticmethod
-    def of(optimizer: optim.Optimizer, rank: int | None, processes: int) -> "OwnedOptimizer":
-        """Steps that share an optimizer share its ownership too."""
-        if "_samestep" not in vars(optimizer):
-            vars(optimizer)["_samestep"] = OwnedOptimizer(optimizer, rank, processes)
-        owned: OwnedOptimizer = vars(optimizer)["_samestep"]
-        if owned.rank != rank:
-            raise ValueError(
-                "This optimizer's state was already divided under another reduction or shard_optimizer. "
-                "Choose those before the first step, or build a new optimizer."
-            )
-        return owned
-
-    def cut_new(self) -> list[Piece]:
-        """Pieces for the parameters that train now, or have state, and have none yet."""
-        new = []
-        for number, group in enumerate(self.optimizer.param_groups):
-            for parameter in group["params"]:
-                if parameter not in self.pieces and (
-                    parameter.requires_grad or parameter in self.optimizer.state
-                ):
-                    new += self.cut(parameter, number)
-        return new
-
-    def cut(self, parameter: Tensor, group: int) -> list[Piece]:
-        pieces = self.pieces[parameter] = cut(parameter, divisible=type(self.optimizer) in _ELEMENTWISE)
-        self._group_of |= dict.fromkeys(pieces, group)
-        return pieces
+        self._group_of: dict[Piece, int] = {}
+        self._strides: dict[Piece, tuple[int, ...]] = {}
+        self._without_foreach: list[int] = []
+        self._state = DividedState(self, {})
+        self._hooks = [
+            optimizer.register_state_dict_pre_hook(self._show_whole_states),
+            optimizer.register_state_dict_post_hook(self._show_divided_state),
+            optimizer.register_load_state_dict_pre_hook(self._keep_loaded),
+            optimizer.register_load_state_dict_post_hook(self._take_loaded),
+        ]
 
     def adopt(self) -> None:
-        """Once pieces have owners: make their targets, and divide any state that is held whole."""
+        if self.optimizer.state is not self._state:
+            self._state = self.optimizer.state = DividedState(self, self.optimizer.state)
+        groups = self.optimizer.param_groups
+        self._group_of = {
+            piece: number
+            for number, group in enumerate(groups)
+            for parameter in group["params"]
+            for piece in self.pieces.get(parameter, ())
+            if self.updates(piece)
+        }
+        self._without_foreach = [
+            number for number, group in enumerate(groups) if not all(map(_suits_foreach, group["params"]))
+        ]
         for parameter, pieces in self.pieces.items():
-            whole = self.optimizer.state.pop(parameter, None)
-            for piece in pieces:
-                if self.rank not in (None, piece.owner):
-                    continue
+            whole = dict.pop(self._state, parameter, None)
+            for piece in filter(self.updates, pieces):
                 if piece not in self._targets:
                     self._targets[piece] = _make_target(piece)
-                if whole and self._targets[piece] is parameter:
-                    self.optimizer.state[parameter] = self._on_device(piece, whole)
-                elif whole:
-                    parts = {name: _part(piece, value) for name, value in whole.items()}
-                    self.optimizer.state[self._targets[piece]] = self._on_device(piece, parts)
+                if whole:
+                    self._put(piece, _own_part(piece, whole))
+                elif state := self._get(piece):
+                    self._put(piece, state)
+        self._state.touched = False
+
+    def forget(self, parameter: Tensor) -> None:
+        self._state.pop(parameter, None)
+        for piece in self.pieces.pop(parameter):
+            self._targets.pop(piece, None)
+
+    def release(self) -> None:
+        """Leave the optimizer, with no state of any piece, to another updater."""
+        for parameter in list(self.pieces):
+            self.forget(parameter)
+        for hook in self._hooks:
+            hook.remove()
+        self.optimizer.state = defaultdict(dict, dict.items(self._state))
 
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:
-        """Update those of these pieces that are this optimizer's. Call it with gradients off."""
-        groups = self.optimizer.param_groups
-        listed = [group["params"] for group in groups]
-        chosen: list[list[Tensor]] = [[] for _ in groups]
+        self._follow_state()
+        chosen: list[list[Piece]] = [[] for _ in self.optimizer.param_groups]
         masters = []
         sparse = isinstance(self.optimizer, optim.SparseAdam)
         for piece, gradient in gradients.items():
-            if (target := self._targets.get(piece)) is None:
+            if (number := self._group_of.get(piece)) is None:
                 continue
-            if target is not piece.parameter and self._refresh(piece, target):
+            target = self._targets[piece]
+            if target is not piece.parameter and self._follow_weights(piece, target):
                 masters.append(piece)
-            target.grad = _touched_rows(gradient) if sparse else gradient
-            chosen[self._group_of[piece]].append(target)
+            if (stride := target.stride()) != self._strides.get(piece):
+                self._strides[piece] = stride
+                self._refit(piece)
+            if gradient.stride() != stride:
+                gradient = laid_out_like(target, gradient)
+            target.grad = touched_rows(gradient) if sparse else gradient
+            chosen[number].append(piece)
+        renamed = [(piece.parameter, self._targets[piece]) for piece in masters if piece.chunk is None]
+        turns = self._turns(chosen)
+        self._rekey(renamed)
+        try:
+            for turn in turns:
+                self._step_on([[self._targets[piece] for piece in pieces] for pieces in turn])
+        finally:
+            self._rekey([(target, parameter) for parameter, target in renamed])
+        if masters:
+            torch._foreach_copy_([piece.weights() for piece in masters], [self._targets[p] for p in masters])
+
+    def states(self) -> dict[Piece, dict[str, Any]]:
+        self._follow_state()
+        return {
+            piece: ({"state": state} if (state := self._get(piece)) else {})
+            | ({"master": target} if target.dtype != piece.parameter.dtype else {})
+            for piece, target in self._targets.items()
+        }
+
+    def load(
+        self,
+        groups: list[dict[str, Any]],
+        pieces: SavedPieces,
+        rest: Mapping[str, Any] | None,
+        fresh: Collection[str],
+    ) -> None:
+        self._follow_state()
+        for group, values in zip(self.optimizer.param_groups, groups, strict=True):
+            group.update(copy.deepcopy(values))
+        for piece, target in self._targets.items():
+            if (saved := pieces(piece)) is None:
+                continue
+            dict.pop(self._state, self._key(piece), None)
+            if "state" in saved:
+                self._put(piece, copy.deepcopy(dict(saved["state"])))
+            if target.dtype != piece.parameter.dtype:
+                target.copy_(saved.get("master", piece.weights().detach()))
+
+    def assemble(self, parameter: Any) -> None:
+        if len(pieces := self.pieces.get(parameter, ())) < 2:
+            return
+        states = [
+            dict.pop(self._state, self._targets[piece], None) if piece in self._targets else None
+            for piece in pieces
+        ]
+        if any(states):
+            dict.__setitem__(self._state, parameter, join(pieces, states))
+            self._state.touched = True
+
+    def assemble_all(self) -> None:
+        for parameter in self.pieces if self.is_whole else ():
+            self.assemble(parameter)
+
+    def is_elsewhere(self, parameter: Any) -> bool:
+        return parameter in self.pieces and not any(map(self.updates, self.pieces[parameter]))
+
+    def whole_states(self, what: str) -> dict[Any, Any]:
+        self.warn_of_share(what)
+        self._follow_state()
+        chunks = {target for piece, target in self._targets.items() if piece.chunk is not None}
+        whole = {key: state for key, state in dict.items(self._state) if key not in chunks}
+        for parameter, pieces in self.pieces.items():
+            states = [self._get(piece) for piece in pieces if piece in self._targets]
+            if len(states) == len(pieces) > 1 and all(states):
+                whole[parameter] = join(pieces, states)
+        return whole
+
+    def _follow_state(self) -> None:
+        if self.optimizer.state is not self._state or self._state.touched:
+            self.adopt()
+
+    def _follow_weights(self, piece: Piece, target: Tensor) -> bool:
+        """Follow what the script did to the weights since the last step. True for master weights."""
+        weights = piece.weights().detach()
+        if target.dtype == weights.dtype:
+            target.data = weights
+            return False
+        if target.stride() != weights.stride():
+            target.data = laid_out_like(weights, target)
+        follow_edits(target, weights)
+        state = self._get(piece) or {}
+        if any(isinstance(value, Tensor) and value.dtype == weights.dtype for value in state.values()):
+            self._refit(piece)  # The script made it like the parameter.
+        return True
+
+    def _turns(self, chosen: list[list[Piece]]) -> list[list[list[Piece]]]:
+        """SGD takes another kernel for a list in which some have momentum yet and some do not."""
+        groups = self.optimizer.param_groups
+        if not isinstance(self.optimizer, optim.SGD):
+            return [chosen]
+        new = [
+            [piece for piece in pieces if not self._get(piece)] if group["momentum"] else []
+            for group, pieces in zip(groups, chosen, strict=True)
+        ]
+        if all(len(some) in (0, len(pieces)) for some, pieces in zip(new, chosen, strict=True)):
+            return [chosen]
+        first = {piece for some in new for piece in some}
+        return [new, [[piece for piece in pieces if piece not in first] for pieces in chosen]]
+
+    def _step_on(self, chosen: list[list[Tensor]]) -> None:
+        groups = self.optimizer.param_groups
+        listed = [group["params"] for group in groups]
+        # torch would choose by the tensors that it is given, which follow ownership.
+        undecided = [
+            group
+            for group in map(groups.__getitem__, self._without_foreach)
+            if group.get("foreach", False) is None and not group.get("fused")
+        ]
         try:
             for group, targets in zip(groups, chosen, strict=True):
                 group["params"] = targets
+            for group in undecided:
+                group["foreach"] = False
             self.optimizer.step()
         finally:
+            for group in undecided:
+                group["foreach"] = None
             for group, parameters, targets in zip(groups, listed, chosen, strict=True):
                 group["params"] = parameters
                 for target in targets:
                     target.grad = None
-        if masters:
-            torch._foreach_copy_([piece.weights() for piece in masters], [self._targets[p] for p in masters])
-            self._versions |= {self._targets[piece]: piece.parameter._version for piece in masters}
 
-    def state_of(self, piece: Piece) -> dict[str, Any]:
-        """What a checkpoint keeps of a piece that this process updates. Empty before its first update."""
-        target = self._targets[piece]
-        saved = {"state": state} if (state := self.optimizer.state.get(target)) else {}
-        return saved | {"master": target} if target.dtype != piece.parameter.dtype else saved
+    def _rekey(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        for old, new in pairs:
+            if (state := dict.pop(self._state, old, None)) is not None:
+                dict.__setitem__(self._state, new, state)
 
-    def load(self, piece: Piece, saved: Mapping[str, Any]) -> None:
-        target = self._targets[piece]
-        self.optimizer.state.pop(target, None)
-        self._versions.pop(target, None)
-        if "state" in saved:
-            self.optimizer.state[target] = self._on_device(piece, copy.deepcopy(dict(saved["state"])))
-        if "master" in saved:
-            target.copy_(saved["master"])
+    def _key(self, piece: Piece) -> Tensor:
+        return piece.parameter if piece.chunk is None else self._targets[piece]
 
-    def _refresh(self, piece: Piece, target: Tensor) -> bool:
-        """Follow what the user did to the weights since the last step. True for master weights."""
-        weights = piece.weights()
-        if target.dtype == weights.dtype:
-            target.data = weights
-            return False
-        if self._versions.get(target) != piece.parameter._version:
-            target.copy_(torch.where(target.to(weights.dtype) == weights, target, weights))
-        return True
+    def _get(self, piece: Piece) -> dict[str, Any] | None:
+        return dict.get(self._state, self._key(piece))
 
-    def _on_device(self, piece: Piece, state: dict[str, Any]) -> dict[str, Any]:
-        target = self._targets[piece]
-        group = self.optimizer.param_groups[self._group_of[piece]]
-        for name, value in state.items():
-            if not isinstance(value, Tensor) or (
-                name == "step" and not (group.get("fused") or group.get("capturable"))
-            ):
-                continue  # torch keeps a plain step counter on the CPU.
-            value = value.to(target.device)
-            if value.shape == target.shape and value.stride() != target.stride():
-                # Fused kernels walk the weights and their state in memory order.
-                value = torch.empty_like(target, dtype=value.dtype).copy_(value)
-            state[name] = value
-        return state
+    def _put(self, piece: Piece, state: dict[str, Any]) -> None:
+        target, number = self._targets[piece], self._group_of.get(piece)
+        group = {} if number is None else self.optimizer.param_groups[number]
+        for setting, name in _OPTIONAL_STATE.get(type(self.optimizer), {}).items():
+            if group.get(setting) and name not in state:
+                state[name] = torch.zeros_like(target)
+        dict.__setitem__(self._state, self._key(piece), fit(state, target, group))
 
-    def _show_whole_state(self, optimizer: optim.Optimizer) -> None:
-        """`optimizer.state_dict()` knows only parameters, so it gets those whose pieces are all here."""
-        if self.rank is not None and self._processes > 1:
-            warnings.warn(
-                "optimizer.state_dict() holds only this process's share of the state. Save with "
-                "samestep.Checkpoints, or call step.state_dict() on every process.",
-                stacklevel=2,
-            )
-        self._owned_state = optimizer.state
-        optimizer.state = defaultdict(dict)
-        for parameter, pieces in self.pieces.items():
-            states = [
-                self._owned_state.get(self._targets[piece]) for piece in pieces if piece in self._targets
-            ]
-            if len(states) == len(pieces) and all(states):
-                optimizer.state[parameter] = _join(parameter, states)
+    def _refit(self, piece: Piece) -> None:
+        if state := self._get(piece):
+            self._put(piece, state)
 
-    def _show_owned_state(self, optimizer: optim.Optimizer, _: object) -> None:
-        optimizer.state = self._owned_state
+    def _show_whole_states(self, optimizer: optim.Optimizer) -> None:
+        optimizer.state = defaultdict(dict, self.whole_states("optimizer.state_dict()"))
 
-    def _take_whole_state(self, _: optim.Optimizer) -> None:
+    def _show_divided_state(self, optimizer: optim.Optimizer, _: object) -> None:
+        optimizer.state = self._state
+
+    def _keep_loaded(self, _: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def _take_loaded(self, optimizer: optim.Optimizer) -> None:
+        """torch has rounded the state of half-precision parameters, which their masters keep in fp32."""
+        loaded = vars(self).pop("_loaded")
+        numbers = [number for group in loaded["param_groups"] for number in group["params"]]
+        for number, parameter in zip(numbers, self.parameters(), strict=False):
+            if sum_dtype(parameter.dtype) != parameter.dtype and parameter in optimizer.state:
+                state = optimizer.state[parameter]
+                for name, value in loaded["state"].get(number, {}).items():
+                    if isinstance(value, Tensor) and name in state and name != "step":
+                        state[name] = value.to(parameter.device, torch.float32, copy=True)
         self.adopt()
 
 
@@ -180,22 +279,20 @@ def _make_target(piece: Piece) -> Tensor:
     return weights if dtype == weights.dtype else weights.detach().to(dtype)
 
 
-def _part(piece: Piece, value: Any) -> Any:
-    if isinstance(value, Tensor) and value.shape == piece.parameter.shape:
-        return piece.of(value).to(sum_dtype(value.dtype), copy=True)
-    return copy.deepcopy(value)
+def _own_part(piece: Piece, whole: dict[str, Any]) -> dict[str, Any]:
+    part = whole if piece.chunk is None else part_of(piece, whole)
+    for name, value in part.items():
+        if isinstance(value, Partial) and plain(value).isnan().any():
+            note_read()  # It was made from another parameter's.
+        if isinstance(value, Partial) or (isinstance(value, Tensor) and piece.chunk is not None):
+            part[name] = plain(value).clone()
+    return part
 
 
-def _join(parameter: Tensor, states: list[Any]) -> dict[str, Any]:
-    whole = dict(states[0])
-    for name, value in whole.items() if len(states) > 1 else ():
-        if isinstance(value, Tensor) and value.dim():
-            whole[name] = torch.cat([state[name] for state in states]).view(parameter.shape)
-    return whole
-
-
-def _touched_rows(gradient: Tensor) -> Tensor:
-    """Back to a sparse gradient. A row that no micro-batch touched is all -0.0."""
-    absent = (gradient == 0) & gradient.signbit()
-    rows = (~absent).reshape(len(gradient), -1).any(dim=1).nonzero().T
-    return torch.sparse_coo_tensor(rows, gradient[rows[0]], gradient.shape, check_invariants=False)
+def _suits_foreach(parameter: Tensor) -> bool:
+    """A subclass or a tensor with gaps takes the quick kernels from every tensor that is listed with it."""
+    if not parameter.requires_grad:
+        return True
+    return type(parameter) in (Tensor, nn.Parameter) and (
+        parameter.is_contiguous() or parameter.stride() == torch.empty_like(parameter, device="meta").stride()
+    )

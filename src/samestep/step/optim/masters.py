@@ -1,0 +1,85 @@
+"""fp32 master weights for an optimizer that must see the model's own parameters."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, optim
+
+from samestep.step.optim.belongings import Belongings
+from samestep.step.optim.pieces import sum_dtype
+from samestep.step.optim.updater import follow_edits, laid_out_like
+
+
+class Masters:
+    """
+    Attributes:
+        values: By half-precision parameter.
+        stand_in: Put the masters in the optimizer's groups, not into the parameters. Giving a parameter
+            another type, however briefly, would cut DistributedDataParallel's hooks off it.
+    """
+
+    def __init__(self, belongings: Belongings) -> None:
+        self._belongings = belongings
+        self.values: dict[Tensor, Tensor] = {}
+        self.stand_in = False
+        self._refused = False
+
+    def cover(self, parameters: Iterable[Tensor]) -> None:
+        """Make the missing ones, and widen the state that the optimizer built like their parameters."""
+        new = {p for p in parameters if sum_dtype(p.dtype) != p.dtype and p not in self.values}
+        if not new or self._refused:
+            return
+        everyone = set(self._belongings.model.parameters())
+        tensors = [(path, value) for path, value in self._belongings.walk() if isinstance(value, Tensor)]
+        if not self.values and self._is_bypassed(new, everyone, tensors):
+            self._refused = True
+            return
+        for path, tensor in tensors:
+            keys = [key for key in path if isinstance(key, Tensor)]
+            if tensor not in everyone and (keys[-1] in new if keys else not self.values):
+                tensor.data = tensor.data.to(sum_dtype(tensor.dtype))
+        self.values |= {parameter: parameter.detach().to(sum_dtype(parameter.dtype)) for parameter in new}
+
+    @contextmanager
+    def lent(self) -> Iterator[Mapping[Tensor, Tensor]]:
+        """Inside, the optimizer works on the masters. Yields what stands in for a parameter, if anything."""
+        halves = {parameter: parameter.data for parameter in self.values}
+        for parameter, weights in halves.items():
+            master = self.values[parameter] = laid_out_like(weights, self.values[parameter])
+            follow_edits(master, weights)
+            if not self.stand_in:
+                parameter.data = master
+        if self.stand_in:
+            _substitute(self._belongings.optimizers, self.values)
+        try:
+            yield self.values if self.stand_in else {}
+        finally:
+            if self.stand_in:
+                _substitute(self._belongings.optimizers, {master: p for p, master in self.values.items()})
+            for parameter, weights in halves.items() if not self.stand_in else ():
+                # The optimizer may have assigned to `.data`.
+                self.values[parameter], parameter.data = parameter.data, weights
+            if halves:
+                torch._foreach_copy_(list(halves.values()), list(self.values.values()))
+
+    def _is_bypassed(
+        self, half: set[Tensor], everyone: set[Tensor], tensors: list[tuple[tuple[object, ...], Tensor]]
+    ) -> bool:
+        """Whether the optimizer reaches the weights in a way that masters cannot follow. It then has none."""
+        memory = {parameter.untyped_storage().data_ptr() for parameter in half}
+        return any(
+            self.stand_in and tensor in half and not {"param_groups", "state"}.intersection(path)
+            if tensor in everyone
+            else tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in memory - {0}
+            for path, tensor in tensors
+        )
+
+
+def _substitute(optimizers: Sequence[optim.Optimizer], others: Mapping[Tensor, Tensor]) -> None:
+    for optimizer in optimizers if others else ():
+        for group in optimizer.param_groups:
+            group["params"][:] = [others.get(tensor, tensor) for tensor in group["params"]]
+        state = getattr(optimizer, "state", {})
+        for tensor in [key for key in state if key in others]:
+            state[others[tensor]] = state.pop(tensor)

@@ -1,0 +1,238 @@
+"""Runs any optimizer as a plain loop does: one `step()` on the model's own parameters, with `.grad` set."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from samestep.step.optim.belongings import Belongings
+from samestep.step.optim.divided import join, part_of
+from samestep.step.optim.masters import Masters
+from samestep.step.optim.pieces import Piece
+from samestep.step.optim.record import Record
+from samestep.step.optim.updater import SavedPieces, Updater, fit, is_known_to_shard, note, touched_rows
+
+
+class WholeOptimizer(Updater):
+    """For classes that samestep does not know, and for torch's own when they have hooks.
+
+    The optimizer's other methods, such as `eval` or `sync_lookahead`, see what its `step` saw: the master
+    weights and the gradients.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, model: nn.Module, processes: int) -> None:
+        super().__init__(optimizer, processes)
+        self._belongings = Belongings(optimizer, model)
+        self.masters = Masters(self._belongings)
+        self._record = None if is_known_to_shard(optimizer) else Record(self._belongings)
+        self._adopted: set[Tensor] = set()
+        # Of the latest update. None for one that is gone, as after a resume.
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self._inside = False
+        for each in self._belongings.optimizers:
+            for name in _methods(each):
+                vars(each)[name] = _Method(each, name, self._call)
+
+    @property
+    def can_shard(self) -> bool:
+        """A wrapper's state has no owners, and schedule-free `train` and `eval` move every weight."""
+        is_simple = len(self._belongings.optimizers) == 1 and not hasattr(self.optimizer, "eval")
+        return is_simple and self._record is not None  # Or it is one of torch's, with hooks.
+
+    def adopt(self) -> None:
+        own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
+        for parameter in set(self.masters.values).difference(own):
+            del self.masters.values[parameter]
+        self.masters.cover(own)
+        new = set(own) - self._adopted
+        self._adopted |= new
+        # The optimizer may have been built before the model moved to the device.
+        for optimizer in self._belongings.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in new.intersection(group["params"]):
+                    if not parameter.is_cpu and isinstance(state := _state(optimizer).get(parameter), dict):
+                        fit(state, parameter, group)
+
+    def forget(self, parameter: Tensor) -> None:
+        del self.pieces[parameter]
+        self._adopted.discard(parameter)
+        for held in (self.masters.values, self._gradients, *map(_state, self._belongings.optimizers)):
+            held.pop(parameter, None)
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._gradients = dict.fromkeys(self._gradients)
+
+    def step(self, gradients: Mapping[Piece, Tensor]) -> None:
+        sparse = any(isinstance(optimizer, optim.SparseAdam) for optimizer in self._belongings.optimizers)
+        self._gradients = {}
+        for parameter, pieces in self.pieces.items():
+            if pieces[0] in gradients:
+                gradient = gradients[pieces[0]]
+                if len(pieces) > 1:
+                    gradient = torch.cat([gradients[piece] for piece in pieces]).view(parameter.shape)
+                elif self.rank is not None:
+                    gradient = gradient.clone()  # An owner's lies in a buffer that the next step fills.
+                self._gradients[parameter] = touched_rows(gradient) if sparse else gradient
+        with self._as_in_a_plain_loop(self._gradients), ExitStack() as cleanup:
+            for group in self.optimizer.param_groups if self.rank is not None else ():
+                cleanup.callback(group.__setitem__, "params", group["params"])
+                group["params"] = [parameter for parameter in group["params"] if parameter.grad is not None]
+            self.optimizer.step()
+
+    def states(self) -> dict[Piece, dict[str, Any]]:
+        own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
+        live = {parameter: _state(self.optimizer)[parameter] for parameter in filter(self.has_state, own)}
+        states = self._record.states(live) if self._record else live
+        found: dict[Piece, dict[str, Any]] = {}
+        for parameter in own:
+            for piece in self.pieces[parameter]:
+                saved = found[piece] = {}
+                if parameter in states:
+                    saved["state"] = (
+                        states[parameter] if piece.chunk is None else part_of(piece, live[parameter])
+                    )
+                if parameter in self.masters.values:
+                    saved["master"] = piece.of(self.masters.values[parameter])
+        return found
+
+    def shared_state(self) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+        if self._record is None:
+            return super().shared_state()
+        live = {p: _state(self.optimizer)[p] for p in self.pieces if self.has_state(p)}
+        groups, rest = self._record.rest(live, divided=self.rank is not None)
+        names = self._belongings.model.named_parameters()
+        return groups, rest | {"with_gradient": [name for name, p in names if p in self._gradients]}
+
+    def load(
+        self,
+        groups: list[dict[str, Any]],
+        pieces: SavedPieces,
+        rest: Mapping[str, Any] | None,
+        fresh: Collection[str],
+    ) -> None:
+        states: dict[Tensor, Any] = {}
+        for parameter, parts in self.pieces.items():
+            saved = [each for piece in parts if self.updates(piece) and (each := pieces(piece)) is not None]
+            if not saved:
+                continue
+            found = [each.get("state") for each in saved]
+            states[parameter] = found[0] if len(parts) == 1 else join(parts, found) or None
+            if (master := self.masters.values.get(parameter)) is not None:
+                for piece, each in zip(parts, saved, strict=True):
+                    piece.of(master).copy_(each.get("master", piece.weights().detach()))
+        if self._record is not None and rest is not None:
+            if self.settled:
+                self._belongings.rewind()
+                for group, saved_group in zip(self.optimizer.param_groups, groups, strict=True):
+                    for key in group.keys() - {*saved_group, "params", "param_names"} if saved_group else ():
+                        del group[key]
+            self._record.load(states, groups, rest, fresh)
+            named = dict(self._belongings.model.named_parameters())
+            self._gradients = {named[name]: None for name in rest["with_gradient"] if name in named}
+        else:
+            self._load_plainly(states, groups)
+
+    def _load_plainly(self, states: Mapping[Tensor, Any], groups: list[dict[str, Any]]) -> None:
+        """All there is of torch's own optimizers, and all that older checkpoints have of any."""
+        live = _state(self.optimizer)
+        group_of = {}
+        for group, values in zip(self.optimizer.param_groups, groups, strict=True):
+            group.update(copy.deepcopy(values))
+            group_of |= dict.fromkeys(group["params"], group)
+        for parameter, state in states.items():
+            live.pop(parameter, None)
+            if state is not None:
+                state = copy.deepcopy(dict(state))
+                # It may keep state in half precision on purpose.
+                narrow = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
+                fit(state, parameter, group_of.get(parameter, {}))
+                live[parameter] = state | {name: state[name].to(dtype) for name, dtype in narrow.items()}
+        if inner := [each for each in self._belongings.optimizers if _state(each) is not live]:
+            note(
+                "older checkpoint",
+                f"The checkpoint is from a release that did not save the {type(inner[0]).__name__} inside "
+                f"{type(self.optimizer).__name__}, so its state starts afresh. Later checkpoints have it.",
+            )
+
+    def _call(self, name: str, method: Callable[[], Any]) -> Any:
+        """One of the optimizer's methods, which the script or the optimizer itself has called."""
+        if self._inside:
+            return method()
+        if name == "zero_grad":
+            self._gradients = {}
+        elif name == "state_dict":
+            self.warn_of_share("optimizer.state_dict()")
+        if name in ("zero_grad", "state_dict", "add_param_group"):
+            return method()
+        if not self.pieces and name == "load_state_dict":  # torch gives the state its parameter's type.
+            self.masters.cover(parameter for parameter in self.parameters() if parameter.requires_grad)
+        gradients = {p: p.grad for p in self.parameters() if p.grad is not None} or self._gradients
+        before = {} if self.is_whole else {parameter: parameter.detach().clone() for parameter in self.pieces}
+        with self._as_in_a_plain_loop(gradients):
+            result = method()
+        if not all(map(torch.equal, before, before.values())):
+            note(
+                name,
+                f"{type(self.optimizer).__name__}.{name}() changed weights from this process's share of the "
+                "state, so the processes' models now differ. Drop shard_optimizer=True.",
+            )
+        return result
+
+    @contextmanager
+    def _as_in_a_plain_loop(self, gradients: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
+        before = {parameter: parameter.grad for parameter in gradients}
+        with ExitStack() as cleanup:
+            cleanup.callback(_set_gradients, before)
+            stand_ins = cleanup.enter_context(self.masters.lent())
+            holders = [stand_ins.get(parameter, parameter) for parameter in gradients]
+            cleanup.callback(_set_gradients, dict.fromkeys(holders))
+            for holder, gradient in zip(holders, gradients.values(), strict=True):
+                holder.grad = torch.zeros_like(holder) if gradient is None else gradient.to(holder.dtype)
+            self._inside = True
+            try:
+                yield
+            finally:
+                self._inside = False
+
+
+class _Method:
+    """Stands among an optimizer's attributes, in front of its class's method."""
+
+    def __init__(self, optimizer: optim.Optimizer, name: str, around: Callable[..., Any]) -> None:
+        update_wrapper(self, getattr(optimizer, name))
+        self._optimizer, self._name, self._around = optimizer, name, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(self._optimizer), self._name)
+        return self._around(self._name, partial(method, self._optimizer, *args, **kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy of the optimizer, it is just the method."""
+        return partial, (_call_method, self._optimizer, self._name)
+
+
+def _call_method(optimizer: optim.Optimizer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(optimizer), name)(optimizer, *args, **kwargs)
+
+
+def _methods(optimizer: optim.Optimizer) -> list[str]:
+    return [
+        name
+        for name, _ in inspect.getmembers_static(type(optimizer), inspect.isfunction)
+        if not name.startswith(("_", "register_")) and name != "step" and name not in vars(optimizer)
+    ]
+
+
+def _state(optimizer: optim.Optimizer) -> dict[Any, Any]:
+    return getattr(optimizer, "state", {})
+
+
+def _set_gradients(gradients: Mapping[Tensor, Tensor | None]) -> None:
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient
