@@ -9,6 +9,7 @@ from torch import nn, optim
 
 import samestep as ss
 from samestep.step.optim import pieces
+from support.optimizers import use_small_chunks
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points, sentences, token_loss
 
@@ -49,13 +50,6 @@ TORCH_OPTIMIZERS = {
     "groups": groups,
 }
 OPTIMIZERS = {**TORCH_OPTIMIZERS, "unknown": Normalised}
-
-
-def use_small_chunks():
-    from samestep.step.reduce import accumulate
-
-    pieces.CHUNK = accumulate.CHUNK = 64
-    pieces._WHOLE_UP_TO = 100
 
 
 def train_with_each(restart_at=None):

@@ -39,6 +39,8 @@ class Optimizers:
         self._refusals: ExitStack | None = None
         self._signature: list[object] | None = None
         self._as_built: Membership | None = None
+        for optimizer in optimizers:
+            _check_interface(optimizer)
         self._name_parameters()
         for optimizer in optimizers:
             if updater_of(optimizer) is None and is_known_to_shard(optimizer):
@@ -300,3 +302,17 @@ class Optimizers:
                     "each parameter to one group of one optimizer."
                 )
             seen.add(parameter)
+
+
+def _check_interface(optimizer: optim.Optimizer) -> None:
+    kind = type(optimizer).__name__
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            f"{kind} has no param_groups, so Step cannot tell what it trains. Pass the optimizer inside it, "
+            "or give the wrapper that one's param_groups."
+        )
+    if hasattr(optimizer, "fused_backward"):
+        raise ValueError(
+            f"{kind} updates the weights during backward, before the micro-batches' gradients are summed. "
+            "Use an optimizer that updates them in step()."
+        )

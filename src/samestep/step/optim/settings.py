@@ -99,7 +99,7 @@ def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str,
         needs_metric = isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau)
         live = getattr(scheduler, "__dict__", {})
         for key in live.keys() - _PROGRESS:
-            is_argument = key.lstrip("_") in _arguments(type(scheduler)) or (is_torchs and not needs_metric)
+            is_argument = key.lstrip("_") in _arguments(type(scheduler))
             setting = Setting("", live, key, is_argument, is_argument and is_torchs, not needs_metric)
             found |= _settings(f"{name}'s {key.lstrip('_')}", setting)
     return dict(sorted(found.items()))

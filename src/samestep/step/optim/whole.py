@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from samestep.step.optim.masters import Masters
 from samestep.step.optim.pieces import Piece
 from samestep.step.optim.record import Record
 from samestep.step.optim.updater import SavedPieces, Updater, fit, is_known_to_shard, note, touched_rows
+from samestep.step.passes.collectives import noticing_collectives
+
+_WATCHED_UPDATES = 16  # And then each power of two.
 
 
 class WholeOptimizer(Updater):
@@ -33,7 +37,7 @@ class WholeOptimizer(Updater):
         self._adopted: set[Tensor] = set()
         # Of the latest update. None for one that is gone, as after a resume.
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self._inside = False
+        self._inside, self._updates = False, count()
         for each in self._belongings.optimizers:
             for name in _methods(each):
                 vars(each)[name] = _Method(each, name, self._call)
@@ -83,7 +87,17 @@ class WholeOptimizer(Updater):
             for group in self.optimizer.param_groups if self.rank is not None else ():
                 cleanup.callback(group.__setitem__, "params", group["params"])
                 group["params"] = [parameter for parameter in group["params"] if parameter.grad is not None]
-            self.optimizer.step()
+            if (updates := next(self._updates)) < _WATCHED_UPDATES or updates.bit_count() == 1:
+                cleanup.enter_context(noticing_collectives(self._note_collective, compiled=False))
+            try:
+                self.optimizer.step()
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+                raise ValueError(
+                    f"{type(self.optimizer).__name__} differentiates the gradients again, which needs "
+                    "backward(create_graph=True), and Step keeps no graph. Use a first-order optimizer."
+                ) from error
 
     def states(self) -> dict[Piece, dict[str, Any]]:
         own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
@@ -137,6 +151,14 @@ class WholeOptimizer(Updater):
             self._gradients = {named[name]: None for name in rest["with_gradient"] if name in named}
         else:
             self._load_plainly(states, groups)
+
+    def _note_collective(self, place: str) -> None:
+        note(
+            f"collective {place}",
+            f"{type(self.optimizer).__name__} calls a torch.distributed collective {place}, so its updates "
+            "or its state may follow the number of processes. Step has summed the gradients already: use the "
+            "optimizer's form for a single process.",
+        )
 
     def _load_plainly(self, states: Mapping[Tensor, Any], groups: list[dict[str, Any]]) -> None:
         """All there is of torch's own optimizers, and all that older checkpoints have of any."""
