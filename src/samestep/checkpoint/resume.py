@@ -12,6 +12,7 @@ from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.parts import Parts
 from samestep.checkpoint.steering import Changes
 from samestep.checkpoint.values import decode
+from samestep.loading.loader import length_notes
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Run, context_of
 
@@ -86,9 +87,12 @@ def _changes(manifest: Manifest, parts: Parts, contents: Contents, run: Run) -> 
         )
         for fact in then | now:
             if then.get(fact) != now.get(fact):
+                is_length = fact == "dataset length" and name in contents.loaders
+                notes = length_notes(contents.loaders[name]) if is_length else []
                 yield (
                     "model" if fact.startswith(MODEL_FACT) else fact,
-                    f"{fact} was {then.get(fact, 'absent')} and is now {now.get(fact, 'absent')}",
+                    f"{fact} was {then.get(fact, 'absent')} and is now {now.get(fact, 'absent')}"
+                    + "".join(f" ({note})" for note in notes),
                 )
 
 
