@@ -170,17 +170,9 @@ def resuming(folder, scale):
 
 def padded_loss(model, micro_batch):
     logits = model(micro_batch.clamp(min=0), attention_mask=micro_batch >= 0, use_cache=False).logits
-    return token_loss(logits, micro_batch)
-
-
-def packed_loss(model, rows):
-    logits = model(rows["input_ids"], position_ids=rows["position_ids"], use_cache=False).logits
-    return token_loss(logits, rows["labels"])
-
-
-def token_loss(logits, labels):
-    total = cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
-    return ss.Loss(total, (labels[:, 1:] != -100).sum())
+    labels = micro_batch[:, 1:]
+    total = cross_entropy(logits[:, :-1].flatten(0, 1), labels.flatten(), reduction="sum")
+    return ss.Loss(total, (labels != -100).sum())
 
 
 def pad(documents):
@@ -204,9 +196,8 @@ def tuning(folder, scale):
         loaders = {
             "Random batches": ss.Loader(documents, **sizes),
             "`lengths=`": ss.Loader(documents, lengths=lengths, **sizes),
-            "`Packed`, rows of 512": ss.Loader(ss.Packed(documents, 512), batch_size=8, micro_batches=4),
         }
-        step = ss.Step(model, optimizer, lambda m, b: (packed_loss if type(b) is dict else padded_loss)(m, b))
+        step = ss.Step(model, optimizer, padded_loss)
         step(next(iter(ss.Loader([document[:8] for document in documents], **sizes))))
         seconds = dict.fromkeys(loaders, 0.0)
         while waiting := [name for name, loader in loaders.items() if loader.epoch == 0]:

@@ -26,6 +26,13 @@ class Files:
         raise AssertionError("Marks read no sample.")
 
 
+class Encoded(Files):
+    def __init__(self, values):
+        super().__init__([{} for _ in values])
+        self.encodings = {"input_ids": [[value] * 5000 for value in values]}
+        self.names[0]["self"] = self.names[0]
+
+
 def table(values):
     import datasets
 
@@ -39,6 +46,8 @@ def table(values):
         torch.tensor,
         np.array,
         table,
+        lambda values: Files(pytest.importorskip("pandas").DataFrame({"x": values, "name": "a"})),
+        lambda values: Encoded(values),
         lambda values: TensorDataset(torch.zeros(9), torch.tensor(values).bfloat16()),
         lambda values: torch.tensor(values).to(torch.uint16)[:, None].expand(9, 10**7),
         lambda values: Subset(range(100), values),

@@ -136,6 +136,15 @@ def test_evaluation_takes_each_of_a_samplers_samples_once(run):
     assert mean(batch_sampler=[[0, 0, 1, 2]]) == {"x": pytest.approx(9.5)}
 
 
+def test_weights_set_before_an_epoch_count_in_it_even_after_len():
+    sampler = WeightedRandomSampler(LENGTHS, 6)
+    loader = loader_with(sampler=sampler)
+    assert len(loader) == 1
+    for epoch in range(2):
+        sampler.weights = torch.eye(20)[epoch]
+        assert contents(loader) == [(epoch, [epoch] * 6)]
+
+
 def test_a_resume_with_another_sampler_is_told():
     loader, other = (loader_with(sampler=WeightedRandomSampler(w, 15)) for w in (LENGTHS, LENGTHS[::-1]))
     next(iter(loader))

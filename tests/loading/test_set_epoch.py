@@ -2,7 +2,7 @@ import multiprocessing
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 import samestep as ss
 
@@ -75,17 +75,14 @@ def test_it_is_called_once_an_epoch():
     dataset, calls = Dated(), []
     dataset.set_epoch = calls.append
     list(ss.Loader(ConcatDataset([dataset, dataset]), batch_size=2, micro_batches=2).repeat(epochs=3))
-    assert calls == [0, 1, 2]
+    list(ss.Loader(dataset, batch_size=2, micro_batches=2, sampler=[0, 1]).repeat(epochs=2))
+    assert calls == [0, 1, 2, 0, 1]
 
 
-class DatedStream(IterableDataset):
-    def set_epoch(self, epoch):
-        self.epoch = epoch
+def test_a_change_of_length_is_told():
+    class Growing(Dated):
+        def __len__(self):
+            return 7 + max(0, self.epoch)
 
-    def __iter__(self):
-        return iter([self.epoch] * 2)
-
-
-def test_streams_inside_a_stream_are_told():
-    loader = ss.Loader(ChainDataset([DatedStream(), DatedStream()]), batch_size=4, micro_batches=2)
-    assert dates(loader.repeat(epochs=2)) == [(0, {0}), (1, {1})]
+    with pytest.warns(ss.PromiseWarning, match="length of the Growing from 7 to 8"):
+        list(ss.Loader(Growing(), batch_size=7, micro_batches=1).repeat(epochs=2))

@@ -35,7 +35,10 @@ def load(tmp_path_factory):
 
 
 def stream_of(kind, files, folder):
-    return getattr(datasets.IterableDataset, f"from_{kind}")(str(files), cache_dir=str(folder / "cache"))
+    options = {"chunksize": 100 if "metered" not in files else 50_000} if kind == "json" else {}
+    return getattr(datasets.IterableDataset, f"from_{kind}")(
+        str(files), cache_dir=str(folder / "cache"), **options
+    )
 
 
 def noisy(sample):
@@ -212,11 +215,12 @@ def test_each_of_four_processes_reads_a_quarter_of_the_bytes(tmp_path):
         assert [own[kind][1] / size for own in found] == pytest.approx([0.25] * 4, abs=0.05)
 
 
-def test_a_resume_goes_straight_to_its_row_group(tmp_path):
-    size = write_large(tmp_path, "parquet", 1)
-    loader = loader_over(large_stream(tmp_path, "parquet"), batch_size=50, micro_batches=1)
+@pytest.mark.parametrize("kind", ["parquet", "json"])
+def test_a_resume_goes_straight_to_its_place_in_a_file(tmp_path, kind):
+    size = write_large(tmp_path, kind, 1)
+    loader = loader_over(large_stream(tmp_path, kind), batch_size=50, micro_batches=1)
     list(loader.repeat(steps=30))
-    resumed = loader_over(large_stream(tmp_path, "parquet"), batch_size=50, micro_batches=1)
+    resumed = loader_over(large_stream(tmp_path, kind), batch_size=50, micro_batches=1)
     resumed.load_state_dict(loader.state_dict())
     rest = ids(resumed)
     assert Metered.bytes_read < size / 4 and rest == ids(loader)

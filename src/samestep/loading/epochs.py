@@ -1,29 +1,47 @@
 """Tells datasets their epoch, in whichever process reads them."""
 
+import operator
 import weakref
 from typing import Any
 
 from samestep.loading.isolation import isolated
 from samestep.loading.members import listeners_in
 
-# Who told each dataset last, by the dataset's id. Training and evaluation may share one.
+# Who told each dataset last, by the dataset's id. Training, evaluation and a sampler may share one.
 _tellers: "weakref.WeakValueDictionary[int, Epochs]" = weakref.WeakValueDictionary()
 
 
 class Epochs:
+    """Calls `set_epoch` on a dataset, or on those inside it.
+
+    Attributes:
+        notes: What those calls showed to break the promise.
+    """
+
     def __init__(self, dataset: Any, seed: int) -> None:
         self.listeners = list(listeners_in(dataset))
+        self.notes: tuple[tuple[str, str], ...] = ()
         self._seed = seed
-        self._epoch: int | None = None
+        self._told: dict[int, tuple[int, int, int]] = {}
 
-    def tell(self, epoch: int) -> bool:
-        """Call `set_epoch` wherever the last call was another. Returns whether there was any to call."""
-        told = False
+    def tell(self, epoch: int) -> None:
+        """Leaves out a dataset that was last told the same."""
         for number, listener in enumerate(self.listeners):
-            if epoch != self._epoch or _tellers.get(id(listener)) is not self:
+            last, call = _tellers.get(id(listener)), (self._seed, epoch, number)
+            if last is None or last._told[id(listener)] != call:
+                length = operator.length_hint(listener)
                 with isolated(self._seed) as streams:
                     streams.key("set_epoch", epoch, number)
                     listener.set_epoch(epoch)
-                _tellers[id(listener)], told = self, True
-        self._epoch = epoch
-        return told
+                if operator.length_hint(listener) != length:
+                    self.notes = (_resized(listener, length),)
+            self._told[id(listener)], _tellers[id(listener)] = call, self
+
+
+def _resized(dataset: Any, length: int) -> tuple[str, str]:
+    return (
+        "set_epoch changes the length",
+        f"set_epoch changed the length of the {type(dataset).__name__} from {length} to {len(dataset)}, and "
+        "the loader keeps the one that it was built with. Keep the length, and choose each epoch's samples "
+        "with sampler=.",
+    )

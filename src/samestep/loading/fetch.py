@@ -68,6 +68,7 @@ class Fetcher:
     def build(self, task: Task, samples: Any = None) -> MicroBatch:
         """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
         part, notes = self._watch.run(partial(self._make, task, samples))
+        notes += self.epochs.notes
         return part._replace(notes=notes) if notes else part
 
     def _make(self, task: Task, samples: Any) -> MicroBatch:

@@ -1,12 +1,13 @@
 """Short names for what a dataset holds, which a resume compares. They stay the same when the data moves."""
 
 import hashlib
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from samestep.loading.members import attributes_of, is_from_datasets, members_of
 from samestep.order.seeds import fingerprint
@@ -17,7 +18,7 @@ from samestep.shards.tokens import TokenWindows, mark_tokens
 _WHOLE_BYTES = 16 * 2**20
 _PROBED_VALUES = 4096
 _PROBED_SAMPLES = 256
-_DEEPEST = 8
+_DEEPEST, _MOST_VALUES, _MOST_COLUMNS = 16, 10**6, 64
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -32,9 +33,9 @@ def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterato
     for number, member in enumerate(members):
         inner = f"source {number} of {name}" if len(members) > 1 else name
         yield from marks_in(member, inner, depth + 1)
-    if isinstance(dataset, Subset | TarShards) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, Subset | TarShards) or not _is_indexed(dataset):
         return
-    for attribute, value in attributes_of(dataset).items():
+    for attribute, value in _holdings(dataset):
         # A list of another length, or a cache, may hold anything.
         holds_samples = not isinstance(value, list | tuple | range) or len(value) == len(dataset)
         is_other = "cache" not in attribute.lower() and not any(value is member for member in members)
@@ -42,26 +43,44 @@ def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterato
             yield f"the attribute {attribute!r} of {name}", mark
 
 
+def _holdings(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Its attributes, and the columns of those that are dicts, as a tokenizer's output is."""
+    for name, value in attributes_of(dataset).items():
+        yield name, value
+        if isinstance(value, dict | UserDict) and len(value) <= _MOST_COLUMNS:
+            yield from ((f"{name}.{key}", item) for key, item in value.items() if isinstance(key, str))
+
+
 def digest(samples: list[Any], *, movable: bool = False) -> str:
-    """Of the plain values in these samples. With `movable`, a path counts by its last part only."""
+    """Of the plain values in these samples.
+
+    With `movable`, a path counts by its last part only, and a long array or list by values spread over it.
+    """
     hashed = hashlib.blake2b(digest_size=6)
-    pending = list(samples)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Mapping):
+    pending, seen = [(sample, 0) for sample in samples], 0
+    while pending and not (movable and seen > _MOST_VALUES):
+        (value, depth), seen = pending.pop(), seen + 1
+        if isinstance(value, Mapping) and depth < _DEEPEST:
             # WebDataset adds the path of this host's copy.
-            pending += [item for key, item in value.items() if key not in ("__url__", "__local_path__")]
-        elif isinstance(value, list | tuple):
-            pending += value
+            pending += [
+                (v, depth + 1) for key, v in value.items() if key not in ("__url__", "__local_path__")
+            ]
+        elif isinstance(value, list | tuple) and depth < _DEEPEST:
+            pending += [(item, depth + 1) for item in (_thinned(value) if movable else value)]
         elif isinstance(value, torch.Tensor) and _is_plain(value):
-            pending.append(value.detach().cpu().flatten().clone().view(torch.uint8).numpy())
+            flat = _thinned(value.detach().flatten()) if movable else value.detach().flatten()
+            hashed.update(flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy())
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            hashed.update(value.tobytes())
+            hashed.update((_thinned(np.reshape(value, -1)) if movable else value).tobytes())
         elif isinstance(value, str) and movable and ("/" in value[:2] or not _has_spaces(value)):
             hashed.update(repr(value.rpartition("/")[2]).encode())
         elif isinstance(value, bytes | str | int | float):
             hashed.update(value if isinstance(value, bytes) else repr(value).encode())
     return hashed.hexdigest()
+
+
+def _thinned(values: Any) -> Any:
+    return values[:: len(values) // _PROBED_SAMPLES + 1] if len(values) > _PROBED_SAMPLES else values
 
 
 def _mark(data: Any) -> str | None:
@@ -78,6 +97,8 @@ def _mark(data: Any) -> str | None:
     if isinstance(data, list | tuple | range) or (isinstance(data, np.ndarray) and data.ndim):
         probed = (data[place] for place in _spread(len(data), _PROBED_SAMPLES))
         return digest([str(s) if isinstance(s, np.str_) else s for s in probed], movable=True)
+    if hasattr(type(data), "iloc"):  # pandas
+        return _mark(data.iloc[_spread(len(data), _PROBED_SAMPLES)].to_numpy().tolist())
     if is_from_datasets(data, "Dataset"):
         # As Arrow, which decodes nothing and leaves out any transform.
         rows = data.with_format("arrow")[_spread(len(data), _PROBED_SAMPLES)] if len(data) else None
@@ -112,6 +133,10 @@ def _spread(length: int, count: int) -> list[int]:
     if length <= count:
         return list(range(length))
     return [number * (length - 1) // (count - 1) for number in range(count)]
+
+
+def _is_indexed(dataset: Any) -> bool:
+    return hasattr(type(dataset), "__len__") and not isinstance(dataset, IterableDataset)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """`Packed`: documents packed into rows of one length."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from samestep.order.permutation import Indices
 from samestep.order.seeds import fingerprint
 
 _IGNORED = -100
+_FIELDS = ("input_ids", "labels", "attention_mask")
 _LONGEST_ROW = 2**24
 # With lengths at hand, fewer documents than this are planned sooner than a plan is shared.
 _SHARED_FROM = 10**6
@@ -53,13 +54,19 @@ class Packed:
             raise ValueError(f"length is {length}, and the limit is {_LONGEST_ROW}.")
         given = None if lengths is None else _whole_lengths(lengths, len(dataset))
         plan = partial(_plan, dataset, self.length, given)
-        is_quick = given is not None or type(dataset) in (list, tuple)
+        is_quick = given is not None or type(dataset) in (list, tuple, np.ndarray, torch.Tensor)
         if is_quick and len(dataset) < _SHARED_FROM:
             self._packing = plan()
         else:
             about = list(marks_in(dataset)) if given is None else fingerprint(given.tobytes())
             key = repr((type(dataset).__name__, len(dataset), self.length, about))
             self._packing = Packing(*once_per_host(key, plan))
+        if _is_table(dataset):
+            # As arrays, or each piece of a long document would turn all of it into a list.
+            columns = [name for name in _FIELDS if name in dataset.column_names]
+            self._document = dataset.with_format("numpy", columns=columns or None).__getitem__
+        else:
+            self._document = partial(operator.getitem, dataset)
         if not self._packing.rows:
             raise ValueError("Packed has no tokens to pack: every document is empty.")
 
@@ -77,16 +84,16 @@ class Packed:
         tokens, positions = np.zeros(self.length, np.int64), np.empty(self.length, np.int64)
         labels, at = np.full(self.length, _IGNORED, np.int64), 0
         for number, start, stop in self._packing.pieces(operator.index(index) % len(self), self.length):
-            document, targets = _read(self.dataset, number)
+            document, targets = _read(self._document, number)
             if len(document) != (planned := self._packing.lengths[number]):
                 raise ValueError(
                     f"Document {number} has {len(document)} tokens, and its row was planned for {planned}. "
                     "Give Packed the true lengths, and documents whose lengths do not change."
                 )
             end = at + stop - start
-            tokens[at:end], positions[at:end] = document[start:stop], np.arange(stop - start)
+            tokens[at:end], positions[at:end] = _tokens(document[start:stop], number), np.arange(end - at)
             # Models shift labels by one, so the first would be predicted from the document before.
-            labels[at + 1 : end], at = targets[start + 1 : stop], end
+            labels[at + 1 : end], at = _tokens(targets[start + 1 : stop], number, "labels"), end
         positions[at:] = np.arange(self.length - at)
         row = {"input_ids": tokens, "position_ids": positions, "labels": labels}
         return {name: torch.from_numpy(values) for name, values in row.items()}
@@ -127,12 +134,18 @@ def _plan(dataset: Any, length: int, lengths: Indices | None) -> Packing:
     return pack(_measure(dataset) if lengths is None else lengths, length)
 
 
+def _is_table(dataset: Any) -> bool:
+    """A Hugging Face `Dataset` with no transform."""
+    return is_from_datasets(dataset, "Dataset") and dataset.format["type"] != "custom"
+
+
 def _measure(dataset: Any) -> Indices:
+    document = partial(operator.getitem, dataset)
     with isolated(0) as streams:
         streams.key("measure")
-        if not (is_from_datasets(dataset, "Dataset") and dataset.format["type"] != "custom"):
-            return np.fromiter((len(_read(dataset, n)[0]) for n in range(len(dataset))), np.int64)
-        _read(dataset, 0)  # Explains a table of other columns.
+        if not _is_table(dataset):
+            return np.fromiter((len(_read(document, n)[0]) for n in range(len(dataset))), np.int64)
+        _read(document, 0)  # Explains a table of other columns.
     import pyarrow.compute as pc
 
     tables = dataset.select_columns("input_ids").with_format("arrow").iter(2**16)
@@ -140,20 +153,23 @@ def _measure(dataset: Any) -> Indices:
     return np.concatenate(counts).astype(np.int64)
 
 
-def _read(dataset: Any, number: int) -> tuple[Indices, Indices]:
-    """A document's tokens and labels."""
-    document = dataset[number]
+def _read(document_at: Callable[[int], Any], number: int) -> tuple[Any, Any]:
+    """A document's tokens and labels, as it holds them."""
+    document = document_at(number)
     fields = document if isinstance(document, Mapping) else {"input_ids": document}
     if "input_ids" not in fields:
         raise TypeError(f"Document {number} has no input_ids, only {list(fields)}. Tokenize it first.")
-    tokens = _tokens(fields["input_ids"], number)
-    labels = tokens if fields.get("labels") is None else _tokens(fields["labels"], number, "labels")
+    tokens = fields["input_ids"]
+    labels = tokens if fields.get("labels") is None else fields["labels"]
+    for name, values in (("tokens", tokens), ("labels", labels)):
+        is_sequence = hasattr(values, "__len__") and getattr(values, "ndim", 1) == 1
+        _tokens(values[:1] if is_sequence and not isinstance(values, str) else values, number, name)
     if len(labels) != len(tokens):
         raise ValueError(
             f"Document {number} has {len(tokens)} tokens and {len(labels)} labels. Give one label for each "
             "token, unshifted, with -100 for those to leave out."
         )
-    if fields.get("attention_mask") is not None and not np.all(np.asarray(fields["attention_mask"])):
+    if fields.get("attention_mask") is not None and 0 in fields["attention_mask"]:
         raise ValueError(f"Document {number} is padded, and Packed would train on that. Use padding=False.")
     return tokens, labels
 

@@ -5,8 +5,8 @@ earlier ones would follow the process. It departs from the samples given only on
 a row for each sample that it holds: packed, flattened and time-first results have other numbers of rows too.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Number
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 _ARRAYS = (torch.Tensor, np.ndarray)
-_DEEPEST = 4
+_DEEPEST, _MOST_FIELDS = 4, 8
 # One field's value in each sample.
 _Field = list[NDArray[Any]]
 
@@ -28,9 +28,7 @@ class Rows(NamedTuple):
 
 
 def is_empty(data: Any) -> bool:
-    return all(
-        leaf is None or (isinstance(leaf, _ARRAYS) and leaf.shape[:1] == (0,)) for leaf in _leaves(data)
-    )
+    return all(leaf is None or _rows(leaf) == 0 for leaf in _leaves(data))
 
 
 def after_collation(samples: Sequence[Any], data: Any) -> Rows:
@@ -38,28 +36,30 @@ def after_collation(samples: Sequence[Any], data: Any) -> Rows:
     kept = [sample for sample in samples if sample is not None] or list(samples)
     if (listed := _listed(kept, data)) is not None:
         return Rows(listed)
-    lengths = set(_lengths(data, record=isinstance(kept[0], list | tuple | Mapping)))
     for count in (len(kept), len(samples)):
-        if count in lengths:
+        if count in _lengths(data):
             return Rows(count)
-    columns = zip(*(_leaves(sample) for sample in kept), strict=False)
-    return _infer(len(kept), [field for column in columns if (field := _arrays(column))], data)
+    return _infer(len(kept), lambda: zip(*map(_leaves, kept), strict=False), data)
 
 
 def columns_of(data: Any, count: int) -> list[Any]:
     """What has a row for each sample. Take them before `post_process`, which may change `data` in place."""
-    return [leaf for leaf in _leaves(data) if isinstance(leaf, _ARRAYS) and leaf.shape[:1] == (count,)]
+    return [leaf for leaf in _leaves(data) if _rows(leaf) == count]
 
 
 def after_processing(columns: list[Any], count: int, data: Any) -> Rows:
-    if not columns or count in _lengths(data, record=True):
+    if not columns or count in _lengths(data):
         return Rows(count)
-    return _infer(count, [field for column in columns if (field := _arrays(list(column)))], data)
+    return _infer(count, lambda: map(list, columns), data)
 
 
-def _infer(count: int, given: list[_Field], data: Any) -> Rows:
+def _infer(count: int, columns: Callable[[], Iterable[Sequence[Any]]], data: Any) -> Rows:
+    """`columns` gives each field's value in each sample."""
     arrays = (_array(leaf) for leaf in _leaves(data))
     results = [array for array in arrays if array is not None and array.ndim]
+    if isinstance(data, list) and len(data) == count and len({len(result) for result in results}) > 1:
+        return Rows(count)  # A list with an array for each sample.
+    given = [field for column in columns() if (field := _arrays(column))] if results else []
     pairs = [(field, result) for result in results for field in given]
     for field, result in pairs:
         if result.ndim > 1 and all(value.shape == result.shape[1:] for value in field):
@@ -78,16 +78,26 @@ def _infer(count: int, given: list[_Field], data: Any) -> Rows:
 
 
 def _is_time_first(field: _Field, result: NDArray[Any]) -> bool:
-    return result.shape[1:2] == (len(field),) and _is_padded(field, result.swapaxes(0, 1))
+    return result.shape[1:2] == (len(field),) and _are_sequences(field, result.swapaxes(0, 1)[:4])
 
 
 def _is_padded(field: _Field, result: NDArray[Any]) -> bool:
-    """Whether each row is one sequence, cut short or padded at one end. Packed rows hold several."""
+    """Packed rows, too, can start with one sequence. They leave none out."""
+    return _are_sequences(field, result) and not (len(result) < len(field) and _holds_all(field, result))
+
+
+def _are_sequences(field: _Field, result: NDArray[Any]) -> bool:
+    """Whether each row is one sequence, cut short or padded at one end."""
     if result.ndim < 2 or not all(value.ndim and value.shape[1:] == result.shape[2:] for value in field):
         return False
-    if len(result) < len(field) and _holds_all(field, result):
-        return False
-    return all(any(_pads(row, v) or _pads(row[::-1], v[::-1]) for v in field if v.size) for row in result)
+    values = deque(value for value in field if value.size)
+    for row in result:
+        # From the last match on, since rows mostly keep the samples' order.
+        found = (at for at, v in enumerate(values) if _pads(row, v) or _pads(row[::-1], v[::-1]))
+        if (at := next(found, None)) is None:
+            return False
+        values.rotate(-at)
+    return True
 
 
 def _pads(row: NDArray[Any], value: NDArray[Any]) -> bool:
@@ -121,8 +131,11 @@ def _holds_all(field: _Field, result: NDArray[Any]) -> bool:
 
 
 def _missing(field: _Field, result: NDArray[Any]) -> int:
-    given = Counter(np.concatenate([value.ravel() for value in field]).tolist())
-    return (given - Counter(result.ravel().tolist())).total()
+    """How many of the samples' values the result lacks."""
+    values, given = np.unique(np.concatenate([value.ravel() for value in field]), return_counts=True)
+    held = np.sort(result, axis=None)
+    found = np.searchsorted(held, values, side="right") - np.searchsorted(held, values)
+    return int(np.maximum(given - found, 0).sum())
 
 
 def _listed(samples: list[Any], data: Any) -> int | None:
@@ -139,22 +152,29 @@ def _listed(samples: list[Any], data: Any) -> int | None:
     return None
 
 
-def _lengths(data: Any, *, record: bool, depth: int = 0) -> Iterator[int]:
-    """Of everything that could have a row for each sample. A `record`'s own length counts its fields."""
-    if isinstance(data, _ARRAYS):
-        yield from data.shape[:1]
+def _lengths(data: Any, depth: int = 0) -> Iterator[int]:
+    """Of everything that could have a row for each sample."""
+    if (rows := _rows(data)) is not None:
+        yield rows
     elif depth < _DEEPEST:
         children = _children(data)
-        if isinstance(data, list | tuple) and (depth or (isinstance(data, list) and not record)):
-            yield len(data)
-        elif isinstance(data, list) and len({type(child) for child in children}) == 1:
-            yield from [len(data)] if isinstance(children[0], Mapping | tuple | list) else []
-        for child in children[:16] if isinstance(data, list | tuple) else children:
-            yield from _lengths(child, record=False, depth=depth + 1)
+        if isinstance(data, list | tuple):
+            # A few arrays side by side are the micro-batch's fields.
+            if depth or len(data) > _MOST_FIELDS or not any(isinstance(child, _ARRAYS) for child in data):
+                yield len(data)
+            children = children[:_MOST_FIELDS]
+        for child in children:
+            yield from _lengths(child, depth + 1)
+
+
+def _rows(value: Any) -> int | None:
+    if not (isinstance(value, _ARRAYS) and value.ndim):
+        return None
+    return value.size(0) if isinstance(value, torch.Tensor) else len(value)  # A nested tensor has no shape.
 
 
 def _leaves(data: Any, depth: int = 0) -> Iterator[Any]:
-    """A list of numbers is one leaf, unless it is the whole of a sample with several fields."""
+    """A list of numbers is one leaf."""
     numbers = isinstance(data, list) and data and isinstance(data[0], Number)
     if numbers or depth == _DEEPEST or not _is_container(data):
         yield data
@@ -185,8 +205,12 @@ def _array(value: Any) -> NDArray[Any] | None:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_complex():
             return None
-        return (value.float() if value.is_floating_point() else value).numpy(force=True)
-    if isinstance(value, list) and not all(isinstance(item, Number) for item in value):
+        is_known = not value.is_floating_point() or value.dtype in (torch.float32, torch.float64)
+        return (value if is_known else value.float()).numpy(force=True)
+    if not isinstance(value, np.ndarray | Number | list):
         return None
-    array = np.asarray(value) if isinstance(value, np.ndarray | Number | list) else None
-    return array if array is not None and array.dtype.kind in "biuf" else None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):  # A list that only starts with a number.
+        return None
+    return array if array.dtype.kind in "biuf" else None

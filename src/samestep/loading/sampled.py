@@ -48,6 +48,7 @@ class SampledOrder:
         """A joint call, when it begins an epoch."""
         epoch = self._epoch
         if epoch is None or (epoch.start.epoch, epoch.start.step) != (position.epoch, position.epoch_step):
+            self._sampling.begin(position.epoch)
             epoch = self._open(position)
             self._agree(epoch.start)
             self._epoch = epoch

@@ -49,6 +49,8 @@ class Sampling:
         self._epochs = Epochs(dataset, seed)
         self._passes: dict[int, Pass] = {}
         self._next, self._has_state = 0, False
+        # The latest epoch drawn, unless it has begun, and the sampler's state after it.
+        self._early: tuple[int, dict[str, object]] | None = None
 
     @property
     def replaces(self) -> bool:
@@ -56,6 +58,14 @@ class Sampling:
         samples = self.epoch(0).samples
         stated = any(getattr(layer, "replacement", None) is True for layer in self._layers)
         return stated or len(np.unique(samples)) < len(samples)
+
+    def begin(self, number: int) -> None:
+        """If the epoch was drawn early, as for `len(loader)`, the script may have changed the sampler since."""
+        early = self._early
+        if early is not None and early[0] == number and early[1] != _state(self._sampler):
+            self._draw(number)
+        self.epoch(number)
+        self._early = None
 
     def epoch(self, number: int) -> Pass:
         while number not in self._passes:
@@ -74,7 +84,8 @@ class Sampling:
                     layer.set_epoch(number)
                     break
             drawn = self._read(number)
-        self._has_state |= not number and _state(self._sampler) != before
+        self._early = number, _state(self._sampler)
+        self._has_state |= self._early[1] != before and not number
         if not self._has_state or sum(len(kept.samples) for kept in self._passes.values()) > _KEPT_SAMPLES:
             self._passes = {0: self._passes[0]} if self._passes else {}
         self._passes[number], self._next = drawn, max(self._next, number + 1)

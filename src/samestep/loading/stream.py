@@ -12,7 +12,6 @@ from samestep.loading.feed import Delivery
 from samestep.loading.fetch import Fetcher, Recipe, Task
 from samestep.loading.isolation import NEEDS_WORKER, isolated, show_worker
 from samestep.loading.marks import digest
-from samestep.loading.members import listeners_in
 from samestep.loading.stages import Stages
 from samestep.loading.surroundings import Surroundings
 from samestep.loading.workers import data_loader
@@ -92,8 +91,8 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
         seed, device = self.recipe.seed, self.recipe.device
         with isolated(seed, device) as streams:
             streams.key("stream", epoch)
-            for listener in listeners_in(self.dataset):
-                listener.set_epoch(epoch)
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(epoch)
             source = iter(self.dataset)
         number = 0
         while True:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import Tensor
 
 from samestep.runtime.hidden.reach import attributes, is_users, reachable
 from samestep.runtime.hidden.watch import StateWatch
@@ -68,9 +69,10 @@ class DataWatch:
 def _held(value: object) -> dict[str, tuple[object, object]]:
     """Each attribute that is neither a number nor a list, and for a dict its size and last key."""
     return {
-        name: (item, (len(item), next(reversed(item), None)) if isinstance(item, dict) else None)
+        name: (item, (len(item), id(next(reversed(item), None))) if isinstance(item, dict) else None)
         for name, item in attributes(value).items()
-        if not (item is None or isinstance(item, Number | str | list) or getattr(item, "ndim", None) == 0)
+        if not isinstance(item, Number | str | list | None)
+        and not (isinstance(item, Tensor) and not item.ndim)
     }
 
 

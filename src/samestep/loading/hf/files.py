@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from datasets.utils.sharding import _split_gen_kwargs
 
+from samestep.loading.hf.json_lines import json_tables
 from samestep.loading.hf.step import Key, Step
 from samestep.order.permutation import Permutation
 from samestep.runtime.streams import Streams
@@ -52,7 +53,7 @@ class Files(Step):
         self._files = _split_gen_kwargs(original.kwargs, original.num_shards) if self._is_source else [{}]
 
     def start(self) -> dict[str, Any]:
-        return {"file": 0, "row": 0}
+        return {"file": 0, "row": 0, "table": {"row": 0, "byte": 0}}
 
     def read(self, state: dict[str, Any], *, arrow: bool) -> Iterator[Any]:
         files = self._after_skipping()
@@ -63,7 +64,7 @@ class Files(Step):
             file, skipped = files[place]
             rows, slots = self._rows(file, slots, len(files))
             rows = range(max(rows.start, skipped, state["row"]), rows.stop)
-            for first, block in self._slices(file, rows, arrow=arrow):
+            for first, block in self._slices(file, rows, state["table"], arrow=arrow):
                 numbers = np.arange(first, first + len(block))
                 own = np.flatnonzero(
                     (numbers % self._share.parts - slots.start) % self._share.parts < len(slots)
@@ -79,13 +80,14 @@ class Files(Step):
                     examples = block if isinstance(block, list) else block.to_pylist()
                     for state["row"], example in zip((numbers[own] + 1).tolist(), examples, strict=True):
                         yield example
-            state.update(file=state["file"] + 1, row=0)
+            state.update(self.start(), file=state["file"] + 1)
 
     def _after_skipping(self) -> list[tuple[int, int]]:
         """The files that are left, each with the rows to skip in it."""
         left = self._skip
         for file in range(len(self._files)):
-            rows = sum(len(block) for _, block in self._slices(file, range(left and left + 1), arrow=False))
+            slices = self._slices(file, range(left and left + 1), self.start()["table"], arrow=False)
+            rows = sum(len(block) for _, block in slices)
             if rows > left or not left:
                 return [(file, left), *((later, 0) for later in range(file + 1, len(self._files)))]
             left -= rows
@@ -103,11 +105,13 @@ class Files(Step):
                 return _ALL if slots.stop == parts else range(0), range(parts)
         return _ALL, slots
 
-    def _slices(self, file: int, rows: range, *, arrow: bool) -> Iterator[tuple[int, Any]]:
+    def _slices(
+        self, file: int, rows: range, table: dict[str, int], *, arrow: bool
+    ) -> Iterator[tuple[int, Any]]:
         """Each with its first row. Where they end does not depend on where `rows` starts."""
         if not rows:
             return
-        first, blocks = self._open(file, rows, arrow=arrow)
+        first, blocks = self._open(file, rows, table, arrow=arrow)
         for block in blocks:
             for at in range(max(0, rows.start - first) // _SLICE * _SLICE, len(block), _SLICE):
                 low, high = max(at, rows.start - first), min(at + _SLICE, len(block), rows.stop - first)
@@ -117,13 +121,17 @@ class Files(Step):
             if first >= rows.stop:
                 return
 
-    def _open(self, file: int, rows: range, *, arrow: bool) -> tuple[int, Iterator[Any]]:
+    def _open(
+        self, file: int, rows: range, table: dict[str, int], *, arrow: bool
+    ) -> tuple[int, Iterator[Any]]:
         """Tables or lists of examples, that hold at least these rows, and the number of their first."""
         options = self._files[file]
         if self._tables is None:
             return 0, self._keyed(file, arrow=arrow and not self._is_source)
+        if type(getattr(self._tables, "__self__", None)).__name__ == "Json":
+            return table["row"], json_tables(self._tables, options, table)
         if rows == _ALL or not (starts := self._row_groups(file)):
-            return 0, (table for _, table in self._tables(**options))
+            return 0, (each for _, each in self._tables(**options))
         first = bisect_right(starts, rows.start) - 1
         groups = tuple(range(first, min(bisect_left(starts, rows.stop), len(starts) - 1)))
         if not groups:
@@ -133,7 +141,7 @@ class Files(Step):
         builder.config = copy.copy(builder.config)
         builder.config.batch_size = builder.config.batch_size or starts[1]
         tables = builder._generate_tables(**{**options, "row_groups_list": [groups]})
-        return starts[first], (table for _, table in tables)
+        return starts[first], (each for _, each in tables)
 
     def _keyed(self, file: int, *, arrow: bool) -> Iterator[Any]:
         """The user's code runs here. It draws alike for all parts that share the file, and on a resume."""

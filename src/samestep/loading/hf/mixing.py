@@ -68,6 +68,27 @@ class _Blocks:
         self.block = pa.concat_tables(tables, promote_options="permissive") if tables else items[:rows]
 
 
+class InBlocks(Step):
+    """Hands on the examples of a step whose state is exact only after every `size` of them."""
+
+    iter_arrow = None
+
+    def __init__(self, original: Any, size: int) -> None:
+        super().__init__(original)
+        self._size = size
+
+    def start(self) -> dict[str, Any]:
+        return _Blocks.start()
+
+    def read(self, state: dict[str, Any], *, arrow: bool) -> Iterator[Any]:
+        blocks = _Blocks(self.original, state, self._size, arrow=False)
+        while blocks.block:
+            for example in blocks.block[state["offset"] :]:
+                state["offset"] += 1
+                yield example
+            blocks.advance()
+
+
 class Shuffle(Step):
     def __init__(self, original: Any, source: Any, key: Key) -> None:
         super().__init__(original)

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import datasets
+from datasets.iterable_dataset import FormattedExamplesIterable, RebatchedArrowExamplesIterable
 
 from samestep.loading.hf.files import Files, Share, is_source
-from samestep.loading.hf.mixing import Interleave, Shuffle, seed_of
+from samestep.loading.hf.mixing import InBlocks, Interleave, Shuffle, seed_of
 from samestep.loading.hf.step import Key
 from samestep.order.seeds import fingerprint
 from samestep.runtime.streams import Streams
@@ -23,12 +24,18 @@ _CHAIN, _REPEAT = "VerticallyConcatenatedMultiSourcesExamplesIterable", "RepeatE
 _SKIP, _TAKE = "SkipExamplesIterable", "TakeExamplesIterable"
 # Every part may read this many samples without its being worth a warning.
 _FEW = 100_000
+_CONVERTED = 32
 
 
 def resumable_share(dataset: Any, part: int, parts: int, seed: int, place: tuple[int, int]) -> Any:
     """An `IterableDataset` whose `state_dict` is exact. `place` is the epoch and the part."""
     last = _last_step(dataset)
     rebuilt = _Rebuilder(keys_calls=_replays_maps(last)).rebuild(last, Share(part, parts), Key(seed, place))
+    if rebuilt.iter_arrow and not dataset._formatting and dataset.features not in (None, rebuilt.features):
+        # As the library would, but for its converting each row by itself, which takes most of its time.
+        tables = RebatchedArrowExamplesIterable(rebuilt, _CONVERTED)
+        examples = FormattedExamplesIterable(tables, None, dataset.features, dataset._token_per_repo_id)
+        rebuilt = InBlocks(examples, _CONVERTED)
     share = datasets.IterableDataset(
         rebuilt, dataset.info, formatting=dataset._formatting, token_per_repo_id=dataset._token_per_repo_id
     )
