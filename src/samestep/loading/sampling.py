@@ -60,7 +60,7 @@ class Sampling:
         return stated or len(np.unique(samples)) < len(samples)
 
     def begin(self, number: int) -> None:
-        """If the epoch was drawn early, as for `len(loader)`, the script may have changed the sampler since."""
+        """An epoch drawn early, as for `len(loader)`, is drawn again if the sampler has changed since."""
         early = self._early
         if early is not None and early[0] == number and early[1] != _state(self._sampler):
             self._draw(number)
