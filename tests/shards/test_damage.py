@@ -117,6 +117,20 @@ def test_hard_links_are_samples(tmp_path, name):
     assert recount_note(shards).startswith("2 of the samples are hard links")
 
 
+def test_a_run_begun_on_fewer_samples_hears_why_it_cannot_resume(tmp_path, run):
+    def resume():
+        loader = ss.Loader(ss.TarShards(tmp_path / "s.tar"), batch_size=2, micro_batches=1)
+        ss.Checkpoints(tmp_path / "run", loader).close()
+
+    first = tar_of(tmp_path, range(10))
+    stored(tmp_path / "s.tar", first)  # All that the earlier release saw.
+    resume()
+    stored(tmp_path / "s.tar", first + tar_of(tmp_path, range(10, 15)))
+    refusal = r"length was 10 and is now 15 \(5 of the samples .* concatenated archive\. samestep 0\.1\.0"
+    with pytest.warns(UserWarning, match="concatenated"), pytest.raises(RuntimeError, match=refusal):
+        resume()
+
+
 def test_a_hard_link_without_its_file_is_refused(tmp_path):
     with tarfile.open(tmp_path / "s.tar", "w") as archive:
         (link := tarfile.TarInfo("a.jpg").replace(linkname="gone.jpg")).type = tarfile.LNKTYPE
