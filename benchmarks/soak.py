@@ -1,19 +1,24 @@
-"""Kills a run again and again, on a new process count each time, and compares it with an unbroken run.
+"""Breaks a run again and again, on a new process count each time, and compares it with an unbroken run.
 
-python benchmarks/soak.py --kills 200
+python benchmarks/soak.py --faults 200
+
+After any fault but a kill, the job must end by itself.
 """
 
 import argparse
+import errno
 import multiprocessing.connection
 import os
 import random
+import resource
+import signal
 import socket
 import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -30,6 +35,19 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "samestep.checkpoint.checkpoints", "samestep.runtime.start"])
 MICRO_BATCHES = 6
 PATIENCE = 240
+# The job's `timeout` when it is to stall, and the seconds after any fault within which it must have ended.
+STALL_TIMEOUT, HUNG_AFTER = 3, 30
+# Each fault's share. Stalls are few because each takes the timeout.
+FAULTS = {
+    "kill": 104,
+    "exit from a handler": 36,
+    "stop signal": 14,
+    "failing sync": 14,
+    "full disk": 14,
+    "stalled disk": 6,
+    "stalled process": 6,
+    "frozen process": 6,
+}
 
 
 class Noisy:
@@ -40,8 +58,34 @@ class Noisy:
         return torch.linspace(0, index, 32).sin() + torch.randn(32) * random.random(), index % 5
 
 
-def train(folder, steps, every, workers, report):
-    with ss.init(seed=3, device="cpu") as run:
+def hang(*_):
+    time.sleep(3600)
+
+
+def fail_to_sync(descriptor):
+    raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+# What a process does to itself on SIGUSR2, wherever that finds it.
+INJURIES = {
+    "exit from a handler": sys.exit,
+    "failing sync": lambda: setattr(os, "fsync", fail_to_sync),
+    "full disk": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    "stalled disk": lambda: setattr(os, "fsync", hang),
+    "stalled process": hang,
+}
+
+
+def stalls(fault):
+    return fault in ("stalled disk", "stalled process", "frozen process")
+
+
+def train(folder, steps, every, workers, fault, report):
+    if fault in INJURIES:
+        signal.signal(signal.SIGUSR2, lambda *_: INJURIES[fault]())
+    if stalls(fault):
+        ss.init(device="cpu").close()  # Processes may start further apart than the short timeout.
+    with ss.init(seed=3, device="cpu", timeout=STALL_TIMEOUT if stalls(fault) else PATIENCE) as run:
         model = nn.Sequential(
             nn.Linear(32, 256),
             nn.BatchNorm1d(256),
@@ -110,12 +154,12 @@ def job(size, folder, *arguments):
             process.join()
 
 
-def fail(folder):
-    sys.exit(f"FAILED: the job ended or hung by itself.\n{folder.with_suffix('.log').read_text()}")
+def fail(folder, what="ended or hung by itself"):
+    sys.exit(f"FAILED: the job {what}.\n{folder.with_suffix('.log').read_text()}")
 
 
 def finish(size, folder, steps):
-    with job(size, folder, steps, None, 0) as (processes, receive):
+    with job(size, folder, steps, None, 0, None) as (processes, receive):
         receive()
         digests = receive()
         for process in processes:
@@ -123,13 +167,57 @@ def finish(size, folder, steps):
         return digests
 
 
-def soak(folder, kills, most_processes, chance):
-    """Returns how many kills came in which phase."""
-    phases, start_up = Counter(), 0.5
-    for kill in range(1, kills + 1):
-        size, early = chance.randint(1, most_processes), chance.random() < 0.15
+def deal(shares, count, chance):
+    """`count` faults in a random order, as near to their shares as can be."""
+    deck = [fault for fault, share in shares.items() for _ in range(share)]
+    faults = [deck[(2 * turn + 1) * len(deck) // (2 * count)] for turn in range(count)]
+    return chance.sample(faults, count)
+
+
+def inflict(fault, processes, chance):
+    """Returns whether the job is over, or may be broken."""
+    victims = [chance.choice(processes)]
+    if fault == "kill":
+        victims[0].kill()
+        time.sleep(chance.choice([0, 0.01]))  # The others outlive it by a moment, as under a launcher.
+        return True
+    if fault != "frozen process" and chance.random() < 0.5:
+        victims = processes
+    number = {"stop signal": signal.SIGTERM, "frozen process": signal.SIGSTOP}.get(fault, signal.SIGUSR2)
+    send(number, victims)
+    if stalls(fault) and len(victims) == len(processes):
+        # No process waits for another, so the job goes on until it is asked to stop.
+        time.sleep(0.5)
+        send(signal.SIGTERM, processes)
+    if fault == "exit from a handler" and not have_ended(processes, 10):
+        send(number, victims)  # Python drops an exit that interrupts a finalizer.
+    return have_ended(processes, HUNG_AFTER)
+
+
+def send(number, processes):
+    for process in processes:
+        if process.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+
+def have_ended(processes, seconds):
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return not any(process.is_alive() for process in processes)
+
+
+def soak(folder, faults, most_processes, chance):
+    """Returns the seconds from each fault to the end of its job, by kind."""
+    seconds, start_up = defaultdict(list), 0.5
+    for count, fault in enumerate(faults, start=1):
+        # Only another process can end a frozen one.
+        fewest = 2 if fault == "frozen process" else 1
+        size, early = chance.randint(fewest, max(fewest, most_processes)), chance.random() < 0.15
+        early &= fault == "kill"
         every, workers = chance.randint(1, 3), chance.choice([0, 0, 1])
-        with job(size, folder, None, every, workers) as (processes, receive):
+        with job(size, folder, None, every, workers, fault) as (processes, receive):
             started = time.monotonic()
             if not early:
                 receive()
@@ -137,14 +225,18 @@ def soak(folder, kills, most_processes, chance):
             time.sleep(chance.uniform(0, start_up if early else 0.25))
             if not all(process.is_alive() for process in processes):
                 fail(folder)
-            # The others outlive the first by a moment, as they do under a launcher.
-            chance.choice(processes).kill()
-            time.sleep(chance.choice([0, 0.01]))
-        unfinished = not all(Folder(folder).slots().values())
-        phases["starting or resuming" if early else "writing or pruning" if unfinished else "training"] += 1
-        if kill % 20 == 0:
-            print(f"{kill} kills, at step {newest_step(folder)}", flush=True)
-    return phases
+            started = time.monotonic()
+            if not inflict(fault, processes, chance):
+                fail(folder, f"of {size} processes hung after this fault: {fault}")
+            if fault == "stop signal" and {process.exitcode for process in processes} != {75}:
+                fail(folder, "did not save and stop on SIGTERM")
+        if fault == "kill":
+            unfinished = not all(Folder(folder).slots().values())
+            fault += " while " + ("starting" if early else "writing or pruning" if unfinished else "training")
+        seconds[fault].append(time.monotonic() - started)
+        if count % 20 == 0:
+            print(f"{count} faults, at step {newest_step(folder)}", flush=True)
+    return seconds
 
 
 def newest_step(folder):
@@ -153,7 +245,8 @@ def newest_step(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--faults", "--kills", type=int, default=200)
+    parser.add_argument("--only", choices=FAULTS, action="append", help="These faults, in equal shares.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--most-processes", type=int, default=MICRO_BATCHES, choices=range(1, MICRO_BATCHES + 1)
@@ -161,23 +254,23 @@ def main():
     args = parser.parse_args()
     chance = random.Random(args.seed)
     with tempfile.TemporaryDirectory(prefix="samestep-soak-") as scratch:
-        killed, unbroken = Path(scratch, "killed"), Path(scratch, "unbroken")
-        phases = soak(killed, args.kills, args.most_processes, chance)
-        steps = newest_step(killed) + 50
-        digests = finish(chance.randint(1, args.most_processes), killed, steps), finish(1, unbroken, steps)
+        broken, unbroken = Path(scratch, "broken"), Path(scratch, "unbroken")
+        shares = dict.fromkeys(args.only, 1) if args.only else FAULTS
+        seconds = soak(broken, deal(shares, args.faults, chance), args.most_processes, chance)
+        steps = newest_step(broken) + 50
+        digests = finish(chance.randint(1, args.most_processes), broken, steps), finish(1, unbroken, steps)
         records = [
             {
                 (entry["step"], entry["fingerprint"])
                 for entry in read_record(Folder(folder))
                 if entry["step"] < steps
             }
-            for folder in (killed, unbroken)
+            for folder in (broken, unbroken)
         ]
-    print(
-        f"{args.kills} kills over {steps} steps: "
-        + ", ".join(f"{n} while {p}" for p, n in phases.most_common())
-    )
-    print(f"killed    {digests[0]}\nunbroken  {digests[1]}")
+    print(f"{args.faults} faults over {steps} steps, and no hang:")
+    for name, times in sorted(seconds.items()):
+        print(f"{len(times):5} {name:36} the job was over after at most {max(times):4.1f} s")
+    print(f"broken    {digests[0]}\nunbroken  {digests[1]}")
     if disagreements := records[0] ^ records[1]:
         sys.exit(f"FAILED: the records first differ at step {min(disagreements)[0]}.")
     if digests[0] != digests[1]:
