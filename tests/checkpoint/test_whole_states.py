@@ -3,7 +3,7 @@
 import signal
 import sys
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -35,7 +35,7 @@ def leave(checkpoints=None):
     sys.exit(0)
 
 
-def train(folder, place=None, act=ring, *, averaged=True, around=lambda checkpoints: suppress()):
+def train(folder, place=None, act=ring, *, averaged=True, around=nullcontext):
     """Acts at a place in step 5. Saves are due at steps 4 and 8."""
     with ss.init(seed=5, device="cpu"):
         step, loader = build("mlp")
@@ -84,8 +84,9 @@ class Timer:
     ],
 )
 def test_an_exit_from_a_handler_saves_nothing_and_says_so(tmp_path, unbroken, place, handler):
-    with on_alarm(handler), pytest.warns(UserWarning, match="signal handler.*signals=.*Step 4 stays"):
-        pytest.raises(SystemExit, train, tmp_path, place)
+    says_so = pytest.warns(UserWarning, match="signal handler.*signals=.*Step 4 stays")
+    with on_alarm(handler), says_so, pytest.raises(SystemExit):
+        train(tmp_path, place)
     assert train(tmp_path) == (4, *unbroken)
 
 
@@ -112,7 +113,8 @@ def test_a_plain_exit_saves_at_the_loops_boundary_only(tmp_path, unbroken, place
 
 
 def test_with_nothing_else_to_save_the_end_of_a_step_is_whole(tmp_path, unbroken):
-    pytest.raises(SystemExit, train, tmp_path, "between", leave, averaged=False)
+    with pytest.raises(SystemExit):
+        train(tmp_path, "between", leave, averaged=False)
     assert train(tmp_path, averaged=False)[:2] == (6, unbroken[0])
 
 
@@ -150,7 +152,8 @@ def test_a_loop_inside_an_except_block_saves_as_ever(tmp_path, unbroken):
         with on_alarm(time_out):
             ring()
     except TimeoutError:
-        pytest.raises(SystemExit, train, tmp_path, "bottom", leave)
+        with pytest.raises(SystemExit):
+            train(tmp_path, "bottom", leave)
     assert train(tmp_path) == (6, *unbroken)
 
 

@@ -86,19 +86,37 @@ def test_sigterm_to_torchrun_saves_and_the_run_resumes(launcher, digest, tmp_pat
     assert digest_in(output) == digest
 
 
-def test_the_documented_batch_file_survives_a_requeue_and_a_time_limits_warning(slurm, digest, tmp_path):
-    [script] = re.findall(
+def submit(slurm, folder, number):
+    """Submits one of the manual's batch files. Returns the job's id and log, and a wait for its state."""
+    scripts = re.findall(
         r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/launchers.md").read_text(), re.DOTALL
     )
-    (tmp_path / "digits.sbatch").write_text(script)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    log = tmp_path / "log"
+    (folder / "digits.sbatch").write_text(scripts[number])
+    (folder / "examples").symlink_to(ROOT / "examples")
+    log = folder / "log"
     log.touch()
-    job = output_of(*slurm, "sbatch", "--parsable", f"--output={log}", "digits.sbatch", cwd=tmp_path).strip()
+    job = output_of(*slurm, "sbatch", "--parsable", f"--output={log}", "digits.sbatch", cwd=folder).strip()
 
     def reaches(state):
         until(lambda: f"JobState={state}" in output_of(*slurm, "scontrol", "show", "job", job))
 
+    return job, log, reaches
+
+
+def test_the_documented_batch_file_for_torchrun_requeues_on_the_warning(slurm, digest, tmp_path):
+    job, log, reaches = submit(slurm, tmp_path, 1)
+    until(lambda: "step 0 loss" in log.read_text())
+    output_of(*slurm, "scancel", "--batch", "--signal=USR1", job)
+    reaches("COMPLETED")
+    [stopped] = re.findall(r"stopping on SIGTERM\. Step (\d+) is saved", log.read_text())
+    assert re.findall(r"resumed at step (\d+)", log.read_text()) == [stopped]
+    assert log.read_text().count("launcher torchrun, 4 processes") == 2
+    assert "The job ends" not in log.read_text()
+    assert digest_in(log.read_text()) == digest
+
+
+def test_the_documented_batch_file_survives_a_requeue_and_a_time_limits_warning(slurm, digest, tmp_path):
+    job, log, reaches = submit(slurm, tmp_path, 0)
     until(lambda: "step 0 loss" in log.read_text())
     output_of(*slurm, "scontrol", "requeue", job)
     until(lambda: "resumed at step" in log.read_text())

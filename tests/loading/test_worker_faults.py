@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import threading
@@ -62,16 +61,18 @@ CANNOT_TRAVEL = [
 ]
 
 
-def first_errors(kind):
+def expect_errors(kind):
     gc.disable()  # A DataLoader that a traceback has tied into a cycle takes 5 s to be collected.
     with ss.init(device="cpu"):
-        return [str(pytest.raises(RuntimeError, list, load(kind(read))).value) for read, _ in CANNOT_TRAVEL]
+        for read, words in CANNOT_TRAVEL:
+            with pytest.raises(RuntimeError, match=words):
+                list(load(kind(read)))
 
 
 @pytest.mark.parametrize("kind", [Samples, Stream])
 def test_what_cannot_travel_is_an_error(kind):
-    for message, (_, words) in zip(agreed_on(1, first_errors, kind), CANNOT_TRAVEL, strict=True):
-        assert re.search(words, message)
+    [outcome] = outcomes_on(1, expect_errors, kind)
+    assert outcome.status == 0, outcome.output
 
 
 def lose_a_worker(kind, how):

@@ -9,6 +9,7 @@ import threading
 import time
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,7 +20,8 @@ from samestep.runtime.backends import Backends
 from samestep.runtime.run import context_of
 from samestep.runtime.watch.status import frame_of
 from support import faults
-from support.processes import Job, agreed_on, all_at_once, outcomes_on, run_on
+from support.cluster import FAULTS, TORCHRUN, Launch, until
+from support.processes import Job, agreed_on, all_at_once, free_port, outcomes_on, run_on
 
 TIMEOUT = 3
 
@@ -197,6 +199,18 @@ def test_no_process_waits_for_ever_on_its_way_in_or_out():
     status, output = ended["frozen"]
     assert status == 1
     assert "rank 1 has been meeting the others for" in output
+
+
+@pytest.mark.slow
+def test_a_launcher_that_dies_is_not_taken_for_rank_0():
+    command = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with Launch(*command, *FAULTS, "none", GLOO_SOCKET_IFNAME="lo") as launch:
+        launch.wait_for("worker at", 2)
+        launch.process.send_signal(signal.SIGUSR1)
+        until(lambda: not any(faults.still_runs(pid) for _, pid in faults.marks("training", launch.output)))
+        assert launch.output.count("samestep: the launcher on host ") == 2, launch.output
+        assert "--signals-to-handle" in launch.output
+        assert "died" not in launch.output
 
 
 def read_stacks_while_threads_come_and_go(read):
