@@ -72,6 +72,12 @@ def reduces(self, x):
     return x - mean
 
 
+def builds_late(self, x):
+    if not hasattr(self, "projection"):
+        self.projection = nn.Linear(8, 8).requires_grad_(False)
+    return F.dropout(x)
+
+
 def reseeds(self, x):
     torch.seed()
     return F.dropout(x)
@@ -151,6 +157,7 @@ NAMED = {
         plain(lambda _, x: x * np.random.default_rng().random()),
         r"unseeded np.random.default_rng\(\)",
     ),
+    "late module": (plain(builds_late), "builds the module model.projection"),
     "system seed": (plain(reseeds), r"torch.seed\(\)"),
     "all-reduce": (plain(reduces), r"collective at .*test_hidden_state_in_passes.py:\d+, in reduces"),
     "all-gather": (lambda: (mlp(), gathered_loss), "collective at .* in gathered_loss"),

@@ -16,7 +16,7 @@ from sweeps.architectures import ARCHITECTURES, build
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 STEPS = 5
-NAMED = {"reformer": "torch.seed()", "ibert": "buffer"}
+NAMED = {"reformer": "torch.seed()", "ibert": "buffer", "big_bird": "builds the module"}
 
 
 def plain_loop(model, data, options):

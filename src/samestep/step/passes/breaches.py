@@ -115,3 +115,10 @@ def differing_weights(names: Sequence[str]) -> str:
         "process. If an optimizer of your own trains it, that sees one process's gradients: put the "
         "parameter in the model, and give Step that optimizer too."
     )
+
+
+def built_late(names: Sequence[str]) -> str:
+    return (
+        f"A pass builds the module {_names(names)}, which shifts the random draws of each process's first "
+        f"micro-batch, {_FOLLOWS}. Run one forward pass before you build the optimizer and Step."
+    )

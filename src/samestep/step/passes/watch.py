@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
 
 from samestep.loading.batch import MicroBatch
 from samestep.loading.transfer import map_tensors
@@ -18,6 +18,7 @@ from samestep.runtime.hidden.marks import is_plain_tensor
 from samestep.runtime.hidden.reach import reachable, variables_of_frame
 from samestep.runtime.hidden.watch import StateWatch
 from samestep.runtime.run import Context
+from samestep.runtime.streams import generator_states
 from samestep.step.passes import breaches, lost_writes
 from samestep.step.passes.buffers import Buffers, Place
 from samestep.step.passes.collectives import noticing_collectives
@@ -122,6 +123,7 @@ class PassWatch:
     def over(self, part: MicroBatch | None) -> Iterator[None]:
         """Enclose a micro-batch's pass, with the undoing of its buffers, or else the loss of a BatchLoss."""
         self.look_around()
+        self._built: tuple[str, bytes] | None = None
         self._sizes = () if part is None else _sizes(part.data)
         managed = set(map(id, self._buffers.modules.values()))
         more = [
@@ -139,6 +141,7 @@ class PassWatch:
                 self.outside.ran.update(self.outside.modules.values())
             else:
                 watching.enter_context(register_module_forward_pre_hook(self._on_module))
+                watching.enter_context(register_module_module_registration_hook(self._on_new_module))
                 for module in filter(takes_packed_rows, self._buffers.own.values()):
                     watching.enter_context(module.register_forward_pre_hook(self._on_rows, with_kwargs=True))
             if not self._ddp:
@@ -152,6 +155,8 @@ class PassWatch:
             torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
         ):
             self.find(breaches.entropy, [""])
+        if self._built is not None and self._built[1] != generator_states(self._context.device):
+            self.find(breaches.built_late, [self._built[0]])
 
     def see_buffers(self, part: MicroBatch | None) -> None:
         """Call it while they are as the pass left them."""
@@ -218,6 +223,17 @@ class PassWatch:
     def _on_module(self, module: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling() and type(module).__hash__ is not None:
             self.outside.ran.add(module)
+
+    def _on_new_module(self, parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        """Its initialisation has drawn from the pass's stream, which matters if more is drawn after it."""
+        paths = {id(value): path for path, value in self._objects.items()}
+        if (
+            id(parent) in paths
+            and id(module) not in paths
+            and module is not None
+            and list(module.parameters())
+        ):
+            self._built = f"{paths[id(parent)]}.{name}", generator_states(self._context.device)
 
     def _on_rows(self, module: nn.Module, _: object, arguments: Mapping[str, Any]) -> None:
         if attends_across(module, arguments):
