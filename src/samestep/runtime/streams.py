@@ -109,7 +109,7 @@ def _twister_in(state: torch.Tensor) -> Any:
 def _knows_torch_layout() -> bool:
     """torch and `RandomState` seed a Mersenne Twister alike, so its words must be where we write."""
     state = torch.Generator().manual_seed(1).get_state()
-    expected = np.random.RandomState(1).get_state(legacy=False)["state"]["key"]  # type: ignore[index]
+    expected = np.random.RandomState(1).get_state(legacy=False)["state"]["key"]
     if len(state) >= _TWISTER_OFFSET + 8 * _TWISTER_WORDS and np.array_equal(_twister_in(state), expected):
         return True
     warnings.warn(

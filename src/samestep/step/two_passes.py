@@ -45,6 +45,8 @@ class TwoPasses:
             # `encode` may change its data in place.
             data = part.data if stays else map_tensors(part.data, copy.deepcopy)
             encoded = Encoded.read(part, self._functions.encode(self._reduction.model, data))
+            if passes.watch is not None:
+                passes.watch.after_forward(part, None)
             passes.see_buffers(part)
             if stays:
                 self._held = encoded, passes.kept if part.number == 0 else passes.changes()

@@ -148,8 +148,8 @@ class PassWatch:
                 watching.enter_context(noticing_collectives(self._on_collective, compiled=self._compiled))
             yield
 
-    def after_forward(self, part: MicroBatch, loss: Term) -> None:
-        if loss.is_mean and isinstance(loss.value, Tensor):
+    def after_forward(self, part: MicroBatch, loss: Term | None) -> None:
+        if loss is not None and loss.is_mean and isinstance(loss.value, Tensor):
             self._report.weights.append((loss.count, token_weights(loss.value, part.data)))
         if (seed := torch.initial_seed()) >= _ENTROPY_FROM and not torch.equal(
             torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
