@@ -59,7 +59,8 @@ class Writer:
         self._memory = SnapshotMemory(run.device)
         self._closing = self._stalled = False
         self._stages = SaveStages(self._group, lambda: self._closing or stop.signal is not None)
-        self._thread: threading.Thread | None = None
+        # Not the thread itself, which passes for ended once a signal handler has raised in its `join`.
+        self._ended: threading.Event | None = None
         self.failure: Exception | None = None
 
     def prepare(self, size: int) -> None:
@@ -77,9 +78,7 @@ class Writer:
 
     def ends_soon(self) -> bool:
         """Whether the running save, if there is one, is over within a moment."""
-        if self._thread is not None:
-            self._thread.join(LOOK_SECONDS)
-        return self._thread is None or not self._thread.is_alive()
+        return self._ended is None or self._ended.wait(LOOK_SECONDS)
 
     def join(self) -> None:
         while not self.ends_soon():
@@ -106,8 +105,16 @@ class Writer:
             _log.warning("samestep: %s does not answer, so the step record lacks its end.", self._folder)
 
     def _in_background(self, work: Callable[..., None], *arguments: object) -> None:
-        self._thread = threading.Thread(target=work, args=arguments, name="samestep-save", daemon=True)
-        self._thread.start()
+        ended = threading.Event()
+
+        def run() -> None:
+            try:
+                work(*arguments)
+            finally:
+                ended.set()
+
+        threading.Thread(target=run, name="samestep-save", daemon=True).start()
+        self._ended = ended
 
     def _run(self, slot: Slot, trend: Trend, share: Share, file: memoryview, tensors: list[str]) -> None:
         folder, is_main = self._folder, self._group.rank == 0

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-_PATIENCE_SECONDS = 2.0
+# The others end the job soon after an exception, and its traceback must be out by then.
+_PATIENCE_SECONDS = 0.5
 
 # Left standing by a run that ended with an error, for the next `init` to clear.
 _abandoned: list[Any] = []
+_closing: list[threading.Thread] = []
 
 
 class Backends:
@@ -45,6 +47,7 @@ class Backends:
             thread = threading.Thread(target=_destroy, args=(groups,), name="samestep-backends", daemon=True)
             with suppress(RuntimeError):  # Python 3.12 starts no thread at exit.
                 thread.start()
+                _closing[:] = [thread]
                 thread.join(_PATIENCE_SECONDS)
 
     def _add(self, group: Any, backend: str) -> Any:
@@ -53,14 +56,16 @@ class Backends:
         return group
 
 
-def clear_abandoned() -> None:
+def clear_abandoned(timeout: float) -> None:
     """For a script that caught the error and starts another run, as all its processes then do."""
+    while _closing:
+        _closing.pop().join(timeout)
     _destroy(_abandoned)
 
 
 def _destroy(groups: list[Any]) -> None:
-    while groups:
-        group = groups.pop()
+    for group in reversed(groups):
         if dist.is_initialized():
             with suppress(ValueError):  # The script has destroyed it, and made another default group.
                 dist.destroy_process_group(group)
+    groups.clear()  # Only now, since gloo waits when its last reference goes.

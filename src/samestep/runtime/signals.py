@@ -60,7 +60,7 @@ class _Listening:
         if not _note(number):  # The script has kept this handler beyond its block.
             if callable(self.earlier):
                 self.earlier(number, frame)
-            elif self.earlier == signal.SIG_DFL:
+            elif self.earlier == signal.SIG_DFL and self._is_in_place():
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             return

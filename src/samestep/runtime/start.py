@@ -88,7 +88,7 @@ def init(
     )
     if (earlier := active_context()) is not None:
         earlier.run.close()  # A notebook cell that runs again.
-    clear_abandoned()
+    clear_abandoned(timeout)
     adopted = dist.is_initialized()
     placement = _adopted_placement(launcher) if adopted else detect(os.environ, launcher)
     if not placement.is_worker:
