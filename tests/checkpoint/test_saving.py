@@ -126,16 +126,16 @@ def test_saves_by_minutes_on_all_processes_though_their_clocks_differ(tmp_path):
 
 def joint_calls(folder):
     with ss.init(device="cpu") as run:
+        activity = context_of(run).group.activity
         step, loader = build("mlp")
-        calls = []
-        course(step, loader, 1)
-        calls.append(context_of(run).group.activity.calls)
+        before = activity.calls
         course(step, loader, 6)
-        calls.append(context_of(run).group.activity.calls)
+        without = activity.calls - before
+        step, loader = build("mlp")
         with ss.Checkpoints(folder, step, loader, every=100, minutes=100) as checkpoints:
-            calls.append(context_of(run).group.activity.calls)
-            loop(step, loader, checkpoints, 11)
-            return calls[1] - calls[0], context_of(run).group.activity.calls - calls[2]
+            before = activity.calls
+            loop(step, loader, checkpoints, 6)
+            return without, activity.calls - before
 
 
 def test_a_step_that_does_not_save_makes_no_extra_joint_call(tmp_path):

@@ -72,7 +72,7 @@ class Checkpoints:
         options = Options(Folder(folder), every, minutes, keep, resume, allowed, stop_signals(signals))
         save_frozen = flag("save_frozen", save_frozen)
         self._options = options = redirect.adjust(options) if redirect.adjust else options
-        self._contents = contents = Contents(run, stateful, save_frozen=save_frozen)
+        contents = Contents(run, stateful, save_frozen=save_frozen)
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
         facts["save_frozen"] = save_frozen
         context.group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")
