@@ -311,6 +311,24 @@ def test_a_modules_arguments_are_compared(tmp_path):
     assert train(tmp_path, 3, model=partial(with_dropout, 0.3), allow=["model"]).told == []
 
 
+def test_a_rate_of_dropout_that_the_loop_changed_is_restored(tmp_path):
+    def anneal(number, step):
+        if number == 0:
+            step.model.dropout.p = 0.05
+
+    legs = [train(tmp_path, until, model=partial(with_dropout, 0.1), loop=anneal) for until in (1, 2, 3)]
+    assert [(leg.step.model.dropout.p, leg.told) for leg in legs] == [(0.05, [])] * 3
+
+
+def test_a_listed_scheduler_of_another_type_joins_at_the_same_epoch(tmp_path):
+    train(tmp_path, 4, listed=STEP_LR)
+    assert train(tmp_path, 7, listed=EXPONENTIAL, allow=["objects", "schedule"]).rates == [
+        0.025,
+        0.025,
+        0.0125,
+    ]
+
+
 def test_other_data_of_the_same_size_warns(tmp_path):
     train(tmp_path, 1)
     (told,) = train(

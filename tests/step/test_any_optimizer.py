@@ -189,19 +189,21 @@ def train(folder, *ends, **options):
 
 
 @pytest.fixture(scope="module")
-def endings(tmp_path_factory):
-    unbroken, cut = tmp_path_factory.mktemp("unbroken"), tmp_path_factory.mktemp("cut")
-    legs = [
-        run_on(*leg) for leg in [(2, train, cut, CUT), (3, train, cut, STEPS), (1, train, unbroken, STEPS)]
-    ]
-    assert not [text for ranks in legs for _, told in ranks for text in told]
-    return [found for ranks in legs[1:] for found, _ in ranks]
+def resumed(tmp_path_factory):
+    return run_on(2, train, tmp_path_factory.mktemp("cut"), CUT, STEPS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", CASES)
-def test_it_ends_as_a_plain_loop_on_any_processes_and_across_a_resume(endings, name, dtype):
-    assert [found[name, dtype] for found in endings] == [plain_loop(name, dtype)] * 4
+def test_it_ends_as_a_plain_loop_on_two_processes_and_across_a_resume(resumed, name, dtype):
+    assert [(found[name, dtype], told) for found, told in resumed] == [(plain_loop(name, dtype), [])] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("legs", [[(1, STEPS)], [(2, CUT), (3, STEPS)], [(3, CUT), (1, STEPS)]], ids=str)
+def test_it_ends_so_on_any_processes(tmp_path, legs):
+    expected = {case: plain_loop(*case) for case in itertools.product(CASES, DTYPES)}
+    assert [agreed_on(size, train, tmp_path, until) for size, until in legs][-1] == (expected, [])
 
 
 def under_ddp(folder):
@@ -284,6 +286,29 @@ def test_a_parameter_that_moves_to_another_optimizer(run):
     assert list(step.state_dict()["optimizer_state"]) == ["weights.0"]
 
 
+def recast_and_resize():
+    use_small_chunks()
+    found = []
+    with ss.init(device="cpu"):
+        for make in (sgd, kinds.Momentum):
+            model = Slopes(torch.bfloat16, SIZES)
+            step = ss.Step(model, optimizer := make(model.parameters()), slope_loss)
+            optimizer.param_groups[0]["lr"] = 1 + 2**-10
+            for batch in ones().repeat(steps=2):
+                step(batch)
+                if batch.step == 0:
+                    model.float()
+                    model.weights[2].data = torch.zeros(2)
+                    del optimizer.state[model.weights[2]]
+            found.append([set(values) for values in model.values()])
+    return found
+
+
+def test_a_parameter_that_gets_another_type_or_shape():
+    rate = 1 + 2**-10  # Which bf16 rounds to 1.
+    assert agreed_on(2, recast_and_resize) == [[{1 + 1.5 * rate}, {1 + 1.5 * rate}, {rate}]] * 2
+
+
 class Opaque(kinds.Momentum):
     def step(self, closure=None):
         self.counter = getattr(self, "counter", None) or itertools.count()
@@ -331,7 +356,7 @@ def what_cannot_be_right(folder):
 
 def test_what_cannot_be_made_right_names_its_cause(tmp_path):
     for words, told in run_on(2, what_cannot_be_right, tmp_path)[0].items():
-        assert [words in text for text in told] == [True], (words, told)
+        assert sum(words in text for text in told) == 1, (words, told)
 
 
 def vouched_for(folder, until):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
+from samestep.checkpoint.comparison import Changes, Comparison
 from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
-from samestep.checkpoint.steering import Changes, Steering
+from samestep.checkpoint.steering import Steering, is_scheduler
 from samestep.checkpoint.values import Encoder, decode
 from samestep.loading.loader import Loader, identity_of, marks_of
 from samestep.runtime.run import Run, context_of
@@ -66,11 +67,7 @@ class Contents:
         self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
         # Before anything is loaded or read.
         self._marks = {name: marks_of(loader) for name, loader in self.loaders.items()}
-        self._schedulers = {
-            name: item
-            for name, item in self.objects.items()
-            if hasattr(item, "last_epoch") and isinstance(getattr(item, "optimizer", None), optim.Optimizer)
-        }
+        self._schedulers = {name: item for name, item in self.objects.items() if is_scheduler(item)}
         position = max((loader.step for loader in self.loaders.values()), default=0)
         self._steering = {
             name: Steering(item, self._schedulers, position)
@@ -149,11 +146,18 @@ class Contents:
             for name in saved
             if name in self.steps
         }
-        steerings = {name: self._steering[name] for name in saved if name in self._steering}
-        for name, steering in steerings.items():
-            record = decode(saved[name].get("settings"), read, device)
-            steering.prepare(record, schedulers, steps[name].shared if name in steps else None, allowed)
-        replayed = {id(scheduler) for steering in steerings.values() for scheduler in steering.replayed}
+        comparisons = {
+            name: Comparison(
+                self._steering[name],
+                decode(saved[name].get("settings"), read, device),
+                steps[name].shared if name in steps else None,
+                schedulers,
+                allowed="schedule" in allowed,
+            )
+            for name in saved
+            if name in self._steering
+        }
+        replayed = {id(scheduler) for each in comparisons.values() for scheduler in each.replayed}
         for name in saved:
             item = self.objects[name]
             if name in steps:
@@ -161,8 +165,8 @@ class Contents:
             elif id(item) not in replayed:
                 item.load_state_dict(decode(saved[name]["state"], read, device))
         changes = Changes()
-        for name, steering in steerings.items():
-            steering.finish(
+        for name, comparison in comparisons.items():
+            comparison.finish(
                 changes, steps[name].fresh if name in steps else (), name if len(steps) > 1 else ""
             )
         for name, marks in self._marks.items():

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
+from samestep.checkpoint.comparison import Changes
 from samestep.checkpoint.contents import MODEL_FACT, Contents
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.parts import Parts
-from samestep.checkpoint.steering import Changes
 from samestep.checkpoint.values import decode
 from samestep.loading.loader import length_notes
 from samestep.runtime.joint_work import all_or_none

@@ -14,7 +14,6 @@ from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.settings import (
     optimizer_settings,
     scaler_settings,
-    schedule_setting,
     scheduler_settings,
 )
 
@@ -36,7 +35,7 @@ class StepState:
         self.updates = 0
         self.skips_in_a_row = 0
         settings = optimizer_settings(optimizers.optimizers) | scaler_settings(scaler)
-        settings |= schedule_setting(schedulers) | scheduler_settings(schedulers)
+        settings |= scheduler_settings(schedulers)
         # For a `Checkpoints` that is built only after training has changed them.
         self.settings_as_built = {
             label: setting.text

@@ -26,7 +26,6 @@ from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
 from samestep.step.exchange.broadcast import broadcast_model
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.owned import is_known_to_shard
 from samestep.step.overflow import explain_overflow
 from samestep.step.parts import StepParts
 from samestep.step.passes.buffers import Buffers
@@ -107,12 +106,9 @@ class Step:
             None if recheck_every is None else whole_number("recheck_every", recheck_every, 1)
         )
         self._loss_fn = _compiled(loss_fn) if context.settings.mode == "graph" else loss_fn
-        if shard_optimizer is None:
-            shard_optimizer = all(map(is_known_to_shard, optimizers))
+        sharded = None if shard_optimizer is None else flag("shard_optimizer", shard_optimizer)
         model.to(device)
-        self._optimizers = Optimizers(
-            model, optimizers, self._group, sharded=flag("shard_optimizer", shard_optimizer)
-        )
+        self._optimizers = Optimizers(model, optimizers, self._group, sharded=sharded)
         narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
         streams, buffers = Streams(context.settings.seed, device), Buffers(model)
         self._setting = Setting(context, Precision(precision, device), streams, buffers, narrow)

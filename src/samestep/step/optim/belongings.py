@@ -34,7 +34,7 @@ class Belongings:
                 self._packages |= _packages_of(value)
         self._as_built = {id(value): value for _, value in self.walk() if not isinstance(value, Tensor)}
         self.optimizers = [value for value in self._as_built.values() if isinstance(value, optim.Optimizer)]
-        self._attributes = {
+        self._attributes: dict[int, dict[str, Any]] = {
             id(holder): {
                 name: copy.deepcopy(value) if is_constant(value) else ...
                 for name, value in attributes(holder).items()

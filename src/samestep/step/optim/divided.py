@@ -54,7 +54,7 @@ class _Elsewhere(dict[str, Any]):
     def __delitem__(self, name: str) -> None:
         self.pop(name)
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         return super().pop(name, *(default or [self[name]]))
 
 
@@ -115,7 +115,7 @@ class DividedState(defaultdict[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         self.pop(key)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         if key not in self and not default and self._shares.is_elsewhere(key):
             return _Elsewhere(key)
         return super().pop(key, *default)

@@ -73,7 +73,7 @@ def _used_parts(name: str, value: Any, words: frozenset[object], depth: int = 0)
         yield name, value
         return
     for key in sorted(words.intersection(entries), key=str) if depth < _DEEPEST else ():
-        yield from _used_parts(f"{name}.{key}", entries[key], words, depth + 1)  # type: ignore[index]
+        yield from _used_parts(f"{name}.{key}", entries[key], words, depth + 1)
 
 
 @lru_cache(maxsize=256)

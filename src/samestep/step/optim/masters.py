@@ -30,7 +30,7 @@ class Masters:
         new = {p for p in parameters if sum_dtype(p.dtype) != p.dtype and p not in self.values}
         if not new or self._refused:
             return
-        everyone = set(self._belongings.model.parameters())
+        everyone: set[Tensor] = set(self._belongings.model.parameters())
         tensors = [(path, value) for path, value in self._belongings.walk() if isinstance(value, Tensor)]
         if not self.values and self._is_bypassed(new, everyone, tensors):
             self._refused = True

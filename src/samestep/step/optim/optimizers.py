@@ -175,7 +175,10 @@ class Optimizers:
 
     def _follow(self) -> None:
         signature: list[object] = [
-            [[(id(p), p.requires_grad) for p in group["params"]] for group in optimizer.param_groups]
+            [
+                [(id(p), p.requires_grad, p.dtype, p.shape) for p in group["params"]]
+                for group in optimizer.param_groups
+            ]
             for optimizer in self.optimizers
         ]
         if signature == self._signature:
@@ -186,13 +189,13 @@ class Optimizers:
         new: list[Piece] = []
         for updater in self._updaters:
             self._choose_rank(updater)
+            others = [each for each in self._updaters if each is not updater]
             for parameter in updater.parameters():
-                if parameter in updater.pieces:
-                    continue
-                if (earlier := next((u for u in self._updaters if parameter in u.pieces), None)) is not None:
-                    new += self._hand_over(parameter, earlier, updater)
-                elif parameter.requires_grad or updater.has_state(parameter):
+                earlier = next((each for each in (updater, *others) if parameter in each.pieces), None)
+                if earlier is None and (parameter.requires_grad or updater.has_state(parameter)):
                     new += updater.cut(parameter)
+                elif earlier is not None and not (earlier is updater and updater.is_cut_to_fit(parameter)):
+                    new += self._cut_again(parameter, earlier, updater)
         self._settle(new)
         pieces = {p: updater.pieces.get(p, []) for updater in self._updaters for p in updater.parameters()}
         self.pieces = [piece for p in self.names if p.requires_grad for piece in pieces.get(p, ())]
@@ -209,14 +212,25 @@ class Optimizers:
             )
         updater.rank = rank
 
-    def _hand_over(self, parameter: Tensor, earlier: Updater, updater: Updater) -> list[Piece]:
-        """The owners stay, since the script may have moved the state too. Returns pieces that need one."""
-        old, new = earlier.pieces[parameter], updater.cut(parameter)
-        earlier.forget(parameter)
-        if len(old) != len(new):
-            return new
-        updater.pieces[parameter] = old
-        return []
+    def _cut_again(self, parameter: Tensor, earlier: Updater, updater: Updater) -> list[Piece]:
+        """For one with another optimizer, shape or type. Returns the pieces that need an owner."""
+        old = earlier.pieces[parameter]
+        earlier.uncut(parameter)
+        if earlier is not updater:
+            earlier.drop_state(parameter)
+        new = updater.cut(parameter)
+        if len(old) == len(new) == 1 or [piece.size for piece in old] == [piece.size for piece in new]:
+            for piece, before in zip(new, old, strict=True):
+                piece.owner = before.owner  # Who holds the state that the script may have carried over.
+            return []
+        updater.drop_state(parameter)
+        if earlier is updater:
+            note(
+                f"resized {self.names[parameter]}",
+                f"The large parameter {self.names[parameter]!r} has changed its size, so its optimizer "
+                "state, kept in chunks, starts afresh. Resize it before you build the optimizer.",
+            )
+        return new
 
     def _follow_hooks(self) -> None:
         """A hook may read or edit any weight or gradient, so its optimizer must run whole everywhere."""
@@ -247,7 +261,10 @@ class Optimizers:
             pieces = dict(old.pieces)
             old.release()
             new = WholeOptimizer(old.optimizer, self._model, self._group.size)
-            new.pieces, new.masters.stand_in = pieces, self._under_ddp
+            new.masters.stand_in = self._under_ddp
+            for parameter, parts in pieces.items():
+                new.cut(parameter)
+                new.pieces[parameter] = parts
             new.adopt()
             with torch.no_grad():
                 new.load(

@@ -15,12 +15,9 @@ from samestep.step.optim.updater import (
     Updater,
     fit,
     follow_edits,
-    is_known_to_shard,
     laid_out_like,
     touched_rows,
 )
-
-__all__ = ["OwnedOptimizer", "is_known_to_shard"]
 
 # State that torch makes only at a parameter's first step, by the setting that a resume may turn on.
 _OPTIONAL_STATE: dict[type, dict[str, str]] = {
@@ -75,15 +72,20 @@ class OwnedOptimizer(Updater):
                     self._put(piece, state)
         self._state.touched = False
 
-    def forget(self, parameter: Tensor) -> None:
-        self._state.pop(parameter, None)
+    def uncut(self, parameter: Tensor) -> None:
+        self.assemble(parameter)
         for piece in self.pieces.pop(parameter):
             self._targets.pop(piece, None)
+            self._strides.pop(piece, None)
+
+    def drop_state(self, parameter: Tensor) -> None:
+        self.optimizer.state.pop(parameter, None)
 
     def release(self) -> None:
         """Leave the optimizer, with no state of any piece, to another updater."""
         for parameter in list(self.pieces):
-            self.forget(parameter)
+            self.uncut(parameter)
+            self.drop_state(parameter)
         for hook in self._hooks:
             hook.remove()
         self.optimizer.state = defaultdict(dict, dict.items(self._state))
@@ -151,7 +153,7 @@ class OwnedOptimizer(Updater):
             dict.pop(self._state, self._targets[piece], None) if piece in self._targets else None
             for piece in pieces
         ]
-        if any(states):
+        if any(states) and parameter.numel() == sum(piece.size for piece in pieces):
             dict.__setitem__(self._state, parameter, join(pieces, states))
             self._state.touched = True
 

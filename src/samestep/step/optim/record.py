@@ -31,7 +31,7 @@ class Record:
             describer.describe(group_settings(group), ("settings", number))
             for number, group in enumerate(optimizer.param_groups)
         ]
-        rest = {"attributes": describer.attributes(optimizer, ("optimizer",))}
+        rest: dict[str, Any] = {"attributes": describer.attributes(optimizer, ("optimizer",))}
         others = {key: value for key, value in self._state().items() if not self._is_parameter(key)}
         rest["state"] = describer.describe(others, ("other state",))
         unsaved = describer.unsaved

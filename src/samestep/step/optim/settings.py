@@ -7,18 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from torch import Tensor, optim
 
-from samestep.step.optim.belongings import Belongings, attributes, is_constant
+from samestep.step.optim.belongings import Belongings, attributes, is_constant, is_installed
 from samestep.step.optim.functions import CODE, SHOWN, is_function, parts_of_function
 from samestep.step.optim.updater import is_known_to_shard
 
-SCHEDULE, CURRENT_LR = "the schedule", "the current lr"
+SCHEDULE, CURRENT_LR, SCALER = "the schedule", "the current lr", "the scaler's"
 # Where a scheduler or scaler stands, as opposed to what it was told.
 _PROGRESS = {"optimizer", "last_epoch", "base_lrs", "_last_lr", "_step_count", "_is_initial", "version"}
 _PROGRESS |= {"_get_lr_called_within_step", "_growth_tracker", "_backoff_tracker"}
@@ -90,23 +89,33 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
 
 
 def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str, Setting]:
+    """`prefix` is for those that the loop steps."""
     found: dict[str, Setting] = {}
     counts: Counter[str] = Counter()
     for scheduler in with_nested(schedulers):
         counts[kind := type(scheduler).__name__] += 1
-        name = prefix + (kind if counts[kind] == 1 else f"{kind} {counts[kind]}")
+        name = f"the {prefix}" * bool(prefix) + (kind if counts[kind] == 1 else f"{kind} {counts[kind]}")
         is_torchs = type(scheduler).__module__ == optim.lr_scheduler.__name__
-        needs_metric = isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau)
+        of_schedule = not prefix or can_replay(scheduler)
         live = getattr(scheduler, "__dict__", {})
+        arguments = _arguments(type(scheduler))
         for key in live.keys() - _PROGRESS:
-            is_argument = key.lstrip("_") in _arguments(type(scheduler))
-            setting = Setting("", live, key, is_argument, is_argument and is_torchs, not needs_metric)
+            is_argument = key.lstrip("_") in arguments
+            setting = Setting("", live, key, is_argument, is_argument and is_torchs, of_schedule)
             found |= _settings(f"{name}'s {key.lstrip('_')}", setting)
-    return dict(sorted(found.items()))
+        if not is_installed(type(scheduler).__module__):
+            for method in ("get_lr", "step"):
+                code = {method: vars(type(scheduler)).get(method, ...)}
+                found |= _settings(f"{name}'s {method}", Setting("", code, method, of_schedule=of_schedule))
+    kinds = Setting(_kinds(schedulers) or "none", of_schedule=True)
+    return {f"the {prefix}schedule": kinds, **dict(sorted(found.items()))}
 
 
-def schedule_setting(schedulers: Sequence[Any]) -> dict[str, Setting]:
-    return {SCHEDULE: Setting(_kinds(schedulers) or "none", of_schedule=True)}
+def can_replay(scheduler: Any) -> bool:
+    """Whether calling its `step` so many times brings it to where it would be."""
+    return hasattr(scheduler, "last_epoch") and not isinstance(
+        scheduler, optim.lr_scheduler.ReduceLROnPlateau
+    )
 
 
 def scaler_settings(scaler: Any) -> dict[str, Setting]:
@@ -114,7 +123,7 @@ def scaler_settings(scaler: Any) -> dict[str, Setting]:
     found = {"loss scaling": Setting("on" if state else "off")}
     for key in sorted(state.keys() - _PROGRESS):
         name = "init_scale" if key == "scale" else key
-        found[f"the scaler's {name}"] = Setting(repr(state[key]), state, key, key != "scale", key != "scale")
+        found[f"{SCALER} {name}"] = Setting(repr(state[key]), state, key, key != "scale", key != "scale")
     return found
 
 
@@ -195,7 +204,6 @@ def _holds(scheduler: Any, other: Any) -> bool:
     return any(value is other for value in vars(scheduler).values())
 
 
-@cache
 def _arguments(kind: type) -> frozenset[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     return frozenset(

@@ -57,8 +57,12 @@ class Describer:
             return self._marks[id(value)]
         if isinstance(value, Enum) and self._can_build(type(value)):
             return _mark("enum", *_name_of(type(value)), value.name)
-        if len(path) > _DEEPEST:
+        if len(path) > _DEEPEST or (
+            isinstance(value, Tensor) and path[0] != "state" and not _is_plain(value)
+        ):
             return self._leave_out(value, path, lost=True)
+        if isinstance(value, dict | set | frozenset) and not all(map(self._is_key, value)):
+            return self._leave_out(value, path, lost=not self._belongings.was_built(value))
         if isinstance(value, tuple | frozenset | set):
             return self._collection(value, path)
         if isinstance(value, Tensor):
@@ -114,6 +118,12 @@ class Describer:
             described[label] = self.describe(item, (*path, label))
         return described
 
+    def _is_key(self, key: object) -> bool:
+        """Whether its description can be hashed."""
+        if type(key) in (tuple, frozenset):
+            return all(map(self._is_key, key))  # type: ignore[call-overload]
+        return is_atom(key) or isinstance(key, Tensor | Enum) or id(key) in self._marks
+
     def _can_build(self, kind: type) -> bool:
         return _find_class(self._belongings, *_name_of(kind)) is kind
 
@@ -165,7 +175,8 @@ class Restorer:
                 object.__setattr__(holder, name, value)
 
     def _marked(self, kind: str, fields: Any, live: Any, path: Path) -> Any:
-        match kind, *fields:
+        mark: Any = kind, *fields
+        match mark:
             case "parameter", name:
                 return self._parameters.get(name, MISSING)
             case "id", name:
@@ -259,6 +270,13 @@ class Restorer:
 
 def _mark(kind: str, *fields: object) -> tuple[Any, ...]:
     return (_PREFIX + kind, *fields)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_usual = (
+        tensor.layout in (torch.strided, torch.sparse_coo) and not tensor.is_meta and not tensor.is_quantized
+    )
+    return is_usual and type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 def _name_of(kind: type) -> tuple[str, str]:

@@ -45,6 +45,7 @@ class Updater(ABC):
     def __init__(self, optimizer: optim.Optimizer, processes: int) -> None:
         self.optimizer, self._processes = optimizer, processes
         self.pieces: dict[Tensor, list[Piece]] = {}
+        self._forms: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
         self.rank: int | None = None
         self.settled = False
         vars(optimizer)[_ATTRIBUTE] = self
@@ -58,7 +59,12 @@ class Updater(ABC):
 
     def cut(self, parameter: Tensor) -> list[Piece]:
         pieces = self.pieces[parameter] = cut(parameter, divisible=type(self.optimizer) in _ELEMENTWISE)
+        self._forms[parameter] = parameter.shape, parameter.dtype
         return pieces
+
+    def is_cut_to_fit(self, parameter: Tensor) -> bool:
+        """False once the script has given it another shape or type."""
+        return self._forms[parameter] == (parameter.shape, parameter.dtype)
 
     def updates(self, piece: Piece) -> bool:
         return self.rank is None or self.rank == piece.owner
@@ -100,8 +106,11 @@ class Updater(ABC):
         """Follow a change in `pieces`, their owners or the parameter groups."""
 
     @abstractmethod
-    def forget(self, parameter: Tensor) -> None:
-        """Drop the pieces and the state of a parameter that another optimizer has taken over."""
+    def uncut(self, parameter: Tensor) -> None:
+        """Drop its pieces and master weights. What is here of its state stays, under the parameter."""
+
+    @abstractmethod
+    def drop_state(self, parameter: Tensor) -> None: ...
 
     @abstractmethod
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:

@@ -62,11 +62,15 @@ class WholeOptimizer(Updater):
                     if not parameter.is_cpu and isinstance(state := _state(optimizer).get(parameter), dict):
                         fit(state, parameter, group)
 
-    def forget(self, parameter: Tensor) -> None:
+    def uncut(self, parameter: Tensor) -> None:
         del self.pieces[parameter]
         self._adopted.discard(parameter)
-        for held in (self.masters.values, self._gradients, *map(_state, self._belongings.optimizers)):
-            held.pop(parameter, None)
+        self.masters.values.pop(parameter, None)
+        self._gradients.pop(parameter, None)
+
+    def drop_state(self, parameter: Tensor) -> None:
+        for optimizer in self._belongings.optimizers:
+            _state(optimizer).pop(parameter, None)
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -163,7 +167,7 @@ class WholeOptimizer(Updater):
     def _load_plainly(self, states: Mapping[Tensor, Any], groups: list[dict[str, Any]]) -> None:
         """All there is of torch's own optimizers, and all that older checkpoints have of any."""
         live = _state(self.optimizer)
-        group_of = {}
+        group_of: dict[Tensor, dict[str, Any]] = {}
         for group, values in zip(self.optimizer.param_groups, groups, strict=True):
             group.update(copy.deepcopy(values))
             group_of |= dict.fromkeys(group["params"], group)
@@ -175,7 +179,7 @@ class WholeOptimizer(Updater):
                 narrow = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
                 fit(state, parameter, group_of.get(parameter, {}))
                 live[parameter] = state | {name: state[name].to(dtype) for name, dtype in narrow.items()}
-        if inner := [each for each in self._belongings.optimizers if _state(each) is not live]:
+        if inner := [each for each in self._belongings.optimizers[1:] if _state(each) is not live]:
             note(
                 "older checkpoint",
                 f"The checkpoint is from a release that did not save the {type(inner[0]).__name__} inside "
@@ -227,7 +231,7 @@ class _Method:
     """Stands among an optimizer's attributes, in front of its class's method."""
 
     def __init__(self, optimizer: optim.Optimizer, name: str, around: Callable[..., Any]) -> None:
-        update_wrapper(self, getattr(optimizer, name))
+        update_wrapper(self, getattr(type(optimizer), name).__get__(optimizer))
         self._optimizer, self._name, self._around = optimizer, name, around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -247,7 +251,10 @@ def _methods(optimizer: optim.Optimizer) -> list[str]:
     return [
         name
         for name, _ in inspect.getmembers_static(type(optimizer), inspect.isfunction)
-        if not name.startswith(("_", "register_")) and name != "step" and name not in vars(optimizer)
+        if not name.startswith(("_", "register_"))
+        and name != "step"
+        # A copy has the methods that `_Method` left it.
+        and (name not in vars(optimizer) or getattr(vars(optimizer)[name], "func", None) is _call_method)
     ]
 
 
