@@ -6,6 +6,7 @@ import os
 import random
 import warnings
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -79,10 +80,24 @@ class OpenShard(Data):
         return self.file.read(1)[0]
 
 
-def told(dataset, **options):
+class LoadedBlock(Data):
+    block, rows = -1, ()
+
+    def __getitem__(self, index):
+        if self.block != index // 32:
+            self.block, self.rows = index // 32, [index // 32] * 32
+        return self.rows[index % 32]
+
+
+def on_a_thread(loader):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(list, loader).result()
+
+
+def told(dataset, read=iter, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in ss.Loader(dataset, batch_size=4, micro_batches=2, **options):
+        for _ in read(ss.Loader(dataset, batch_size=4, micro_batches=2, **options)):
             pass
     return [str(warning.message) for warning in caught if warning.category is ss.PromiseWarning]
 
@@ -103,6 +118,7 @@ def numbering():
         (lambda: told(OwnGenerator()), "dataset.rng"),
         (lambda: told(OwnGenerator(), num_workers=2), "dataset.rng"),
         (lambda: told(ss.Mixture([OwnGenerator()])), ".rng"),
+        (lambda: told(range(64), read=on_a_thread), "another thread"),
         (lambda: told(Counter()), "dataset.calls"),
         (lambda: told(Transformed(jitter())), "generator"),
         (lambda: told(torch.zeros(64), post_process=jitter()), "generator"),
@@ -119,7 +135,14 @@ def test_it_is_named_once(make, name):
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(
     "make",
-    [Reseeded, Cached, lambda: OpenShard(2), lambda: OpenShard(32), lambda: Transformed(np.random.rand)],
+    [
+        Reseeded,
+        Cached,
+        LoadedBlock,
+        lambda: OpenShard(2),
+        lambda: OpenShard(32),
+        lambda: Transformed(np.random.rand),
+    ],
 )
 def test_harmless_state_is_not(make, shuffle):
     assert told(make(), shuffle=shuffle, collate_fn=list) == []

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,14 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 from samestep.loading import rows
 from samestep.loading.batch import MicroBatch
 from samestep.loading.epochs import Epochs
-from samestep.loading.isolation import NEEDS_WORKER, as_worker, isolated, misses_worker, show_worker
+from samestep.loading.isolation import (
+    NEEDS_WORKER,
+    OTHER_THREAD,
+    as_worker,
+    isolated,
+    misses_worker,
+    show_worker,
+)
 from samestep.loading.stages import Stage, truncate
 from samestep.loading.transfer import map_tensors, pinnable
 from samestep.loading.watch import DataWatch
@@ -41,6 +49,8 @@ class Recipe(NamedTuple):
     device: torch.device
     # Whether DataLoader pins what workers send.
     pinned: bool
+    # The thread that built the loader, unless workers do the work.
+    thread: int | None
 
 
 class Fetcher:
@@ -69,6 +79,8 @@ class Fetcher:
         """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
         part, notes = self._watch.run(partial(self._make, task, samples))
         notes += self.epochs.notes
+        if self._recipe.thread not in (None, threading.get_ident()):
+            notes += (OTHER_THREAD,)
         return part._replace(notes=notes) if notes else part
 
     def _make(self, task: Task, samples: Any) -> MicroBatch:

@@ -16,6 +16,12 @@ NEEDS_WORKER = (
     "whatever it takes from the worker's id or seed changes with num_workers. Remove the call: the loader "
     "shares out the samples and seeds the global generators.",
 )
+OTHER_THREAD = (
+    "loading on a thread",
+    "The loader is read on another thread than the one that built it. Its data code then shares the global "
+    "generators with whatever runs meanwhile, so random draws in either follow the timing. Read ahead with "
+    "num_workers, or build the loader on the thread that trains.",
+)
 
 _hides_worker = True
 

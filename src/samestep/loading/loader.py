@@ -1,6 +1,7 @@
 """`Loader`: the plan's micro-batches for this process, step by step."""
 
 import math
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -100,7 +101,9 @@ class Loader:
             check_stream(given, filters=bool(filters_of(curriculum)), skips=self._skips)
 
         pins = around.device.type in ("cuda", "xpu") if pin_memory is None else flag("pin_memory", pin_memory)
-        recipe = Recipe(seed, collate_fn, post_process, self._skips, around.device, pinned=False)
+        recipe = Recipe(
+            seed, collate_fn, post_process, self._skips, around.device, False, threading.get_ident()
+        )
         worker_options: dict[str, Any] = {}
         if whole_number("num_workers", num_workers, 0):
             if prefetch_factor is None:
@@ -112,7 +115,7 @@ class Loader:
                 "pin_memory": pins,
                 "multiprocessing_context": multiprocessing_context,
             }
-            recipe = recipe._replace(device=CPU, pinned=pins)
+            recipe = recipe._replace(device=CPU, pinned=pins, thread=None)
         drawer = sampler if batch_sampler is None else batch_sampler
         sampling = None if drawer is None else Sampling(drawer, dataset, seed, batched=sampler is None)
         measured = None

@@ -61,6 +61,8 @@ def _infer(count: int, columns: Callable[[], Iterable[Sequence[Any]]], data: Any
         return Rows(count)  # A list with an array for each sample.
     given = [field for column in columns() if (field := _arrays(column))] if results else []
     pairs = [(field, result) for result in results for field in given]
+    if any(len(result) == 1 and result.size == _size(field) for field, result in pairs):
+        return Rows(count)
     for field, result in pairs:
         if result.ndim > 1 and all(value.shape == result.shape[1:] for value in field):
             return Rows(len(result))
@@ -116,12 +118,16 @@ def _is_joined(field: _Field, result: NDArray[Any]) -> bool:
     """Whether the samples lie end to end in the result, all but what would not fill a last row."""
     if not all(value.ndim for value in field):
         return False
-    total = sum(value.size for value in field)
+    total = _size(field)
     if result.size == total or len(result) == sum(map(len, field)):
         return True
     missing = _missing(field, result)
     separators = result.size - (total - missing)
     return not missing or (missing < result[0].size and separators <= 2 * len(field))
+
+
+def _size(field: _Field) -> int:
+    return sum(value.size for value in field)
 
 
 def _holds_all(field: _Field, result: NDArray[Any]) -> bool:

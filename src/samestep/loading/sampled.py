@@ -20,6 +20,8 @@ class _Epoch(NamedTuple):
     samples: Indices
     # Where each batch starts, and the last one ends.
     bounds: Indices
+    # Where each micro-batch ends, if the sampler says.
+    ends: Indices | None = None
 
     @property
     def stop(self) -> int:
@@ -70,10 +72,13 @@ class SampledOrder:
 
     def draw(self, step: int, numbers: range) -> Draw:
         assert self._epoch is not None
-        start, samples, bounds = self._epoch
+        start, samples, bounds, ends = self._epoch
         low, high = bounds[step - start.step :][:2].tolist()
         batch, consumed = samples[low:high].copy(), start.epoch_samples + high
-        if self._grouping is None:
+        if ends is not None:
+            given = ends[(step - start.step) * self._micro_batches :][: self._micro_batches]
+            parts = np.split(batch, np.pad(given - low, (0, self._micro_batches - len(given)), "edge")[:-1])
+        elif self._grouping is None:
             parts = cut(batch, self._batch_size or len(batch), self._micro_batches)
         else:
             parts = self._grouping.cut(batch)
@@ -96,6 +101,9 @@ class SampledOrder:
     def _open(self, position: Position) -> _Epoch:
         samples, ends, mark = self._sampling.epoch(position.epoch)
         start = position._replace(step=position.epoch_step, mark=mark)
+        if ends is not None and self._sampling.is_cut:
+            starts = np.concatenate([[0], ends[:-1]])[:: self._micro_batches]
+            return _Epoch(start, samples, np.append(starts, ends[-1]), ends)
         if ends is not None:
             return _Epoch(start, samples, np.concatenate([[0], ends]))
         assert self._batch_size is not None

@@ -34,6 +34,19 @@ class Pass(NamedTuple):
     mark: str
 
 
+class InMicroBatches:
+    """A batch sampler whose batches are micro-batches: a step takes the next few, as they are."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self.batch_sampler = batch_sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batch_sampler)
+
+    def __len__(self) -> int:
+        return operator.length_hint(self.batch_sampler)
+
+
 class Sampling:
     """Gives each epoch as a plain loop would have drawn it, under global generators keyed by the epoch.
 
@@ -42,7 +55,8 @@ class Sampling:
 
     def __init__(self, sampler: Any, dataset: Any, seed: int, *, batched: bool) -> None:
         self.name = "batch_sampler" if batched else "sampler"
-        self.kind = type(sampler).__name__
+        self.is_cut = isinstance(sampler, InMicroBatches)
+        self.kind = type(sampler.batch_sampler if self.is_cut else sampler).__name__
         self._sampler, self._batched, self._seed, self._length = sampler, batched, seed, len(dataset)
         self._layers = list(_layers(sampler))
         self._check()

@@ -67,21 +67,28 @@ class DataWatch:
 
 
 def _held(value: object) -> dict[str, tuple[object, object]]:
-    """Each attribute that is neither a number nor a list, and for a dict its size and last key."""
+    """Each attribute, and for a dict its size and last key."""
     return {
         name: (item, (len(item), id(next(reversed(item), None))) if isinstance(item, dict) else None)
         for name, item in attributes(value).items()
-        if not isinstance(item, Number | str | list | None)
-        and not (isinstance(item, Tensor) and not item.ndim)
+        if item is not None
     }
 
 
 def _swapped(before: Mapping[str, tuple[object, object]], after: Mapping[str, tuple[object, object]]) -> bool:
-    return any(
-        after[name][0] is not item or after[name][1] != keys
+    """Whether a dict's keys changed, or an object gave way to another. A list counts if its key did too."""
+    changed = [
+        item
         for name, (item, keys) in before.items()
-        if name in after
-    )
+        if name in after and (after[name][0] is not item or after[name][1] != keys)
+    ]
+    keys = [item for item in changed if isinstance(item, Number | str) or _is_scalar(item)]
+    lists = [item for item in changed if isinstance(item, list)]
+    return len(changed) > len(keys) + len(lists) or bool(keys and lists)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.ndim
 
 
 @contextmanager
