@@ -88,12 +88,15 @@ class Passes:
 
     def end_forward(self) -> None:
         """Backward runs outside autocast."""
-        autocast, self._autocast = self._autocast, _NOTHING
-        autocast.__exit__(None, None, None)
+        self._end_autocast()
         self._activity.phase = "backward"
 
+    def _end_autocast(self) -> None:
+        autocast, self._autocast = self._autocast, _NOTHING
+        autocast.__exit__(None, None, None)
+
     def leave(self) -> None:
-        self.end_forward()
+        self._end_autocast()
         watching, self._watching = self._watching, _NOTHING
         try:
             self.setting.buffers.restore(self.start)
