@@ -107,6 +107,11 @@ def jitter():
     return lambda value, *_: value + torch.rand((), generator=generator)
 
 
+def tokens():
+    rng = random.Random(0)
+    return lambda _: [rng.randrange(9)]
+
+
 def numbering():
     numbers = itertools.count()
     return lambda samples: torch.tensor(samples) + next(numbers)
@@ -119,6 +124,7 @@ def numbering():
         (lambda: told(OwnGenerator(), num_workers=2), "dataset.rng"),
         (lambda: told(ss.Mixture([OwnGenerator()])), ".rng"),
         (lambda: told(range(64), read=on_a_thread), "another thread"),
+        (lambda: told(ss.Packed(Transformed(tokens()), 1)), "rng"),
         (lambda: told(Counter()), "dataset.calls"),
         (lambda: told(Transformed(jitter())), "generator"),
         (lambda: told(torch.zeros(64), post_process=jitter()), "generator"),

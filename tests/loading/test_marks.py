@@ -75,6 +75,18 @@ def test_token_files_may_move_but_not_change(tmp_path, tokens):
     assert a == moved != b
 
 
+def test_a_resume_on_other_tokens_is_told_and_one_on_moved_tokens_is_not(run, tmp_path, recwarn):
+    def resume(name, start):
+        np.arange(start, start + 64, dtype=np.uint16).tofile(tmp_path / name)
+        loader = ss.Loader(ss.TokenWindows(tmp_path / name, 8, dtype="uint16"), batch_size=2, micro_batches=1)
+        with ss.Checkpoints(tmp_path / "run", loader):
+            next(iter(loader))
+        return [warning.category for warning in recwarn]
+
+    assert resume("first.bin", 0) == resume("moved.bin", 0) == []
+    assert resume("other.bin", 1) == [ss.PromiseWarning]
+
+
 def test_listed_files_may_move():
     assert marks(Files(["/old disk/a.jpg", "data/b.jpg"])) == marks(Files(["s3://new/a.jpg", "/data/b.jpg"]))
 

@@ -22,7 +22,12 @@ class Stream:
         return iter(torch.arange(6.0)[:, None])
 
 
-SOURCES = {"skipping": (Holed, {"on_error": "skip"}), "stream": (Stream, {})}
+SOURCES = {
+    "skipping": (Holed, {"on_error": "skip"}),
+    "stream": (Stream, {}),
+    "split stream": (lambda: ss.SplitStream(lambda *_: Stream()), {}),
+    "sampler": (lambda: torch.arange(6.0)[:, None], {"sampler": torch.utils.data.RandomSampler(range(6))}),
+}
 
 
 def ahead(batches, depth):

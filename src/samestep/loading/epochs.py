@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from samestep.loading.isolation import isolated
-from samestep.loading.members import listeners_in
+from samestep.loading.members import outermost
 
 # Who told each dataset last, by the dataset's id. Training, evaluation and a sampler may share one.
 _tellers: "weakref.WeakValueDictionary[int, Epochs]" = weakref.WeakValueDictionary()
@@ -19,7 +19,8 @@ class Epochs:
     """
 
     def __init__(self, dataset: Any, seed: int) -> None:
-        self.listeners = list(listeners_in(dataset))
+        # Each is left to tell its own members.
+        self.listeners = list(outermost(dataset, lambda each: callable(getattr(each, "set_epoch", None))))
         self.notes: tuple[tuple[str, str], ...] = ()
         self._seed = seed
         self._told: dict[int, tuple[int, int, int]] = {}

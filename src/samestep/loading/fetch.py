@@ -22,6 +22,8 @@ from samestep.loading.isolation import (
     misses_worker,
     show_worker,
 )
+from samestep.loading.members import outermost
+from samestep.loading.packed import Packed
 from samestep.loading.stages import Stage, truncate
 from samestep.loading.transfer import map_tensors, pinnable
 from samestep.loading.watch import DataWatch
@@ -60,6 +62,9 @@ class Fetcher:
         self._dataset, self._recipe = dataset, recipe
         self._in_memory = recipe.collate_fn is None and _is_in_memory(dataset)
         roots = {"collate_fn": recipe.collate_fn, "post_process": recipe.post_process}
+        # The watch does not look inside the loader's own objects.
+        packed = outermost(dataset, lambda each: isinstance(each, Packed))
+        roots |= {f"the documents of Packed {n}": each.dataset for n, each in enumerate(packed)}
         self._watch = DataWatch(roots if self._in_memory else {"dataset": dataset, **roots})
         self.epochs = Epochs(dataset, recipe.seed)
 

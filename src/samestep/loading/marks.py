@@ -69,7 +69,8 @@ def digest(samples: list[Any], *, movable: bool = False) -> str:
             pending += [(item, depth + 1) for item in (_thinned(value) if movable else value)]
         elif isinstance(value, torch.Tensor) and _is_plain(value):
             flat = _thinned(value.detach().flatten()) if movable else value.detach().flatten()
-            hashed.update(flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy())
+            raw = flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            hashed.update(raw.numpy().tobytes())
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             hashed.update((_thinned(np.reshape(value, -1)) if movable else value).tobytes())
         elif isinstance(value, str) and movable and ("/" in value[:2] or not _has_spaces(value)):

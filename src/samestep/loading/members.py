@@ -1,6 +1,6 @@
 """The datasets inside a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep.order.mixture import Mixture, sources_of
@@ -19,12 +19,11 @@ def members_of(dataset: Any) -> list[Any]:
     return members
 
 
-def listeners_in(dataset: Any) -> Iterator[Any]:
-    """The outermost datasets that have `set_epoch`. Each is left to tell its own members."""
+def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    """The dataset, or else those inside it, that are wanted. Their own members are not looked at."""
     pending, seen = [dataset], {id(dataset)}
     while pending:
-        current = pending.pop()
-        if callable(getattr(current, "set_epoch", None)):
+        if is_wanted(current := pending.pop()):
             yield current
             continue
         for member in members_of(current)[::-1]:

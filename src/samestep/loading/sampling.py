@@ -22,6 +22,7 @@ from samestep.runtime.hidden.reach import attributes, reachable, variables
 _MOST_PASSES, _ALWAYS_ALLOWED, _MOST_SAMPLES = 16, 2**22, 2**32
 # Earlier epochs of a sampler with state are kept up to this size, since it cannot draw them again.
 _KEPT_SAMPLES = 2**23
+_RANKS = ("rank", "global_rank", "process_index")
 _SPLITS = ("num_replicas", "world_size", "num_processes")
 
 
@@ -41,7 +42,7 @@ class InMicroBatches:
         self.batch_sampler = batch_sampler
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.batch_sampler)
+        yield from self.batch_sampler
 
     def __len__(self) -> int:
         return operator.length_hint(self.batch_sampler)
@@ -156,8 +157,9 @@ class Sampling:
                 f"{self.kind} does not. Pass a torch.utils.data.Sampler or a list."
             )
         for layer in self._layers:
-            for name in (*_SPLITS, *(f"_{name}" for name in _SPLITS)):
-                if isinstance(shares := getattr(layer, name, None), int) and shares > 1:
+            own = {name.lstrip("_"): value for name, value in getattr(layer, "__dict__", {}).items()}
+            for name in () if own.keys().isdisjoint(_RANKS) else _SPLITS:
+                if isinstance(shares := own.get(name), int) and shares > 1:
                     raise ValueError(
                         f"The {type(layer).__name__} splits the data by rank ({name}={shares}), which the "
                         "loader does itself. Pass a sampler over the whole dataset. DistributedSampler needs "
