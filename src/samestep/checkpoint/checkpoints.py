@@ -39,7 +39,8 @@ class Checkpoints:
         keep: How many checkpoints stay. None keeps all. If the run diverges, one from before that stays too.
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: What may differ from the checkpoint, such as `["batch_size"]`. The error that
-            refuses a change gives its name.
+            refuses a change gives its name. With `"schedule"`, the script's hyperparameters and schedulers
+            apply from the resumed step, and the optimizer's state is kept.
         save_frozen: False leaves out a `Step`'s parameters that have never trained, such as the base model
             under LoRA. The script must build them alike each time, and never change them.
         signals: Those that stop the job, by number or name. The default is SIGTERM, SIGUSR1 and Ctrl-C's
