@@ -42,6 +42,7 @@ _HOMES = {
     "predict": "trainer.predict",
     "register_hook": "trainer.registry",
     "seed_everything": "runtime.streams",
+    "shard": "step.sharding.shard",
 }
 __all__ = list(_HOMES)
 
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
     from samestep.step.passes.loss import Loss as Loss
     from samestep.step.recheck import MismatchError as MismatchError
     from samestep.step.result import StepResult as StepResult
+    from samestep.step.sharding.shard import shard as shard
     from samestep.step.step import Step as Step
     from samestep.trainer.hook import Hook as Hook
     from samestep.trainer.hook import Priority as Priority

@@ -11,6 +11,8 @@ from torch import Tensor, optim
 from samestep.checkpoint.comparison import Changes, Comparison
 from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.parts import Parts
+from samestep.checkpoint.sharded import StandIns, decode_weights
 from samestep.checkpoint.steering import Steering, is_scheduler
 from samestep.checkpoint.values import Encoder, decode
 from samestep.loading.loader import Loader, identity_of, marks_of
@@ -19,6 +21,7 @@ from samestep.runtime.streams import global_states, restore_global_states
 from samestep.scaler.scaler import Scaler
 from samestep.step.checks import as_list
 from samestep.step.optim.pieces import deal
+from samestep.step.sharding.lockstep import has_sharded_a_model
 from samestep.step.step import Step, parts_of
 
 _CPU = torch.device("cpu")
@@ -108,9 +111,14 @@ class Contents:
         }
         states.update(instead)
         states.update({name: frozen.leave_out(states[name]) for name, frozen in self._frozen.items()})
+        stand_ins = StandIns()
+        if has_sharded_a_model(context_of(self._run)):
+            states = stand_ins.within(states)
         for name in self.steps:
             encoder.encode(states[name]["model"], f"{name}/model")
+        encoder.encode(stand_ins.all(), "sharded")  # Other objects' are written by any process too.
         writers = deal({name: t.nbytes for name, t in encoder.tensors.items()}, [0] * self._run.world_size)
+        stand_ins.gather(encoder.tensors, writers)
         objects = {
             name: {
                 "identity": encoder.encode(self.identity(name), f"{name}/identity"),
@@ -132,17 +140,17 @@ class Contents:
         }
         return Share(objects, owned, streams, list(writers)), tensors
 
-    def restore(self, manifest: Manifest, read: Callable[[str], Tensor], allowed: Collection[str]) -> Changes:
+    def restore(self, manifest: Manifest, parts: Parts, allowed: Collection[str]) -> Changes:
         """Load what the checkpoint has for each object. The caller has refused or allowed any change in
         identity. Returns the other changes.
         """
-        device = self._run.device
+        device, read = self._run.device, parts.read
         saved = {name: manifest.objects[name] for name in self.objects if name in manifest.objects}
         schedulers = {
             name: decode(saved[name]["state"], read, device) for name in saved.keys() & self._schedulers
         }
         steps = {
-            name: _fit_step(self.steps[name], saved[name], read, device)
+            name: _fit_step(self.steps[name], saved[name], parts, device)
             for name in saved
             if name in self.steps
         }
@@ -212,18 +220,17 @@ class _SavedStep(NamedTuple):
     fresh: set[str]
 
 
-def _fit_step(
-    step: Step, saved: Mapping[str, Any], read: Callable[[str], Tensor], device: torch.device
-) -> _SavedStep:
+def _fit_step(step: Step, saved: Mapping[str, Any], parts: Parts, device: torch.device) -> _SavedStep:
     """The saved state, less what an allowed change of the model or the optimizers has made void."""
-    # The weights stay on the host until they are copied in, or the device would hold them twice.
-    shared = {
-        key: decode(value, read, _CPU if key == "model" else device) for key, value in saved["state"].items()
-    }
-    fill_in(step, shared)
     owned, then, now = saved["owned"], saved["identity"], parts_of(step).identity()
     changed = {fact for fact in then.keys() | now.keys() if then.get(fact) != now.get(fact)}
-    if reshaped := {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}:
+    reshaped = {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}
+    shared = {
+        key: decode(value, parts.read, device) for key, value in saved["state"].items() if key != "model"
+    }
+    shared["model"] = decode_weights(saved["state"]["model"], step.model, parts, reshaped)
+    fill_in(step, shared)
+    if reshaped:
         weights, fresh = shared["model"], step.model.state_dict()
         for name, value in fresh.items():
             if name in weights and getattr(weights[name], "shape", None) == getattr(value, "shape", None):
@@ -231,7 +238,7 @@ def _fit_step(
         shared["model"] = fresh
     if "optimizers" in changed:
         shared |= {"param_groups": None, "schedulers": None}
-    return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, read, device)), reshaped)
+    return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, parts.read, device)), reshaped)
 
 
 def _buffer_facts(step: Step) -> dict[str, object]:

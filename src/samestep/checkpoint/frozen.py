@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint.errors import CheckpointError
+from samestep.runtime.run import require_context
 from samestep.step.digest import digest_tensors
+from samestep.step.sharding.rows import is_sharded, local
 from samestep.step.step import Step, parts_of
 
 LEFT_OUT = "left_out"
@@ -40,7 +42,7 @@ def fill_in(step: Step, shared: Mapping[str, Any]) -> None:
     _loaded.setdefault(step, set()).update(
         name
         for name, parameter in built.items()
-        if name in weights and not parameter.requires_grad and not torch.equal(weights[name], parameter.cpu())
+        if name in weights and not parameter.requires_grad and not _is_same(weights[name], parameter)
     )
     for name, digest in shared.get(LEFT_OUT, {}).items():
         if name not in built:
@@ -51,6 +53,13 @@ def fill_in(step: Step, shared: Mapping[str, Any]) -> None:
                 "checkpoint. Build the model from the same base weights, in the same dtype."
             )
         weights[name] = built[name].detach()
+
+
+def _is_same(saved: Tensor, parameter: Tensor) -> bool:
+    if not is_sharded(saved):
+        return not is_sharded(parameter) and torch.equal(saved, parameter.cpu())
+    group = require_context("Checkpoints").group
+    return all(group.gather("comparing frozen weights", torch.equal(local(saved), local(parameter))))
 
 
 def _digest(tensor: Tensor) -> str:

@@ -64,7 +64,7 @@ def _load(
         with Parts(folder, slot, manifest) as parts:
             refusable = list(_changes(manifest, parts, contents, run))
             _refuse_changes(folder.show(slot), refusable, allowed)
-            changes = contents.restore(manifest, parts.read, allowed)
+            changes = contents.restore(manifest, parts, allowed)
         if any(name == "dataset length" for name, _ in refusable):
             changes.of_data = []
 

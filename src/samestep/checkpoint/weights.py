@@ -1,40 +1,100 @@
 """A model's weights as one plain safetensors file, which needs no samestep to read."""
 
+import json
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.parts import DTYPES
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import require_context
+from samestep.step.digest import as_bytes
+from samestep.step.sharding.pretrained import Pretrained
+from samestep.step.sharding.rows import is_sharded, local, own_rows, whole
+
+_CODES = DTYPES | {torch.complex64: "C64"}
+_SAVING = "saving sharded weights"
 
 
-def save_weights(state: Mapping[str, object], location: str | os.PathLike[str]) -> None:
+def save_weights(state: Mapping[str, Any], location: str | os.PathLike[str]) -> None:
     """Replace the file at a path or URL in one go. A tied weight is stored under each of its names."""
-    tensors, storages = {}, set()
+    stream_weights(state, state.__getitem__, location)
+
+
+def stream_weights(
+    forms: Mapping[str, Tensor], read: Callable[[str], Tensor], location: str | os.PathLike[str]
+) -> None:
+    """As `save_weights`, holding one tensor at a time, which the library's writer cannot.
+
+    The tensors of `forms` give only the types and shapes.
+    """
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for name in _in_file_order(forms):
+        if (form := forms[name]).dtype not in _CODES:
+            raise CheckpointError(f"{name!r} is of {form.dtype}, which a safetensors file does not hold.")
+        offsets = [size, size := size + form.numel() * form.dtype.itemsize]
+        entries[name] = {"dtype": _CODES[form.dtype], "shape": form.shape, "data_offsets": offsets}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    folder, name = _split(location)
+    with folder.publishing(name) as path, path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in _in_file_order(forms):
+            file.write(as_bytes(read(name).detach().to_dense()).cpu().numpy().data)
+
+
+def save_sharded_weights(state: Mapping[str, Any], location: str | os.PathLike[str]) -> None:
+    """A joint call, in which rank 0 writes the file as it gathers each tensor. A failure raises on all."""
+    group = require_context(_SAVING).group
+
+    def write() -> None:
+        gathered = (whole(state[name], _SAVING, to=0) for name in _in_file_order(state))
+        try:
+            if group.rank == 0:
+                stream_weights(state, lambda _: next(gathered), location)
+        finally:
+            for _ in gathered:  # The others cannot know of a failure before the end.
+                pass
+
+    doing = f"Saving {os.fspath(location)} failed"
+    all_or_none(CheckpointError, partial(group.gather, _SAVING), doing, write)
+
+
+def load_sharded_weights(model: nn.Module, location: str | os.PathLike[str]) -> None:
+    """From a local file or folder, of which each process reads its rows. What it lacks stays as it is."""
+    files = Pretrained(location, model)
+    for name, tensor in model.state_dict().items():
+        if (key := files.find([name])) is not None:
+            local(tensor).copy_(files.read(key, tensor, own_rows(tensor) if is_sharded(tensor) else None))
+
+
+def load_weights(location: str | os.PathLike[str]) -> dict[str, Tensor]:
+    folder, name = _split(location)
+    return safetensors.torch.load(folder.read(name))
+
+
+def _in_file_order(forms: Mapping[str, Any]) -> list[str]:
+    """Wider types go first, which aligns every tensor without the gaps that the format forbids."""
+    _check_named_tensors(forms)
+    return sorted(forms, key=lambda name: -forms[name].dtype.itemsize)
+
+
+def _check_named_tensors(state: Mapping[str, object]) -> None:
     for name, value in state.items():
         if not isinstance(value, Tensor) or not isinstance(name, str):
             raise CheckpointError(
                 f"{name!r} is a {type(value).__name__}, and a plain safetensors file holds only named "
                 "tensors."
             )
-        tensor = value.detach().to_dense().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    folder, name = _split(location)
-    with folder.publishing(name) as path:
-        path.touch()
-        mode = path.stat().st_mode  # What the umask allows. The library would let only the owner read it.
-        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-        path.chmod(mode)
-
-
-def load_weights(location: str | os.PathLike[str]) -> dict[str, Tensor]:
-    folder, name = _split(location)
-    return safetensors.torch.load(folder.read(name))
 
 
 def _split(location: str | os.PathLike[str]) -> tuple[Folder, str]:

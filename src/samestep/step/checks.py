@@ -16,6 +16,8 @@ from samestep.scaler.scaler import Scaler
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.graph import is_compiled
+from samestep.step.sharding.model import sharded_of
+from samestep.step.sharding.rows import is_sharded
 
 _OPTIONS = (
     "scheduler",
@@ -55,13 +57,14 @@ def check_model(model: object, reduction: str) -> None:
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
-                f"{name} has no values yet. Run one forward pass through a lazy module, or load the weights "
-                "of a model on the meta device, before you build Step."
+                f"{name} has no values yet. Run one forward pass through a lazy module, and shard or load "
+                "a model on the meta device, before you build Step."
             )
-        if type(tensor).__name__ == "DTensor":
+        if is_sharded(tensor) and not any(map(sharded_of, model.modules())):
             raise ValueError(
-                f"{name} is a DTensor, but Step needs the whole model on each process. With FSDP or tensor "
-                "parallelism, keep your own loop, and use samestep's Loader and Scaler in it."
+                f"{name} is a DTensor that samestep.shard did not make. Call shard in place of fully_shard, "
+                "and give Step the model that it got. With tensor parallelism, keep your own loop, and use "
+                "samestep's Loader and Scaler in it."
             )
 
 

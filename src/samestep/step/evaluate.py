@@ -1,7 +1,7 @@
 """Evaluation in which each sample counts once, and which leaves training's course untouched."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.loss import Term, means, read_metrics, split_output, to_host
 from samestep.step.passes.precision import Precision
+from samestep.step.sharding.refusals import checked_sharding
 
 
 def evaluate(
@@ -48,7 +49,9 @@ class Evaluation:
             raise TypeError(
                 f"evaluate needs a samestep.Loader, not {type(loader).__name__}. Give it the dataset."
             )
-        self._model, self._loader, self._group = model.to(context.device), loader, context.group
+        self._sharded = checked_sharding(model)
+        self._model = model if self._sharded else model.to(context.device)
+        self._loader, self._group = loader, context.group
         self._precision = Precision(precision, context.device)
         self._streams = Streams(context.settings.seed, context.device)
         self._context, self._buffers = context, Buffers(model)
@@ -106,8 +109,9 @@ class Evaluation:
             self._buffers.include_others(module for module in modules if "running_mean" in module._buffers)
             self._looked_at[id(fn)] = fn
         outputs, start = [], self._buffers.snapshot()
-        with self._streams, torch.no_grad(), _eval_mode(self._model):
-            for number, data in inputs:
+        turns = closing(self._sharded.in_turns(purpose, inputs)) if self._sharded else nullcontext(inputs)
+        with self._streams, torch.no_grad(), _eval_mode(self._model), turns as taken:
+            for number, data in taken:
                 self._streams.key(purpose, batch.step, number)
                 try:
                     with self._precision.autocast():

@@ -12,6 +12,7 @@ from samestep.step.observers import Observer
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.precision import Precision
 from samestep.step.reduce.ddp import DdpReduction
+from samestep.step.sharding.model import sharded_of
 from samestep.step.state import StepState
 
 
@@ -34,6 +35,8 @@ class StepParts:
 
     def use_ddp(self, options: Mapping[str, Any]) -> DdpReduction:
         """Wrap the model, once. It must come before the first step and before any state is loaded."""
+        if sharded_of(self.model) is not None:
+            raise ValueError("DDPHook does not work with a sharded model. Drop it, or drop shard.")
         if self.ddp is None:
             self.optimizers.replicate()
             group, device = self.context.group, self.context.device

@@ -68,7 +68,8 @@ def guarding_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Between the loop and the update, where `clip_grad_norm_` would find nothing and say nothing."""
     with ExitStack() as undo:
         for parameter in parameters:
-            parameter.grad = parameter.new_zeros(()).expand(parameter.shape).as_subclass(_NoGradient)
+            zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)  # Plain, even for a shard.
+            parameter.grad = zero.expand(parameter.shape).as_subclass(_NoGradient)
             undo.callback(setattr, parameter, "grad", None)
             undo.enter_context(parameter.register_hook(_refuse))
         yield

@@ -16,6 +16,7 @@ from samestep.step.optim.settings import (
     scaler_settings,
     scheduler_settings,
 )
+from samestep.step.sharding.rows import is_sharded, whole
 
 
 class StepState:
@@ -76,7 +77,11 @@ class StepState:
     def gathered(self, group: Group) -> dict[str, Any]:
         own = map_tensors(self.owned(), lambda tensor: tensor.detach().to("cpu", copy=True))
         parts = {key: state for part in group.gather("step.state_dict()", own) for key, state in part.items()}
-        return self.shared() | {"optimizer_state": dict(sorted(parts.items()))}
+        shared = self.shared()
+        for name, tensor in shared["model"].items():
+            if is_sharded(tensor):
+                shared["model"][name] = whole(tensor, "step.state_dict()").to("cpu", copy=True)
+        return shared | {"optimizer_state": dict(sorted(parts.items()))}
 
     def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
         """`owned` has every process's part. It may be lazy: only this process's keys are read.

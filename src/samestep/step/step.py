@@ -24,7 +24,6 @@ from samestep.step import checks, observers, slips
 from samestep.step.attempt import Attempt
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
-from samestep.step.exchange.broadcast import broadcast_model
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.overflow import explain_overflow
 from samestep.step.parts import StepParts
@@ -39,7 +38,11 @@ from samestep.step.recheck import Recheck
 from samestep.step.reduce.ddp import partial_batch
 from samestep.step.reduce.exact import ExactReduction
 from samestep.step.reduce.reduction import Reduction
+from samestep.step.reduce.sharded import ShardedReduction
 from samestep.step.result import StepResult, Summed
+from samestep.step.sharding import refusals
+from samestep.step.sharding.dealing import dealt_in_rounds
+from samestep.step.sharding.rows import broadcast_unsharded
 from samestep.step.state import StepState
 from samestep.step.two_passes import TwoPasses
 
@@ -106,9 +109,13 @@ class Step:
             None if recheck_every is None else whole_number("recheck_every", recheck_every, 1)
         )
         self._loss_fn = _compiled(loss_fn) if context.settings.mode == "graph" else loss_fn
-        sharded = None if shard_optimizer is None else flag("shard_optimizer", shard_optimizer)
-        model.to(device)
-        self._optimizers = Optimizers(model, optimizers, self._group, sharded=sharded)
+        divided = None if shard_optimizer is None else flag("shard_optimizer", shard_optimizer)
+        self._sharded = refusals.checked_sharding(model)
+        if self._sharded is None:
+            model.to(device)
+        else:
+            refusals.check_step(model, optimizers, loss_fn, reduction, recheck_every, divided)
+        self._optimizers = Optimizers(model, optimizers, self._group, sharded=divided)
         narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
         streams, buffers = Streams(context.settings.seed, device), Buffers(model)
         self._setting = Setting(context, Precision(precision, device), streams, buffers, narrow)
@@ -130,16 +137,17 @@ class Step:
             "clip_norm": clip_norm,
             "reduction": reduction,
             "recheck_every": recheck_every,
+            "whether the model is sharded": self._sharded is not None,
         }
         self._group.agree("Step()", facts | self._parts.identity(), _SAME_SCRIPT.format("model and Step"))
-        broadcast_model(self._group, "Step()", model)
+        broadcast_unsharded(self._group, "Step()", model)
         buffers.join_other_steps()
         self._heap = Heap(holds_gradients=device.type == "cpu")
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
         # The step under way, and what must be undone when it ends.
         self._attempt: Attempt | None = None
-        self._open = ExitStack()
+        self._open, self._dealt = ExitStack(), ExitStack()
         if reduction == "ddp":
             self._parts.use_ddp(ddp_options)
 
@@ -232,6 +240,8 @@ class Step:
             raise RuntimeError(slips.NO_UPDATE)
         self._prepare(batch)
         self._started = time.perf_counter() - self._group.activity.seconds_waiting
+        if self._sharded is not None:
+            self._dealt.enter_context(dealt_in_rounds(self._context, self._call(batch), portion_of(batch)))
         for observer in self._observers:
             observer.before_step(self, batch)
         with _GivingUp(self):
@@ -270,13 +280,17 @@ class Step:
         if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
             trained = checks.trained_parameters(optimizers)
             group.agree("choosing what trains", trained, "Freeze the same parameters on every process.")
-            self._reduction: Reduction = ddp or ExactReduction(
-                self.model, optimizers, group, self._context.device, portion.micro_batches
-            )
+            self._reduction = ddp or self._exact_reduction(portion.micro_batches)
             self._trained = {
                 piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces
             }
             self._prepared_for = wanted
+
+    def _exact_reduction(self, micro_batches: int) -> Reduction:
+        device = self._context.device
+        if self._sharded is not None:
+            return ShardedReduction(self._sharded, self._optimizers, device, micro_batches)
+        return ExactReduction(self.model, self._optimizers, self._group, device, micro_batches)
 
     def _call(self, batch: Batch) -> str:
         return f"step {batch.step}" + (f" of Step {self._parts.number + 1}" if self._parts.number else "")
@@ -337,6 +351,7 @@ class Step:
         self._group.activity.phase = "user code"
         for observer in self._observers:
             observer.after_step(self, batch, result)
+        self._dealt.close()
         if result.skipped and result.count and self._state.skips_in_a_row >= self._max_skips:
             raise FloatingPointError(
                 f"{self._state.skips_in_a_row} steps in a row were skipped. At step {batch.step}, "
@@ -348,6 +363,7 @@ class Step:
         """Drop the step under way. Nothing of it has reached the weights."""
         self._attempt = None
         self._open.close()
+        self._dealt.close()
         for parameter in self._trained:
             parameter.grad = None
         for observer in self._observers:

@@ -18,6 +18,7 @@ from samestep.step.optim.updater import (
     laid_out_like,
     touched_rows,
 )
+from samestep.step.sharding.rows import is_sharded
 
 # State that torch makes only at a parameter's first step, by the setting that a resume may turn on.
 _OPTIONAL_STATE: dict[type, dict[str, str]] = {
@@ -67,7 +68,7 @@ class OwnedOptimizer(Updater):
                 if piece not in self._targets:
                     self._targets[piece] = _make_target(piece)
                 if whole:
-                    self._put(piece, _own_part(piece, whole))
+                    self._put(piece, _own_part(piece, whole, self.optimizer.defaults))
                 elif state := self._get(piece):
                     self._put(piece, state)
         self._state.touched = False
@@ -93,7 +94,7 @@ class OwnedOptimizer(Updater):
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:
         self._follow_state()
         chosen: list[list[Piece]] = [[] for _ in self.optimizer.param_groups]
-        masters = []
+        masters, renamed = [], []
         sparse = isinstance(self.optimizer, optim.SparseAdam)
         for piece, gradient in gradients.items():
             if (number := self._group_of.get(piece)) is None:
@@ -108,7 +109,8 @@ class OwnedOptimizer(Updater):
                 gradient = laid_out_like(target, gradient)
             target.grad = touched_rows(gradient) if sparse else gradient
             chosen[number].append(piece)
-        renamed = [(piece.parameter, self._targets[piece]) for piece in masters if piece.chunk is None]
+            if target is not piece.parameter and piece.chunk is None:
+                renamed.append((piece.parameter, target))
         turns = self._turns(chosen)
         self._rekey(renamed)
         try:
@@ -281,7 +283,13 @@ def _make_target(piece: Piece) -> Tensor:
     return weights if dtype == weights.dtype else weights.detach().to(dtype)
 
 
-def _own_part(piece: Piece, whole: dict[str, Any]) -> dict[str, Any]:
+def _own_part(piece: Piece, whole: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if is_sharded(filled := whole.get("sum")):  # Adagrad fills it at once, with one value.
+        whole = whole | {
+            "sum": torch.tensor(defaults["initial_accumulator_value"], dtype=filled.dtype).expand(
+                filled.shape
+            )
+        }
     part = whole if piece.chunk is None else part_of(piece, whole)
     for name, value in part.items():
         if isinstance(value, Partial) and plain(value).isnan().any():
@@ -293,7 +301,7 @@ def _own_part(piece: Piece, whole: dict[str, Any]) -> dict[str, Any]:
 
 def _suits_foreach(parameter: Tensor) -> bool:
     """A subclass or a tensor with gaps takes the quick kernels from every tensor that is listed with it."""
-    if not parameter.requires_grad:
+    if not parameter.requires_grad or is_sharded(parameter):  # The optimizer gets its plain pieces.
         return True
     return type(parameter) in (Tensor, nn.Parameter) and (
         parameter.is_contiguous() or parameter.stride() == torch.empty_like(parameter, device="meta").stride()

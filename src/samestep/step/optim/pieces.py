@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from samestep.step.sharding.rows import is_sharded, stand_in
+
 T = TypeVar("T")
 
 # Part of the checkpoint format. Kernels treat a tensor's tail, and each thread's range, apart from the
@@ -23,6 +25,14 @@ class Piece:
     chunk: int | None
     size: int
     owner: int = 0
+    # For a sharded parameter. It holds the piece's weights only on the owner, during an update.
+    stand_in: Tensor | None = None
+
+    @property
+    def span(self) -> range:
+        """Among the parameter's flat values."""
+        start = (self.chunk or 0) * CHUNK
+        return range(start, start + self.size)
 
     def of(self, tensor: Tensor) -> Tensor:
         """This piece's part of a tensor in the parameter's shape."""
@@ -31,6 +41,8 @@ class Piece:
         return tensor.reshape(-1)[self.chunk * CHUNK : self.chunk * CHUNK + self.size]
 
     def weights(self) -> Tensor:
+        if self.stand_in is not None:
+            return self.stand_in
         return self.parameter if self.chunk is None else self.of(self.parameter.detach())
 
     def shaped(self, flat: Tensor) -> Tensor:
@@ -47,8 +59,13 @@ class Piece:
 def cut(parameter: Tensor, *, divisible: bool) -> list[Piece]:
     size = parameter.numel()
     if not divisible or size <= _WHOLE_UP_TO or parameter.is_complex() or not parameter.is_contiguous():
-        return [Piece(parameter, None, size)]
-    return [Piece(parameter, start // CHUNK, min(CHUNK, size - start)) for start in range(0, size, CHUNK)]
+        pieces = [Piece(parameter, None, size)]
+    else:
+        pieces = [Piece(parameter, at // CHUNK, min(CHUNK, size - at)) for at in range(0, size, CHUNK)]
+    for piece in pieces if is_sharded(parameter) else ():
+        shape = parameter.shape if piece.chunk is None else (piece.size,)
+        piece.stand_in = stand_in(shape, parameter.dtype, parameter.device)
+    return pieces
 
 
 def assign_owners(new: Iterable[Piece], owned: Iterable[Piece], processes: int) -> None:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
+from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.redirect import output_path
-from samestep.checkpoint.weights import load_weights, save_weights
+from samestep.checkpoint.weights import load_sharded_weights, load_weights, save_sharded_weights, save_weights
 from samestep.runtime.run import context_of
 from samestep.runtime.signals import STOP_SIGNALS, stop_signals
 from samestep.step.exchange.broadcast import broadcast_model
+from samestep.step.sharding.model import sharded_of
 from samestep.text import printable
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.watchers import MetricHook
@@ -132,6 +134,8 @@ class BestCkptSaverHook(MetricHook):
         if (folder := self.save_dir or next(beside, None)) is None:
             raise ValueError("BestCkptSaverHook needs a save_dir, or a CheckpointHook to take it from.")
         self._path = posixpath.join(folder, "best.safetensors")
+        if self.restore_best and sharded_of(trainer.model) and Folder(folder).local is None:
+            raise ValueError("restore_best reads a sharded model's rows from a path. Give save_dir no URL.")
         if sum(getattr(hook, "_path", None) == self._path for hook in trainer.hooks) > 1:
             raise ValueError(
                 f"Two BestCkptSaverHooks would write {printable(self._path)}. Give each its own save_dir."
@@ -141,8 +145,11 @@ class BestCkptSaverHook(MetricHook):
         if not self.restore_best or self.best is None:
             return
         model = trainer.model
-        self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
-        broadcast_model(context_of(trainer.run).group, "restore_best", model)
+        if sharded_of(model):
+            load_sharded_weights(model, output_path(self._path))
+        else:
+            self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
+            broadcast_model(context_of(trainer.run).group, "restore_best", model)
         for hook in trainer.hooks:
             if isinstance(hook, EMAHook):
                 hook.average.clear()  # Or `evaluate` would put the last average in their place.
@@ -152,7 +159,10 @@ class BestCkptSaverHook(MetricHook):
 
     def _see(self, trainer: "Trainer", value: float) -> None:
         if self._improves(value):
-            self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict()))
+            if sharded_of(trainer.model):
+                save_sharded_weights(trainer.model.state_dict(), output_path(self._path))
+            else:
+                self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict()))
             self.best, self.best_step = value, trainer.loader.step
 
     def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], object]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from samestep.arguments import number, stated_flag
 from samestep.step.optim.pieces import sum_dtype
+from samestep.step.sharding.model import sharded_of
+from samestep.step.sharding.rows import divided_like, is_sharded, local
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -52,21 +54,26 @@ class EMAHook(Hook):
         self._updates += 1
         decay = min(self.decay, (1 + self._updates) / (10 + self._updates)) if self.warmup else self.decay
         weights = [self._weights[name].to(average.dtype) for name, average in self.average.items()]
-        torch._foreach_lerp_(list(self.average.values()), weights, 1 - decay)
+        if sharded_of(self._model) is None:
+            torch._foreach_lerp_(list(self.average.values()), weights, 1 - decay)
+            return
+        for average, weight in zip(self.average.values(), weights, strict=True):
+            # Each of these rounds alike wherever a shard ends, which `lerp` need not.
+            local(average).add_(local(weight).sub(local(average)).mul_(1 - decay))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """A block in which the model holds the average, to sample from it or save it."""
         # Swapping storage copies nothing, and leaves the step's master weights undisturbed.
         trained = {self._model.get_parameter(name): name for name in self.average}
-        saved = {weight: weight.data for weight in trained}
+        saved = {weight: local(weight).clone() if is_sharded(weight) else weight.data for weight in trained}
         try:
             for weight, name in trained.items():
-                weight.data = self.average[name].to(weight.dtype)
+                _set(weight, local(self.average[name]).to(weight.dtype))
             yield
         finally:
             for weight, data in saved.items():
-                weight.data = data
+                _set(weight, data)
 
     def state_dict(self) -> dict[str, Any]:
         return {"average": dict(self.average), "updates": self._updates}
@@ -74,7 +81,9 @@ class EMAHook(Hook):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # Laid out as the weights are, since a kernel's bits can follow the layout.
         self.average = {
-            name: torch.empty_like(weight, dtype=sum_dtype(weight.dtype)).copy_(state["average"][name])
+            name: torch.empty_like(weight, dtype=sum_dtype(weight.dtype)).copy_(
+                divided_like(weight, state["average"][name])
+            )
             for name, weight in self._model.named_parameters()
             if name in state["average"] and state["average"][name].shape == weight.shape
         }
@@ -82,3 +91,10 @@ class EMAHook(Hook):
 
     def _evaluated_weights(self) -> AbstractContextManager[object]:
         return self.applied() if self.evaluate else nullcontext()
+
+
+def _set(weight: Tensor, values: Tensor) -> None:
+    if is_sharded(weight):
+        local(weight).copy_(values)  # FSDP2 keeps the memory that it gathers from.
+    else:
+        weight.data = values

@@ -1,0 +1,149 @@
+"""The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
+
+from collections.abc import Generator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.loading.batch import MicroBatch, portion_of
+from samestep.step.observers import GradientListener
+from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.pieces import Piece, sum_dtype
+from samestep.step.passes.loss import Seed, Term
+from samestep.step.passes.passes import Passes
+from samestep.step.reduce.accumulate import densify
+from samestep.step.result import Summed
+from samestep.step.sharding import refusals
+from samestep.step.sharding.lockstep import Unit
+from samestep.step.sharding.model import Sharded
+from samestep.step.sharding.rows import Claim, fetch, put_back
+from samestep.step.sharding.sums import Sums
+
+# Of the weights that an owner holds at a time, beside its shards.
+_UPDATED_AT_ONCE = 2**23
+
+
+class ShardedReduction:
+    """For one set of trained parameters and one number of micro-batches, which are dealt in rounds."""
+
+    def __init__(
+        self, sharded: Sharded, optimizers: Optimizers, device: torch.device, micro_batches: int
+    ) -> None:
+        self.model, self._sharded, self._optimizers = sharded.root.module, sharded, optimizers
+        self._lockstep, self._group = sharded.lockstep, sharded.lockstep.group
+        self._sums = Sums(self._group, device, micro_batches)
+        units = {name: unit for unit in sharded.blocks for name in unit.places}
+        self._pieces: dict[Unit, dict[Tensor, list[Piece]]] = {}
+        for piece in optimizers.pieces:
+            unit = units.get(optimizers.names[piece.parameter], sharded.root)
+            self._pieces.setdefault(unit, {}).setdefault(piece.parameter, []).append(piece)
+
+    def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
+        refusals.check_divided(self._optimizers)
+        group, portion = self._group, portion_of(passes.batch)
+        parts = {part.number: part for part in portion.parts}
+        self._call, self._passes = call, passes
+        self._totals: dict[Piece, Tensor] = {}
+        self._sums.clear()
+        with self._sharded.running(call):
+            for first in range(0, portion.micro_batches, group.size):
+                self._sums.begin_round(first)
+                if first + group.position in parts:
+                    yield parts[first + group.position]
+                    self._sharded.refuse_stray_gradients()
+                else:
+                    group.activity.phase = "exchange"
+                    self._lockstep.serve(self._send)
+                self._sharded.end_pass()
+                self._sums.settle()
+
+    def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
+        self._sharded.refuse_stray_gradients()
+        if (seed := self._passes.seed(loss)) is not None:
+            self._sharded.backward(seed.backward, lambda unit: self._give(unit, seed, listeners))
+        self._lockstep.serve(self._send)
+
+    def finish(self) -> Summed:
+        passes, pieces = self._passes, self._optimizers.pieces
+        del self._passes  # It holds the batch.
+        self._totals = {piece: t.view(piece.weights().shape) for piece, t in self._sums.totals().items()}
+        rows, norms = passes.take_rows(torch._foreach_norm([*self._totals.values()]) if self._totals else ())
+        own = dict(zip(self._totals, norms, strict=True))
+        numbered = {number: own[piece] for number, piece in enumerate(pieces) if piece in own}
+        all_rows, found, news = zip(
+            *self._group.gather(self._call, (rows, numbered, passes.news())), strict=True
+        )
+        passes.setting.buffers.learn(news[0])
+        used = {number: norm for each in found for number, norm in each.items()}
+        self._used = [piece for number, piece in enumerate(pieces) if number in used]
+        return Summed(chain(*all_rows), [used.get(number, 0.0) for number in range(len(pieces))])
+
+    def update(self, factor: float) -> None:
+        """Owners fetch the weights from the shards, so they see whatever the script did to those."""
+        if factor != 1 and self._totals:
+            torch._foreach_mul_(list(self._totals.values()), factor)
+        for pieces in self._portions():
+            own = [piece for piece in pieces if piece.owner == self._group.rank]
+            lent = [piece for piece in own if piece.stand_in is not None]
+            values = fetch(self._group, [_claim(piece) for piece in pieces if piece.stand_in is not None])
+            blanks = [piece.weights().data for piece in lent]
+            try:
+                for piece, value in zip(lent, values, strict=True):
+                    piece.weights().data = value.view(piece.weights().shape)
+                self._optimizers.step({piece: self._totals.pop(piece) for piece in own})
+                put_back(self._group, list(map(_claim, pieces)), [p.weights().detach().view(-1) for p in own])
+            finally:
+                for piece, blank in zip(lent, blanks, strict=True):
+                    piece.weights().data = blank
+
+    def _portions(self) -> list[list[Piece]]:
+        """In each, every owner has about as much to do. A hook on the optimizer expects one call a step."""
+        if self._optimizers.has_step_hooks:
+            return [self._used]
+        portions: dict[int, list[Piece]] = {0: []}
+        taken = [0] * self._group.size
+        for piece in self._used:
+            portions.setdefault(taken[piece.owner] // _UPDATED_AT_ONCE, []).append(piece)
+            taken[piece.owner] += piece.size
+        return list(portions.values())
+
+    @torch.no_grad()
+    def _give(self, unit: Unit, seed: Seed, listeners: Sequence[GradientListener]) -> None:
+        """Take a unit's gradients off its parameters, and send them."""
+        own: dict[Tensor, Tensor] = {}
+        present = 0
+        for at, parameter in enumerate(self._pieces.get(unit, ())):
+            name = self._optimizers.names[parameter]
+            holder = unit.gathered.get(name, parameter)
+            if (gradient := holder.grad) is None:
+                continue
+            holder.grad = None
+            if gradient.is_sparse:
+                gradient = densify(gradient)
+            if seed.multiplier is not None:
+                gradient = gradient.to(sum_dtype(gradient.dtype)) * seed.multiplier
+            for listener in listeners:
+                listener(name, gradient)
+            own[parameter], present = gradient.contiguous(), present | 1 << at
+        unit.drop_gradients()
+        if unit in self._pieces:
+            details = self._lockstep.ask("gradients", unit, (present, seed.multiplier is not None))
+            self._send(unit, details, own)
+
+    def _send(self, unit: Unit, details: list[Any], own: dict[Tensor, Tensor] | None = None) -> None:
+        """Each rank's detail says which of the unit's gradients it has, and whether they are widened."""
+        givers: dict[Piece, dict[int, torch.dtype]] = {}
+        for at, (parameter, pieces) in enumerate(self._pieces[unit].items()):
+            types = {
+                rank: sum_dtype(parameter.dtype) if detail[1] else parameter.dtype
+                for rank, detail in enumerate(details)
+                if detail and detail[0] >> at & 1
+            }
+            givers |= dict.fromkeys(pieces, types)
+        self._sums.send(givers, own or {})
+
+
+def _claim(piece: Piece) -> Claim:
+    return Claim(piece.parameter, piece.span, piece.owner)

@@ -1,0 +1,1 @@
+"""Models whose weights are divided among the processes, on FSDP2."""

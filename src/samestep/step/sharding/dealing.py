@@ -1,0 +1,58 @@
+"""Deals micro-batches round-robin, so that their gradients reach an owner in the order of the sum."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from samestep.loading.batch import MicroBatch, Portion
+from samestep.loading.transfer import map_tensors
+from samestep.runtime.run import Context
+
+
+@contextmanager
+def dealt_in_rounds(context: Context, call: str, portion: Portion) -> Iterator[None]:
+    """In this block, the process at position p has the micro-batches p, p + W and so on. A joint call."""
+    loaded = portion.parts
+    if 1 < context.group.size < portion.micro_batches:
+        portion.parts = _exchange(context, call, loaded)
+    try:
+        yield
+    finally:
+        portion.parts = loaded
+
+
+def _exchange(context: Context, call: str, parts: list[MicroBatch]) -> list[MicroBatch]:
+    group = context.group
+    ranks = [rank for host in group.hosts for rank in host]
+    hands: dict[int, list[MicroBatch]] = {}
+    for part in parts:
+        hands.setdefault(ranks[part.number % group.size], []).append(part)
+    own = hands.pop(group.rank, [])
+    sends = [(_pack(hand), rank) for rank, hand in hands.items()]
+    sizes = group.gather(call, {rank: len(data) for data, rank in sends})
+    receives = [
+        (torch.empty(sent[group.rank], dtype=torch.uint8, device="cpu"), rank)
+        for rank, sent in enumerate(sizes)
+        if group.rank in sent
+    ]
+    group.transfer(sends, receives)()
+    for data, _ in receives:
+        own += [_moved(part, context.device) for part in pickle.loads(data.numpy().data)]
+    return sorted(own, key=lambda part: part.number)
+
+
+def _pack(parts: list[MicroBatch]) -> torch.Tensor:
+    try:
+        data = pickle.dumps([_moved(part, torch.device("cpu")) for part in parts], pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(
+            f"A sharded model's micro-batches travel between processes, and this one cannot: {error}. Have "
+            "collate_fn return only what pickle takes, as loader workers need too."
+        ) from error
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _moved(part: MicroBatch, device: torch.device) -> MicroBatch:
+    return part._replace(data=map_tensors(part.data, lambda leaf: leaf.to(device)))

@@ -1,0 +1,126 @@
+"""Keeps the processes' collectives in one order while sharded models run.
+
+Before each, the processes tell each other what they need. So one that needs something else raises, where the
+backend would hang, and one that has no micro-batch hands out its shards without running the model.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from samestep.runtime.disagreement import JobError, who_has_what
+from samestep.runtime.group import Group
+from samestep.runtime.run import Context
+
+Kind = Literal["weights", "gradients"]
+_Need = tuple[Kind, int]
+_OUTSIDE = "a sharded model's forward"
+_of_runs: dict[Group, "Lockstep"] = {}
+
+
+def has_sharded_a_model(context: Context) -> bool:
+    return context.group in _of_runs
+
+
+class Unit:
+    """A module whose weights FSDP2 gathers together. It is also that module's `AllGather`.
+
+    Attributes:
+        places: The module that has each of its parameters, and under which key, by the parameter's name.
+        gathered: The whole parameters, which FSDP2 puts there during a pass, and which get the gradients.
+    """
+
+    def __init__(self, lockstep: "Lockstep", name: str, module: Any) -> None:
+        self.name, self.module, self._lockstep = name, module, lockstep
+        self.number = lockstep.enrol(self)
+        self.places: dict[str, tuple[torch.nn.Module, str]] = {}
+        self.gathered: dict[str, Tensor] = {}
+
+    def note_gathered(self) -> None:
+        self.gathered = self.gathered or {name: getattr(*place) for name, place in self.places.items()}
+
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.gathered.values())
+
+    def drop_gradients(self) -> None:
+        for parameter in self.gathered.values():
+            parameter.grad = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
+        self._lockstep.all_gather(self, output_tensor, input_tensor)
+
+
+class Lockstep:
+    """One for a run, shared by its sharded models, since a pass of one may run another.
+
+    Attributes:
+        call: The step or evaluation under way, if any.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.call: str | None = None
+        self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
+        self._numbers, self._serving = count(), False
+
+    @staticmethod
+    def of(context: Context) -> "Lockstep":
+        if (group := context.group) not in _of_runs:
+            _of_runs[group] = Lockstep(group)
+            context.cleanup.callback(_of_runs.pop, group)
+        return _of_runs[group]
+
+    def enrol(self, unit: Unit) -> int:
+        self.units[number := next(self._numbers)] = unit
+        return number
+
+    def ask(self, kind: Kind, unit: Unit, detail: object = None) -> list[Any]:
+        """Every process's `detail`, by rank. It is None for those that only serve."""
+        return self._compare((kind, unit.number), detail)[1]
+
+    def serve(self, on_gradients: Callable[[Unit, list[Any]], None] | None = None) -> None:
+        """Take part in what the others ask for, until all have come here."""
+        while True:
+            need, details = self._compare(None, None)
+            if need is None:
+                return
+            kind, unit = need[0], self.units[need[1]]
+            if kind == "gradients":
+                assert on_gradients is not None
+                on_gradients(unit, details)
+                continue
+            self._serving = True
+            try:
+                unit.module.reshard()
+                unit.module.unshard()
+                unit.module.reshard()
+            finally:
+                self._serving = False
+
+    def all_gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
+        group = self.group
+        if not self._serving:
+            self.ask("weights", unit)
+        others = [rank for rank in range(group.size) if rank != group.rank]
+        parts = whole.view(group.size, -1)
+        group.transfer([(own, rank) for rank in others], [(parts[rank], rank) for rank in others])()
+
+    def _compare(self, need: _Need | None, detail: object) -> tuple[_Need | None, list[Any]]:
+        needs, details = zip(*self.group.gather(self.call or _OUTSIDE, (need, detail)), strict=True)
+        if len(different := set(filter(None, needs))) > 1:
+            raise JobError(
+                f"The processes run different blocks of a sharded model ({who_has_what(self._show(needs))}). "
+                "Every micro-batch must run the same blocks in the same order. Turn off layer drop and early "
+                "exits, or give shard(blocks=...) a class that holds the choice inside it."
+            )
+        return next(iter(different), None), list(details)
+
+    def _show(self, needs: Sequence[_Need | None]) -> list[str]:
+        return [f"the {need[0]} of {self.units[need[1]].name}" if need else "nothing" for need in needs]
