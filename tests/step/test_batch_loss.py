@@ -198,3 +198,21 @@ def test_refusals():
     with pytest.raises(TypeError, match=r"loss must be a function of \(model, outputs\)"):
         ss.BatchLoss(encode, nn.MSELoss())
     assert all("pad them to one length" in output for output in errors_on(2, one_step, ragged))
+
+
+def test_a_collator_that_joins_two_views(run):
+    def both_views(samples):
+        inputs = torch.stack([inputs for inputs, _ in samples])
+        return torch.cat([inputs, -inputs])
+
+    model, data = Towers(), points(16)
+    loss = ss.BatchLoss(lambda m, x: m.left(x).chunk(2), lambda _, views: (views[0] @ views[1].T).std())
+    expected = torch.autograd.grad(
+        loss.loss(model, loss.encode(model, both_views(data))), list(model.left.parameters())
+    )
+    step = ss.Step(model, optim.SGD(model.parameters()), loss)
+    result = step(next(iter(ss.Loader(data, batch_size=16, micro_batches=4, collate_fn=both_views))))
+    assert (result.count, result.grad_norm) == (
+        16,
+        pytest.approx(nn.utils.get_total_norm(expected).item(), rel=1e-5),
+    )

@@ -54,7 +54,9 @@ class Encoded(NamedTuple):
 
         def take(value: Any) -> int:
             shape = tuple(value.shape) if isinstance(value, Tensor) else None
-            if shape is None or shape[:1] != (part.count,):
+            # A collator may have dropped samples, or joined several views of each.
+            allowed = [tensors[0].shape[:1]] if tensors else [(part.count,), (len(part.indices),)]
+            if shape is None or shape[:1] not in allowed:
                 found = f"a {type(value).__name__}" if shape is None else f"a tensor of shape {shape}"
                 raise (TypeError if shape is None else ValueError)(
                     f"BatchLoss's encode must return tensors with a row for each sample, alone or in a tuple "

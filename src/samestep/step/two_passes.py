@@ -90,11 +90,9 @@ class TwoPasses:
         for parameter in self._direct:
             parameter.grad = None
         for part in self._parts:
-            passes.record(
-                part,
-                Term(self._loss, part.count * counted, True),
-                metrics if part.number == min(whole.rows) else {},
-            )
+            rows = whole.rows[part.number]
+            own = Term(self._loss, (rows.stop - rows.start) * counted, True)
+            passes.record(part, own, metrics if rows.start == 0 else {})
 
     def _backward(self, part: MicroBatch, whole: WholeBatch) -> None:
         passes, attempt, rows = self._passes, self._attempt, whole.rows[part.number]
