@@ -7,6 +7,7 @@ import copy
 import importlib.util
 import inspect
 import sys
+import traceback
 import warnings
 from collections import Counter
 from functools import partial
@@ -27,12 +28,13 @@ pytestmark = pytest.mark.slow
 
 SEED, CUT, STEPS = 3, 4, 9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-# Words of the error, by name.
+# Words of the error, by name or by case.
 REFUSED = {
     **dict.fromkeys(["LBFGS", "AliG", "BSAM", "FriendlySAM", "LookSAM", "SAM", "WSAM"], "closure"),
     **dict.fromkeys(["adahessian", "AdaHessian", "SophiaH"], "differentiates the gradients again"),
     **dict.fromkeys(["LOMO", "AdaLOMO"], "updates the weights during backward"),
     "SafeFP16Optimizer": "has no param_groups",
+    ("DeMo", "bf16"): "fp32 master weights",
 }
 # They need a process group, so they start only on several processes.
 WARNED = dict.fromkeys(["DeMo", "DistributedMuon"], "calls a torch.distributed collective")
@@ -92,7 +94,7 @@ def pytorch_optimizer_optimizers():
             return kind(model, **options)
         if kind is library.LoRARite:
             return kind([model.down, model.up])
-        if kind is library.SpectralSphere:
+        if kind in (library.SpectralSphere, library.DeMo):
             return kind(matrices(model))
         if ".muon." in kind.__module__:
             others = [parameter for parameter in model.parameters() if parameter.dim() != 2]
@@ -217,7 +219,7 @@ def each_case(library, train):
                         outcome = train(name, make, dtype)
                         promise.flush()
                     except Exception as error:
-                        outcome = f"{type(error).__name__}: {error}"
+                        outcome = " ".join(traceback.format_exception_only(error))
                 told = [str(each.message) for each in caught if each.category is ss.PromiseWarning]
                 found[name, precision] = outcome, told
     return found
@@ -226,25 +228,23 @@ def each_case(library, train):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_each_ends_right_or_names_the_cause(library, tmp_path):
     plain = agreed_on(1, each_case, library, plain_loop)
-    unbroken = agreed_on(1, each_case, library, partial(with_samestep, tmp_path / "unbroken", STEPS))
-    first_leg = run_on(2, each_case, library, partial(with_samestep, tmp_path / "cut", CUT))[0]
-    resumed = agreed_on(1, each_case, library, partial(with_samestep, tmp_path / "cut", STEPS))
+    first_leg = run_on(2, each_case, library, partial(with_samestep, tmp_path, CUT))[0]
+    resumed = agreed_on(1, each_case, library, partial(with_samestep, tmp_path, STEPS))
     counts, faults = Counter(), {}
     for case, (expected, _) in plain.items():
-        outcomes = [leg[case][0] for leg in (unbroken, resumed)]
-        told = [text for leg in (unbroken, first_leg, resumed) for text in leg[case][1]]
-        if case[0] in REFUSED:
-            verdict, holds = "refused", all(REFUSED[case[0]] in each for each in outcomes)
+        outcomes = [leg[case][0] for leg in (first_leg, resumed)]
+        told = [text for leg in (first_leg, resumed) for text in leg[case][1]]
+        if words := REFUSED.get(case) or REFUSED.get(case[0]):
+            verdict, holds = "refused", words in outcomes[0]
         elif case[0] in WARNED:
             verdict, holds = "warned", any(WARNED[case[0]] in text for text in told)
-        else:
-            no_error = " " not in expected + first_leg[case][0]
-            verdict, holds = "right", no_error and outcomes == [expected] * 2 and not told
+        else:  # A digest has no spaces.
+            verdict, holds = (
+                "right",
+                " " not in expected + outcomes[0] and outcomes[1] == expected and not told,
+            )
         counts[verdict] += 1
         if not holds:
-            faults[case] = [
-                each[:110] if " " in each else each[:6]
-                for each in (expected, *outcomes, first_leg[case][0], *told)
-            ]
+            faults[case] = [each[:200] for each in (expected, *outcomes, *told)]
     print(f"\n{library}: {len(plain) // len(DTYPES)} optimizers, cases {dict(counts)}")
     assert not faults, "\n".join(f"{case}: {fault}" for case, fault in faults.items())

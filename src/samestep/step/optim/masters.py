@@ -54,6 +54,13 @@ class Masters:
             _substitute(self._belongings.optimizers, self.values)
         try:
             yield self.values if self.stand_in else {}
+        except Exception as error:
+            if halves and "float" in str(error).lower():
+                error.add_note(
+                    "The optimizer was given fp32 master weights for the half-precision parameters. If it "
+                    'fixed their type when it was built, keep the model in fp32 and pass precision="bf16".'
+                )
+            raise
         finally:
             if self.stand_in:
                 _substitute(self._belongings.optimizers, {master: p for p, master in self.values.items()})

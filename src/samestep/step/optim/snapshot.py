@@ -1,7 +1,7 @@
 """An optimizer's belongings as values that a checkpoint can hold, and back.
 
 Plain values stay as they are. Anything else becomes a *mark*: a tuple of "samestep:" and a kind, and then
-the kind's fields. docs/optimizers.md lists them.
+the kind's fields. docs/checkpoint-format.md lists them.
 """
 
 import copy
