@@ -72,7 +72,7 @@ def test_what_would_come_back_as_something_else_is_refused():
         subclass(type(Path()))("a"),
         torch.ones(1).as_subclass(subclass(torch.Tensor)),
         torch.eye(2, dtype=torch.complex64).to_sparse_csr(),
-        torch.empty(1, dtype=torch.float8_e4m3fnuz),
+        torch.empty(1, dtype=torch.bits8),
     ):
         with pytest.raises(CheckpointError, match="Cannot save Box/odd"):
             Encoder().encode({"odd": value}, "Box")
@@ -88,7 +88,8 @@ TEXT = st.text(st.sampled_from("a$/\0é\ud83d\ude00"), max_size=3)
 def tensors(draw):
     dtype, shape = draw(st.sampled_from([*DTYPES, torch.complex64])), draw(SHAPES)
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    tensor = torch.randint(100, shape, generator=generator).to(dtype)
+    tensor = torch.randint(100, shape, generator=generator)
+    tensor = tensor.byte().view(dtype) if dtype == torch.float4_e2m1fn_x2 else tensor.to(dtype)
     return tensor.transpose(0, -1) if draw(st.booleans()) else tensor
 
 

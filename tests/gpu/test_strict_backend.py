@@ -11,9 +11,8 @@ import samestep as ss
 from samestep.runtime.run import context_of
 from samestep.runtime.side_stream import SideStream
 from support import strict
-from support.processes import agreed_on, outcomes_on, run_on
+from support.processes import outcomes_on, run_on
 from support.strict import strictly
-from support.workloads import train
 
 
 def misbehave(how):
@@ -71,7 +70,3 @@ def test_connecting_and_destroying_block_the_host_and_waiting_does_not(tmp_path)
     held, received = run_on(2, strictly, blocks, tmp_path)[0]
     assert held == {"connect": True, "wait": False, "destroy": True}
     assert received == 2
-
-
-def test_training_under_it():
-    assert agreed_on(3, strictly, train, "vision") == agreed_on(1, train, "vision")

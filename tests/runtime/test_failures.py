@@ -16,7 +16,7 @@ from samestep.runtime.run import active_context
 from samestep.runtime.watch.heartbeat_store import HeartbeatStore
 from samestep.runtime.watch.status import Status
 from support import faults, workloads
-from support.processes import Job, agreed_on, errors_on, outcomes_on
+from support.processes import STRICT, Job, agreed_on, errors_on, outcomes_on
 
 BACKEND = {"SAMESTEP_EXCHANGE": "backend"}
 TIMEOUT = 3
@@ -38,7 +38,7 @@ def fail(size, fault, guilty=1, within=None, **options):
     return [outcome.output for outcome in healthy]
 
 
-@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, {}), (2, BACKEND)])
+@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, {}), (2, BACKEND), (2, STRICT)])
 def test_a_death_is_reported_with_its_very_step_and_phase(guilty, env):
     for report in fail(3, "kill", guilty, within=5, env=env):
         assert f"rank {guilty} (host " in report
@@ -64,7 +64,7 @@ def test_a_death_on_another_host_ends_processes_that_are_not_waiting_and_their_w
         assert not faults.still_runs(worker)
 
 
-@pytest.mark.parametrize("env", [{}, BACKEND])
+@pytest.mark.parametrize("env", [{}, BACKEND, STRICT])
 def test_an_exception_is_reported_with_its_line(env):
     for report in fail(3, "raise", within=5, env=env):
         assert "rank 1 (host " in report
@@ -90,6 +90,7 @@ def test_stalls_are_reported_with_the_stack_and_nothing_is_left_running():
     cases = {
         "stall": ({}, "is stalled at step 5, in phase 'forward'", "in a_long_nap"),
         "stall, over the backend": ({"env": BACKEND}, "is stalled at step 5", "in a_long_nap"),
+        "stall, under NCCL's rules": ({"env": STRICT}, "is stalled at step 5", "in a_long_nap"),
         "stall, in DDP": ({"reduction": "ddp"}, "is stalled at step 5", "in a_long_nap"),
         "stop": ({}, "fell silent at step 5, in phase 'forward'"),
         "stop, alone on its host": ({"hosts": "aba"}, "fell silent", "(host b"),
@@ -146,7 +147,7 @@ def barrier():
 
 @pytest.mark.parametrize(
     ("fault", "env", "call"),
-    [("extra step", {}, "step 10"), ("extra step", BACKEND, "step 10"), ("evaluate", {}, "evaluate")],
+    [("extra step", {}, "step 10"), ("extra step", STRICT, "step 10"), ("evaluate", {}, "evaluate")],
 )
 def test_a_rank_in_another_call_is_named_everywhere(fault, env, call):
     for output in errors_on(3, faults.train, fault, then=barrier, env=env):
@@ -178,12 +179,13 @@ def save_every_step(folder, die_at=None):
         return resumed_at, ss.digest(step.model)
 
 
-def test_a_death_while_saving_is_reported_and_loses_no_earlier_checkpoint(tmp_path):
-    report = errors_on(2, save_every_step, tmp_path / "cut", die_at=2)[0]
+@pytest.mark.parametrize("env", [{}, STRICT])
+def test_a_death_while_saving_is_reported_and_loses_no_earlier_checkpoint(tmp_path, env):
+    report = errors_on(2, save_every_step, tmp_path / "cut", die_at=2, env=env)[0]
     assert re.search(r"rank 1 \(host .* died at step 2", report)
     assert "Traceback" not in report
     _, digest = agreed_on(1, save_every_step, tmp_path / "whole")
-    assert agreed_on(3, save_every_step, tmp_path / "cut") == (2, digest)
+    assert agreed_on(3, save_every_step, tmp_path / "cut", env=env) == (2, digest)
 
 
 def test_a_rank_that_saves_alone_is_named(tmp_path):
@@ -191,7 +193,7 @@ def test_a_rank_that_saves_alone_is_named(tmp_path):
         assert re.search(r"different calls \(rank 0: .*save", output)
 
 
-@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, BACKEND)])
+@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, STRICT)])
 def test_an_extra_step_after_the_others_have_left_is_named(guilty, env):
     outcomes = outcomes_on(2, faults.train, "extra step", guilty, env=env)
     assert [outcome.status for outcome in outcomes] == [guilty == 0, guilty == 1]
@@ -241,8 +243,9 @@ def recover():
     return faults.train("none")
 
 
-def test_an_exception_on_every_rank_can_be_caught_and_another_run_started():
-    assert agreed_on(3, recover) == agreed_on(1, faults.train, "none")
+@pytest.mark.parametrize("env", [{}, STRICT])
+def test_an_exception_on_every_rank_can_be_caught_and_another_run_started(env):
+    assert agreed_on(3, recover, env=env) == agreed_on(1, faults.train, "none")
 
 
 def test_sigterm_to_every_rank_ends_them_as_usual_and_names_none():

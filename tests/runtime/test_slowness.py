@@ -5,7 +5,7 @@ import torch
 
 import samestep as ss
 from samestep.runtime.watch import monitor, slowness
-from support.processes import outcomes_on
+from support.processes import STRICT, outcomes_on
 
 
 def train(slow_in, micro_batches=2):
@@ -15,6 +15,8 @@ def train(slow_in, micro_batches=2):
 
     def spend(place, value):
         time.sleep(0.02 * (place == "compute") + 0.06 * (place == slow_in and run.rank == 1))
+        if (place, slow_in) == ("compute", "the device"):  # Its kernels are queued, and hold up no host.
+            torch.accelerator.current_stream().put(lambda: time.sleep(0.04 + 0.08 * run.rank))
         return value
 
     with ss.init(device="cpu") as run:
@@ -27,11 +29,12 @@ def train(slow_in, micro_batches=2):
 
 
 def test_a_slow_process_is_named_with_the_cause_and_one_with_more_work_is_not():
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(5) as pool:
         causes = ("data", "compute", "the script's own code")
         jobs = {cause: pool.submit(outcomes_on, 2, train, cause) for cause in causes}
+        on_device = pool.submit(outcomes_on, 2, train, "the device", env=STRICT)
         uneven = pool.submit(outcomes_on, 2, train, None, micro_batches=3)
-    for cause, job in jobs.items():
+    for cause, job in [*jobs.items(), ("compute", on_device)]:
         output = "".join(outcome.output for outcome in job.result())
         assert output.count("has been slow") == 1, output
         assert "rank 1 (host " in output

@@ -1,5 +1,6 @@
 """The promise itself: one course of training, whatever runs it."""
 
+import os
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import samestep as ss
 from samestep.step.exchange import layout
 from samestep.step.reduce import accumulate
-from support.processes import agreed_on
+from support.processes import STRICT, agreed_on
 from support.workloads import build, course, train
 
 BACKEND = {"SAMESTEP_EXCHANGE": "backend"}
@@ -27,20 +28,22 @@ def test_any_processes_workers_and_exchange(size, env, workers):
 
 
 def train_in_buckets(*workloads, **options):
-    layout.BUCKET_BYTES, layout.ALONE_FROM, accumulate.EAGER_FROM = 4096, 200, 1
+    layout.BUCKET_BYTES = 2**17 if "SAMESTEP_EXCHANGE" in os.environ else 4096  # There it cuts parameters.
+    layout.ALONE_FROM, accumulate.EAGER_FROM = 200, 1
     return train(*workloads, **options)
 
 
-@pytest.mark.parametrize("env", [{}, BACKEND], ids=["shared memory", "backend"])
+@pytest.mark.parametrize("env", [{}, STRICT], ids=["shared memory", "strict"])
 @pytest.mark.parametrize("hosts", ["ab", "aabb", "abab", "abbca", "aaa"])
 def test_any_hosts_and_small_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
     assert agreed_on(len(hosts), train_in_buckets, "vision", "language", hosts=hosts, env=env) == alone()
 
 
-def test_half_weights_that_travel_alone():
+@pytest.mark.parametrize(("hosts", "env"), [("abc", {}), ("aab", STRICT)])
+def test_half_weights_that_travel_alone_or_gathered(hosts, env):
     options = {"dtype": torch.bfloat16}
-    found = agreed_on(3, train_in_buckets, "language", hosts="aab", env=BACKEND, **options)
+    found = agreed_on(3, train_in_buckets, "language", hosts=hosts, env=env, **options)
     assert found == agreed_on(1, train, "language", **options)
 
 

@@ -1,6 +1,7 @@
 """Real processes for tests. They fork from a server that has torch imported, so they start at once."""
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -22,6 +23,8 @@ import psutil
 ROOT = Path(__file__).parents[2]
 # Seconds after which a job counts as hung.
 PATIENCE = float(os.environ.get("SAMESTEP_TEST_PATIENCE", 240))
+# As `env`, or in pytest's own environment, it puts a job under NCCL's rules: see strict.py.
+STRICT = {"SAMESTEP_TEST_BACKEND": "strict"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random", "pytest", "hypothesis"])
@@ -165,6 +168,8 @@ def _main(function, args, kwargs, variables, path):
         os.dup2(log.fileno(), 2)
     faulthandler.register(signal.SIGUSR2, 2)
     try:
+        if os.environ.get("SAMESTEP_TEST_BACKEND") == "strict":
+            importlib.import_module("support.strict").install()
         path.write_bytes(pickle.dumps((function(*args, **kwargs), None)))
     except Exception:
         path.write_bytes(pickle.dumps((None, traceback.format_exc())))

@@ -20,9 +20,9 @@ import sys
 import threading
 import traceback
 import zlib
-from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -51,8 +51,9 @@ def install():
     os.environ["SAMESTEP_EXCHANGE"] = "backend"
     start.claim_device = _claim_device
     Group.backend_for = lambda self, device: self._backends[-1]
-    Group._route = lambda self, tensor: (self._backends[-1], tensor)
-    SideStream.following, SideStream.finish = _following, _finish
+    SideStream.__init__ = lambda self, device: setattr(self, "_stream", Stream())
+    torch.accelerator.current_stream = cache(Stream)  # A test puts a sleep on it, for a slow kernel.
+    dist.distributed_c10d.has_torch_function = lambda _: False  # Or `_Queueing` would seem their caller.
     dist.batch_isend_irecv = partial(_batch, dist.batch_isend_irecv)
     for name in [*_REFUSED, *(name for name in vars(Communicator) if not name.startswith("__"))]:
         if hasattr(dist.ProcessGroup, name):
@@ -117,6 +118,20 @@ class Stream:
         self._queue.put((work, done := threading.Event()))
         return done
 
+    def record_event(self):
+        return SimpleNamespace(synchronize=self.put().wait)
+
+    def wait_stream(self, other):
+        self.put(other.put().wait)
+
+    def __enter__(self):
+        _thread.stream, self._mode = self, _Queueing()
+        self._mode.__enter__()
+
+    def __exit__(self, *error):
+        _thread.stream = None
+        self._mode.__exit__(*error)
+
     @torch.no_grad()
     def _run(self):
         while True:
@@ -138,23 +153,6 @@ class _Queueing(TorchFunctionMode):
             return function(*args, **kwargs)
         _thread.stream.put(partial(function, *args, **kwargs))
         return kwargs["out"] if "out" in kwargs else args[0]
-
-
-@contextmanager
-def _following(side):
-    if "queue" not in vars(side):
-        side.queue = Stream()
-    _thread.stream = side.queue
-    try:
-        with _Queueing():
-            yield
-    finally:
-        _thread.stream = None
-
-
-def _finish(side, wait):
-    if "queue" in vars(side):
-        wait(side.queue.put().wait)
 
 
 class Work(dist.Work):

@@ -5,10 +5,11 @@ file, ready to be hashed and sent anywhere, and a reader fetches only its own te
 """
 
 import json
+import math
 import mmap
 import struct
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from itertools import groupby
 from operator import itemgetter
 from typing import IO, Any
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest
+from samestep.runtime.host_memory import host_bytes
 
 DTYPES = {
     torch.float64: "F64",
@@ -26,7 +28,11 @@ DTYPES = {
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -39,6 +45,8 @@ DTYPES = {
 }
 _BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
+# torch counts pairs of 4-bit values, and safetensors counts the values.
+_PAIRS = torch.float4_e2m1fn_x2
 
 
 class SnapshotMemory:
@@ -58,7 +66,8 @@ class SnapshotMemory:
         size = 0
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
             offsets = [size, size := size + tensor.nbytes]
-            entries[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+            shape = _last_times(tensor.shape, 2) if tensor.dtype == _PAIRS else tensor.shape
+            entries[name] = {"dtype": DTYPES[tensor.dtype], "shape": shape, "data_offsets": offsets}
         header = json.dumps(entries, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         start = _LENGTH.size + len(header)
@@ -94,14 +103,7 @@ class SnapshotMemory:
     def _allocate(self, size: int) -> None:
         self._memory = self._memory.new_empty(0)
         size += size // 64 + 2**20  # Room for the header, and for state that grows a little.
-        if self._device.type in ("cuda", "xpu"):
-            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            return
-        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # A kernel without huge pages.
-                region.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = torch.frombuffer(region, dtype=torch.uint8)
+        self._memory = host_bytes(size, self._device)
 
 
 class Parts(ExitStack):
@@ -116,13 +118,22 @@ class Parts(ExitStack):
 
     def read(self, name: str) -> Tensor:
         if (tensor := self._alive.get(name)) is None:
-            file, start, entries = self._open(self._homes[name])
-            entry = entries[name]
-            tensor = torch.empty(entry["shape"], dtype=_BY_CODE[entry["dtype"]], device="cpu")
-            file.seek(start + entry["data_offsets"][0])
-            if tensor.numel():
-                file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
-            self._alive[name] = tensor
+            tensor = self._alive[name] = self.read_rows(name, None)
+        return tensor
+
+    def read_rows(self, name: str, rows: slice | None) -> Tensor:
+        """With None, the whole tensor."""
+        file, start, entries = self._open(self._homes[name])
+        entry = entries[name]
+        dtype = _BY_CODE[entry["dtype"]]
+        shape = _last_times(entry["shape"], 0.5) if dtype == _PAIRS else entry["shape"]
+        if rows is not None:
+            start += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = [rows.stop - rows.start, *shape[1:]]
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        file.seek(start + entry["data_offsets"][0])
+        if tensor.numel():
+            file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
         return tensor
 
     def _open(self, part: str) -> tuple[IO[bytes], int, dict[str, Any]]:
@@ -131,3 +142,7 @@ class Parts(ExitStack):
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
             self._opened[part] = file, _LENGTH.size + length, json.loads(file.read(length))
         return self._opened[part]
+
+
+def _last_times(shape: Sequence[int], factor: float) -> list[int]:
+    return [*shape[:-1], int(factor * shape[-1])] if shape else [2]

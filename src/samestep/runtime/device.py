@@ -30,6 +30,7 @@ def claim_device(kind: torch.device, placement: Placement, group: Group, *, may_
         group.gather("init")
         return kind
     count = torch.accelerator.device_count()
+    may_share |= kind.type == "cuda" and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     if kind.index is not None:
         index, chosen_by = kind.index, "init(device=...)"
     elif placement.device_index is not None and count > 1:
@@ -62,4 +63,5 @@ def _identity(device: torch.device) -> tuple[object, ...]:
     """Under Slurm's cgroups every task calls its own GPU number 0, so the number does not tell them apart."""
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
     uuid = getattr(describe(device.index), "uuid", "") if describe else ""
-    return str(uuid), device.index, *map(os.environ.get, _MASKS)
+    # NCCL takes ranks whose NCCL_HOSTID differs for separate hosts, and lets them share a device.
+    return str(uuid), device.index, *map(os.environ.get, (*_MASKS, "NCCL_HOSTID"))

@@ -70,7 +70,9 @@ class Group:
         self.neighbours = by_host[self.members[self.rank].host_key]
         # Hosts take runs of micro-batches, so that each can sum its own before it uses the network.
         self.position = [rank for host in self.hosts for rank in host].index(self.rank)
-        if self.size > 1 and all(self.gather("init", share_memory and shared_memory.AVAILABLE)):
+        # CPU processes are to exchange as accelerators do.
+        self.backend_only = not all(self.gather("init", share_memory))
+        if self.size > 1 and not self.backend_only and all(self.gather("init", shared_memory.AVAILABLE)):
             self._open_shared_memory(threads)
 
     def gather(self, call: str, value: T = None) -> list[T]:  # type: ignore[assignment]
@@ -121,7 +123,7 @@ class Group:
             return
         self.gather(call)
         backend, staged = self._route(data)
-        self.wait(dist.broadcast(staged, source, group=backend, async_op=True).wait)
+        self.wait(lambda: dist.broadcast(staged, source, group=backend))
         if staged is not data:
             data.copy_(staged)
 
@@ -136,7 +138,6 @@ class Group:
         for tensor, peer in sends:
             backend, staged = self._route(tensor)
             operations.append(dist.P2POp(dist.isend, staged, peer, backend))
-        # NCCL blocks here while it first connects to a peer.
         works = self.wait(lambda: dist.batch_isend_irecv(operations)) if operations else []
 
         def finish() -> None:
@@ -148,8 +149,44 @@ class Group:
 
         return finish
 
+    def all_to_all(
+        self, received: torch.Tensor, sent: torch.Tensor, rows_received: list[int], rows_sent: list[int]
+    ) -> Callable[[], None]:
+        """Start to trade so many rows with each rank. All know that it is next. Call the result to wait."""
+        (backend, target), (_, source) = self._route(received), self._route(sent)
+        work = self.wait(
+            lambda: dist.all_to_all_single(target, source, rows_received, rows_sent, backend, async_op=True)
+        )
+
+        def finish() -> None:
+            self.wait(work.wait)
+            if target is not received:
+                received.copy_(target)
+
+        return finish
+
+    def all_gather(self, whole: torch.Tensor, own: torch.Tensor) -> None:
+        """Fill a flat tensor with every rank's `own`, which may lie in it. All know that this is next."""
+        if self.size > 1 and (backend := self.backend_for(whole.device)) is not self._backends[0]:
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Before 2.13.
+            self.wait(lambda: gather(whole, own, group=backend))
+            return
+        # A ring, since gloo's own holds a second copy of the whole.
+        parts, ring = whole.view(self.size, len(own)), [rank for host in self.hosts for rank in host]
+        parts[self.rank].copy_(own)
+        following, preceding = ring[(self.position + 1) % self.size], ring[self.position - 1]
+        for place in range(self.position, self.position - self.size + 1, -1):
+            self.transfer([(parts[ring[place]], following)], [(parts[ring[place - 1]], preceding)])()
+
+    def backend_for(self, device: torch.device) -> Any:
+        """The process group that carries a device's tensors, in a job of several processes."""
+        return self._backends[0 if device.type == "cpu" else -1]
+
     def wait(self, block: Callable[[], T]) -> T:
-        """Block on other processes. Every such wait passes through here."""
+        """Block on other processes. Every such wait passes through here, on whichever thread.
+
+        So does the start of a call on the device, where NCCL blocks while it first connects to a peer.
+        """
         activity = self.activity
         started = activity.waiting_since = time.monotonic()
         try:
@@ -183,9 +220,8 @@ class Group:
 
     def _route(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """The backend for a tensor, and the tensor in memory that this backend can reach."""
-        if tensor.is_cpu or len(self._backends) == 1:
-            return self._backends[0], tensor.cpu()
-        return self._backends[1], tensor
+        backend = self.backend_for(tensor.device)
+        return backend, tensor.cpu() if backend is self._backends[0] else tensor
 
     def _all_gather(self, frame: bytes, size: int) -> Callable[[], Sequence[memoryview]]:
         own = torch.frombuffer(bytearray(frame[:size].ljust(size, b"\0")), dtype=torch.uint8)

@@ -119,16 +119,33 @@ class Sampler:
 
 
 def frame_of(thread: int | None) -> FrameType | None:
-    """Where a thread is.
+    """Where a thread is or, while it waits for another thread that communicates, where that one is.
 
-    Python 3.11 may collect garbage in `_current_frames`, while it holds the lock on the list of threads. If a
-    finalizer then lets go of the GIL and any thread starts or ends, as gloo's and a loader's do, all hang.
+    On an accelerator, backward and its hooks run on a thread of autograd's, which Python did not start.
     """
+    frames = _frames()
+    frame = frames.pop(thread or 0, None)
+    in_backward = frame is not None and frame.f_code.co_name == "_engine_run_backward"
+    if not in_backward and (frame is None or frame.f_code.co_filename != threading.__file__):
+        return frame
+    names = {each.ident: each.name for each in threading.enumerate()}
+    for ident, other in frames.items():
+        name = names.get(ident, "Dummy")
+        if (in_backward and name.startswith("Dummy")) or (
+            in_backend(other) and not name.startswith("samestep")
+        ):
+            return other
+    return frame
+
+
+def _frames() -> dict[int, FrameType]:
+    # Python 3.11 may collect garbage in `_current_frames`, while it holds the lock on the list of threads. If
+    # a finalizer then lets go of the GIL and a thread starts or ends, as gloo's and a loader's do, all hang.
     with _reading_frames:
         collects = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames().get(thread or 0)
+            return sys._current_frames()
         finally:
             if collects:
                 gc.enable()

@@ -1,4 +1,4 @@
-"""Carries partial sums to their owners, and what the owners made of them back to everyone."""
+"""The exchange of CPU processes: partial sums go straight to their owners, and the results back to all."""
 
 from collections import deque
 from collections.abc import Callable
@@ -20,10 +20,10 @@ class Exchange:
     """
 
     def __init__(self, group: Group, wiring: Wiring) -> None:
-        self._group, self._wiring = group, wiring
+        self._group, self._wiring, self.sums = group, wiring, wiring.sums
         self._buckets, self._shared = wiring.buckets, wiring.shares_memory
         self.overlaps = len(group.hosts) > 1 or (group.size > 1 and not self._shared)
-        self._whole = whole = Bucket(owned=list(wiring.totals))
+        self._whole = whole = Bucket(owned=list(wiring.sums.totals))
         for bucket in self._buckets if group.size > 1 else ():
             whole.outgoing |= bucket.outgoing
             whole.incoming |= bucket.incoming

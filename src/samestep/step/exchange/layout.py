@@ -7,11 +7,28 @@ import torch
 from torch import Tensor
 
 from samestep.step.optim.pieces import Piece, sum_dtype
+from samestep.step.reduce.tree import Move
 
 BUCKET_BYTES = 16 * 2**20
 ALONE_FROM = 2**18
 # In elements. Some kernels sum in another order when a tensor's start is not aligned.
 _ALIGNMENT = 64
+
+
+@dataclass
+class Sums:
+    """Where an exchange keeps this process's partial sums."""
+
+    # For each micro-batch that it holds.
+    moves: dict[int, Move]
+    # What those moves fill, in the shape of the weights.
+    slots: list[dict[Piece, Tensor]]
+    # Host memory for the first slots. If there is any, slots that are `AT_HAND` apart are the same memory.
+    parked: list[dict[Piece, Tensor]]
+    # What must be complete, beside the earlier ones, before each bucket leaves.
+    buckets: list[Sequence[Piece]]
+    # Where each owned piece's whole gradient ends up, flat.
+    totals: dict[Piece, Tensor]
 
 
 @dataclass(eq=False)
@@ -40,7 +57,6 @@ class Layout:
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         """`pieces` are in the model's order, those of one parameter together."""
-        self.pieces = pieces
         self.buckets = [_place(run) for run in _runs(pieces[::-1])]
         self.segments = [segment for bucket in self.buckets for segment in bucket]
 
@@ -52,6 +68,10 @@ def views(buffers: Mapping[Segment, Tensor]) -> dict[Piece, Tensor]:
         for segment, buffer in buffers.items()
         for piece, flat in segment.split(buffer).items()
     }
+
+
+def aligned(size: int) -> int:
+    return max(1, -(-size // _ALIGNMENT)) * _ALIGNMENT
 
 
 def travels_alone(piece: Piece) -> bool:
@@ -66,7 +86,7 @@ def _place(run: list[Piece]) -> list[Segment]:
         key = piece.owner, piece.parameter.dtype
         segment = segments.setdefault(key, Segment(*key, 0, {}))
         segment.offsets[piece] = segment.size
-        segment.size += max(1, -(-piece.size // _ALIGNMENT)) * _ALIGNMENT
+        segment.size += aligned(piece.size)
     return list(segments.values())
 
 

@@ -37,6 +37,9 @@ class Routes:
     def nodes(self, rank: int) -> list[Node]:
         return subtrees(self.root, self.held(rank))
 
+    def host_nodes(self, rank: int) -> list[Node]:
+        return self._host_nodes[self._host_of[rank]]
+
     def relay(self, rank: int, owner: int) -> int:
         """The rank that stands for `owner` on the host of `rank`."""
         if self._host_of[rank] == self._host_of[owner]:
@@ -57,7 +60,7 @@ class Routes:
             arrivals = zip(relays, self._host_nodes, strict=True)
             return self._collect(rank, [(node, relay) for relay, nodes in arrivals for node in nodes])
         if rank == self.relay(rank, owner):
-            return Hop(sends=[(node, owner) for node in self._host_nodes[self._host_of[rank]]])
+            return Hop(sends=[(node, owner) for node in self.host_nodes(rank)])
         return Hop()
 
     def _collect(self, rank: int, parts: list[tuple[Node, int]]) -> Hop:

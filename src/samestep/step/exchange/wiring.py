@@ -1,9 +1,9 @@
-"""Turns the routes, once, into lists of tensors to send, receive and add.
+"""Turns the routes, once, into lists of tensors for CPU processes to send, receive and add.
 
 Shared memory and the backend follow the same routes, so they give the same bits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from samestep.runtime.group import Group
-from samestep.step.exchange.layout import Layout, Segment, as_real, travels_alone, views
+from samestep.step.exchange.layout import Layout, Segment, Sums, as_real, travels_alone, views
 from samestep.step.exchange.memory import private_buffer, shared_buffers
 from samestep.step.exchange.routes import Hop, Routes
 from samestep.step.optim.pieces import Piece
 from samestep.step.reduce.tree import Node, moves
+
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -43,30 +45,28 @@ class Wiring:
     """Building one is a joint call.
 
     Attributes:
-        moves: This process's move for each micro-batch that it holds.
-        slots: What those moves fill: in each, a buffer for every segment.
-        totals: Where each owned piece's whole gradient ends up, flat.
         shares_weights: The results are new weights. Otherwise they are the totals.
         shares_memory: This host's processes read each other's buffers.
     """
 
     def __init__(
-        self, group: Group, device: torch.device, layout: Layout, micro_batches: int, *, shares_weights: bool
+        self, group: Group, pieces: Sequence[Piece], micro_batches: int, *, shares_weights: bool
     ) -> None:
-        self._group, self._device, self.shares_weights = group, device, shares_weights
+        self._group, self.shares_weights, layout = group, shares_weights, Layout(pieces)
         self._routes = routes = Routes(group.hosts, micro_batches)
         held = routes.held(group.rank)
-        self.moves = dict(zip(held, moves(routes.root, held), strict=True))
+        own_moves = dict(zip(held, moves(routes.root, held), strict=True))
         self._nodes = routes.nodes(group.rank)
-        can_share = device.type == "cpu" and group.size > 1
-        self._shared = shared_buffers(group, routes, layout.segments) if can_share else {}
+        self._shared = shared_buffers(group, routes, layout.segments) if group.size > 1 else {}
         self._in_place = shares_weights and not any(group.gather("share memory", bool(self._shared)))
-        depth = 1 + max(move.slot for move in self.moves.values())
-        self.slots = [{s: self._buffer(s, slot) for s in layout.segments} for slot in range(depth)]
-        self.totals: dict[Piece, Tensor] = {}
+        depth = 1 + max(move.slot for move in own_moves.values())
+        self._slots = [{s: self._buffer(s, slot) for s in layout.segments} for slot in range(depth)]
+        self._totals: dict[Piece, Tensor] = {}
         self._shaped_totals: dict[Piece, Tensor] = {}
         self.buckets = [self._wire(segments) for segments in layout.buckets]
         self.shares_memory = bool(self._shared)
+        filled: list[Sequence[Piece]] = [[p for s in bucket for p in s.offsets] for bucket in layout.buckets]
+        self.sums = Sums(own_moves, list(map(views, self._slots)), [], filled, self._totals)
 
     def gradient(self, piece: Piece) -> Tensor:
         """An owned piece's total, in the shape of its weights."""
@@ -77,18 +77,18 @@ class Wiring:
         shared = self._shared.get(segment, {})
         if slot < len(self._nodes) and self._nodes[slot] in shared:
             return shared[self._nodes[slot]]
-        return private_buffer(segment, self._device)
+        return private_buffer(segment.size, segment.dtype, _CPU)
 
     def _wire(self, segments: Iterable[Segment]) -> Bucket:
         bucket, rank = Bucket(), self._group.rank
         for segment in segments:
             inside = self._routes.inside(rank, segment.owner)
             across = self._routes.across(rank, segment.owner)
-            sums = {node: slot[segment] for node, slot in zip(self._nodes, self.slots, strict=False)}
+            sums = {node: slot[segment] for node, slot in zip(self._nodes, self._slots, strict=False)}
             self._wire_sums(segment, inside, bucket.inside, sums, self._shared.get(segment, {}))
             self._wire_sums(segment, across, bucket.across, sums, {})
             if segment.owner == rank:
-                self.totals |= segment.split(sums[self._routes.root])
+                self._totals |= segment.split(sums[self._routes.root])
                 self._shaped_totals |= views({segment: sums[self._routes.root]})
                 bucket.owned += segment.offsets
             self._wire_results(segment, inside, across, bucket)
@@ -118,7 +118,7 @@ class Wiring:
             if shared:
                 sums[node] = shared[node]
             else:
-                sums[node] = private_buffer(segment, self._device)
+                sums[node] = private_buffer(segment.size, segment.dtype, _CPU)
                 leg.receives.append((as_real(sums[node]), peer))
         for left, right in hop.sums:
             # Addition commutes, so the sum can stay in memory that this process has already touched.
@@ -131,7 +131,7 @@ class Wiring:
 
     def _result_place(self, segment: Segment) -> Tensor:
         """Results reuse a buffer: in shared memory, one that the relay has just read."""
-        buffer = next(iter(self._shared[segment].values())) if self._shared else self.slots[0][segment]
+        buffer = next(iter(self._shared[segment].values())) if self._shared else self._slots[0][segment]
         return buffer.view(segment.weight_dtype)[: segment.size] if self.shares_weights else buffer
 
 

@@ -1,7 +1,8 @@
 """What `loss_fn` and an evaluation function return, and how their values add up."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -23,11 +24,16 @@ class Loss(NamedTuple):
 
 
 class Seed(NamedTuple):
-    """Starts a backward pass. The resulting gradients are multiplied by `multiplier`, if any."""
+    """Starts a backward pass. The resulting gradients are multiplied by `multiplier`, if any.
+
+    If `counts()` is false they are dropped, since a mean of nothing makes them NaN. It waits for the device's
+    forward pass, so ask once backward has given the device more to do.
+    """
 
     values: list[Tensor]
     gradients: list[Tensor]
     multiplier: Scalar | None = None
+    counts: Callable[[], bool] | None = None
 
     def backward(self) -> None:
         if len(self.values) == 1:
@@ -81,8 +87,23 @@ def read_output(output: object, samples: int) -> tuple[Term, dict[str, Term]]:
 
 
 def counts_nothing(term: Term) -> bool:
-    """False for a count on an accelerator, where looking would wait for the device."""
-    return (not isinstance(term.count, Tensor) or term.count.is_cpu) and not term.count
+    """Waits for the device, if the count is there."""
+    return not term.count
+
+
+def read_later(count: Tensor) -> Callable[[], bool]:
+    """Whether a count on the device is not 0. Asking waits for what is queued now, and for nothing later."""
+    if count.device.type not in ("cuda", "xpu"):
+        return cache(count.__bool__)
+    copy = count.detach().to("cpu", non_blocking=True)
+    copied = torch.accelerator.current_stream().record_event()
+
+    @cache
+    def counts() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return counts
 
 
 def as_numbers(values: Sequence[Scalar]) -> list[float]:

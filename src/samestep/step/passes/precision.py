@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samestep.arguments import one_of
 from samestep.step.optim.pieces import sum_dtype
-from samestep.step.passes.loss import Seed, Term, counts_nothing
+from samestep.step.passes.loss import Seed, Term, counts_nothing, read_later
 
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,15 +27,20 @@ def seed_for(loss: Term, scale: float, samples: int, micro_batches: int, *, narr
     With `narrow` (fp16), a total would overflow where a mean would not, so backward runs on the mean
     and the gradients are multiplied back in fp32.
     """
-    if counts_nothing(loss):
+    counts = None
+    on_device = isinstance(loss.count, Tensor) and not loss.count.is_cpu
+    has_graph = isinstance(loss.value, Tensor) and loss.value.requires_grad
+    if on_device and has_graph and not torch.is_anomaly_enabled():  # That would raise at the NaN.
+        counts = read_later(loss.count)
+    elif counts_nothing(loss):
         return None
     value = loss.value if loss.value.dtype == torch.float32 else loss.value.to(sum_dtype(loss.value.dtype))
     if loss.is_mean:
         return Seed([value], [torch.full_like(value, scale * loss.count / samples)])
     if not narrow:
-        return Seed([value], [torch.full_like(value, scale)])
+        return Seed([value], [torch.full_like(value, scale)], None, counts)
     count = (
         loss.count.detach().to(value.dtype) if isinstance(loss.count, Tensor) else torch.tensor(loss.count)
     )
     multiplier = torch.where(count > 0, count, 1) * micro_batches
-    return Seed([value], [torch.full_like(value, scale) / multiplier], multiplier)
+    return Seed([value], [torch.full_like(value, scale) / multiplier], multiplier, counts)

@@ -7,13 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from samestep.step.exchange.layout import Layout, as_real, views
-from samestep.step.exchange.wiring import Wiring
+from samestep.step.exchange.layout import Sums, as_real
 from samestep.step.observers import GradientListener
 from samestep.step.optim.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.passes.loss import Seed
 from samestep.step.reduce.nested import Nesting
-from samestep.step.reduce.tree import Move
+from samestep.step.reduce.tree import AT_HAND, Move, parked_after
 
 # Smaller gradients wait for backward to end and fold in one call, which is cheaper than a hook each.
 EAGER_FROM = 2**15
@@ -29,20 +28,17 @@ Send = Callable[[int], None]
 
 
 class Accumulator:
-    def __init__(self, layout: Layout, wiring: Wiring, names: Mapping[Tensor, str]) -> None:
+    def __init__(self, trained: Sequence[Piece], sums: Sums, names: Mapping[Tensor, str]) -> None:
         pieces: dict[Tensor, list[Piece]] = {}
-        for piece in layout.pieces:
+        for piece in trained:
             pieces.setdefault(piece.parameter, []).append(piece)
         self.parameters, self._names = list(pieces), names
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self._views = [
-            [[as_real(places[piece]) for piece in parts] for parts in pieces.values()]
-            for places in map(views, wiring.slots)
-        ]
-        self._buckets = [
-            list({self._index[id(piece.parameter)] for segment in bucket for piece in segment.offsets})
-            for bucket in layout.buckets
-        ]
+        self._views, self._parking = (
+            [[[as_real(slot[piece]) for piece in parts] for parts in pieces.values()] for slot in slots]
+            for slots in (sums.slots, sums.parked)
+        )
+        self._buckets = [list({self._index[id(p.parameter)] for p in bucket}) for bucket in sums.buckets]
         self._eager = [index for index, p in enumerate(self.parameters) if p.numel() >= EAGER_FROM]
         self._nesting = Nesting()
         # The parameters in the graph, while gradients may be folded as they come.
@@ -52,7 +48,7 @@ class Accumulator:
     def __enter__(self) -> None:
         """Encloses a step's micro-batches. Afterwards `unused` has the parameters that none reached."""
         self.unused = set(range(len(self.parameters)))
-        self._next_bucket = 0
+        self._next_bucket = self._parked = 0
         self._hooks = [
             self.parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index in self._eager
@@ -71,17 +67,19 @@ class Accumulator:
         `send(bucket)` is called, in order, as this backward completes each.
         """
         self._move, self._listeners, self._send = move, listeners, send
-        self._multiplier = seed.multiplier if seed else None
+        self._multiplier, self._counts = (seed.multiplier, seed.counts) if seed else (None, None)
         self._waiting = set(range(len(self.parameters)))
         if seed is not None and self._eager:
             self._backward_with_early_folds(seed)
         elif seed is not None:
             seed.backward()
         self._fold(list(self._waiting))
+        if self._parking:
+            self._parked = parked_after([move], self._parked)
 
     def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
         """Run a backward whose gradients only the listeners get. Call it outside the `with` block."""
-        if seed is not None:
+        if seed is not None and (seed.counts is None or seed.counts()):
             self._listeners, self._multiplier = listeners, seed.multiplier
             seed.backward()
             for parameter in self.parameters:
@@ -123,19 +121,24 @@ class Accumulator:
             self._next_bucket += 1
 
     def _fold(self, indices: list[int]) -> None:
+        if not indices:
+            return
         slot, fresh, carries = self._move
+        parked, counts = self._parked, self._counts is None or self._counts()
+        if self._parking and slot - parked == AT_HAND:
+            _copy_across(self._parking[parked], self._views[parked], indices)
+            parked += 1
         held = self._views[slot]
         as_they_are = self._multiplier is None and not self._listeners
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for index in indices:
             parameter = self.parameters[index]
-            gradient = parameter.grad
-            if gradient is None:
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or not counts:
                 for view in held[index] if fresh else ():
                     view.fill_(ABSENT)
                 continue
-            parameter.grad = None
             self.unused.discard(index)
             if gradient.is_sparse or gradient.is_complex() or not as_they_are:
                 gradient = self._prepare(parameter, gradient)
@@ -144,7 +147,9 @@ class Accumulator:
             sources += [gradient] if len(own) == 1 else gradient.reshape(-1).split(CHUNK)
         if targets:
             (torch._foreach_copy_ if fresh else torch._foreach_add_)(targets, sources)
-        for top in range(slot, slot - carries, -1) if indices else ():
+        for top in range(slot, slot - carries, -1):
+            if top <= parked:
+                _copy_across(self._views[top - 1], self._parking[top - 1], indices)
             below, above = ([v for i in indices for v in self._views[at][i]] for at in (top - 1, top))
             torch._foreach_add_(below, above)
         self._waiting.difference_update(indices)
@@ -157,6 +162,13 @@ class Accumulator:
         for listener in self._listeners:
             listener(self._names[parameter], gradient)
         return as_real(gradient)
+
+
+def _copy_across(targets: list[list[Tensor]], sources: list[list[Tensor]], indices: list[int]) -> None:
+    """Between the host and the device. The device's queue keeps the order."""
+    for index in indices:
+        for target, source in zip(targets[index], sources[index], strict=True):
+            target.copy_(source, non_blocking=True)
 
 
 def _note(arrivals: list[int], index: int, _: Tensor) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.runtime.group import Group
 from samestep.step.exchange.carrier import Exchange
-from samestep.step.exchange.layout import Layout, as_real
+from samestep.step.exchange.collective import CollectiveExchange
+from samestep.step.exchange.layout import as_real
 from samestep.step.exchange.wiring import Wiring
 from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
@@ -18,6 +19,7 @@ from samestep.step.optim.pieces import Piece
 from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.accumulate import Accumulator
+from samestep.step.reduce.lists import TensorList
 from samestep.step.result import Summed
 
 
@@ -33,14 +35,19 @@ class ExactReduction:
     ) -> None:
         self.model, self.names = model, optimizers.names
         self._optimizers, self._group = optimizers, group
-        layout = Layout(optimizers.pieces)
-        wiring = Wiring(group, device, layout, micro_batches, shares_weights=optimizers.sharded)
-        self._moves, self._total_of = wiring.moves, wiring.gradient
-        self._exchange = Exchange(group, wiring)
-        self._accumulator = Accumulator(layout, wiring, optimizers.names)
+        pieces, sharded = optimizers.pieces, optimizers.sharded
+        self._exchange = (
+            Exchange(group, Wiring(group, pieces, micro_batches, shares_weights=sharded))
+            if device.type == "cpu" and not group.backend_only
+            else CollectiveExchange(group, device, pieces, micro_batches, shares_weights=sharded)
+        )
+        sums = self._exchange.sums
+        self._moves = sums.moves
+        self._total_of = {piece: piece.shaped(total) for piece, total in sums.totals.items()}.__getitem__
+        self._accumulator = Accumulator(pieces, sums, optimizers.names)
         self.parameters = self._accumulator.parameters
-        self._owned = [piece for piece in layout.pieces if piece.owner == group.rank]
-        self._flat_totals = [as_real(wiring.totals[piece]) for piece in self._owned]
+        self._owned = [piece for piece in pieces if piece.owner == group.rank]
+        self._flat_totals = TensorList([as_real(sums.totals[piece]) for piece in self._owned])
         self._unused: set[Tensor] = set()
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
@@ -74,7 +81,7 @@ class ExactReduction:
         self._exchange.finish_sums()
         passes = self._passes
         del self._passes  # It holds the batch.
-        rows, norms = passes.take_rows(torch._foreach_norm(self._flat_totals) if self._owned else ())
+        rows, norms = passes.take_rows(self._flat_totals.norms())
         notes = self._group.gather(self._call, (rows, norms, self._accumulator.unused, passes.news()))
         all_rows, all_norms, unused, news = zip(*notes, strict=True)
         passes.setting.buffers.learn(news[0])
@@ -83,8 +90,8 @@ class ExactReduction:
         return Summed(chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces])
 
     def update(self, factor: float) -> None:
-        if factor != 1 and self._flat_totals:
-            torch._foreach_mul_(self._flat_totals, factor)
+        if factor != 1:
+            self._flat_totals.scale(factor)
         (self._update_owned if self._optimizers.sharded else self._update_all)()
 
     def _update_owned(self) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 Node = tuple[int, int]
+# The slots at the top of the stack that must be on the device. Those below only wait.
+AT_HAND = 2
 
 
 def halves(node: Node) -> tuple[Node, Node]:
@@ -51,6 +53,13 @@ def moves(root: Node, held: range) -> list[Move]:
         added = len(_push(root, stack, (number, number + 1)))
         found.append(Move(depth - 1, False, added - 1) if added else Move(depth, True, 0))
     return found
+
+
+def parked_after(made: Iterable[Move], parked: int = 0) -> int:
+    """How many slots wait in host memory. One leaves when its place is needed, and returns to be added to."""
+    for slot, _, carries in made:
+        parked = min(max(parked, slot + 1 - AT_HAND), slot - carries)
+    return parked
 
 
 def _push(root: Node, stack: list[Node], node: Node) -> list[tuple[Node, Node]]:

@@ -1,0 +1,162 @@
+"""A short course through each feature, on whichever device the run has. Each returns what must be equal."""
+
+import warnings
+from functools import partial
+
+import torch
+from torch import nn, optim
+from torch.nn import functional as F
+from torch.utils.data import WeightedRandomSampler
+
+import samestep as ss
+from support.workloads import Language, build, classification_loss, course, mlp, points, sentences
+
+STEPS = 3
+
+
+def step_of(model, loss_fn=None, clip_norm=1.0):
+    return ss.Step(model, optim.AdamW(model.parameters(), lr=1e-2), loss_fn, clip_norm=clip_norm)
+
+
+def loader_of(data, **options):
+    return ss.Loader(data, batch_size=20, micro_batches=5, **options)
+
+
+def workload(name, run, **options):
+    return course(*build(name, **options), STEPS)
+
+
+def own_loop(run):
+    step = step_of(model := mlp())
+    for batch in loader_of(points()).repeat(steps=STEPS):
+        for micro_batch in step.micro_batches(batch):
+            step.backward(classification_loss(model, micro_batch))
+        step.update()
+    return ss.digest(model)
+
+
+def batch_loss(run):
+    def contrast(model, outputs):
+        return F.cross_entropy(outputs @ outputs.T, torch.arange(len(outputs), device=outputs.device))
+
+    loss = ss.BatchLoss(lambda model, micro_batch: model(micro_batch[0]), contrast)
+    return course(step_of(nn.Sequential(mlp(), nn.Dropout()), loss), loader_of(points()), STEPS)
+
+
+def mean_times_count(model, micro_batch):
+    """The mean of no tokens is NaN."""
+    tokens, labels = micro_batch
+    kept = (labels != -100) & (tokens[0, 0] % 2 == 0)
+    return ss.Loss((model(tokens)[..., 0].square() * kept).sum() / kept.sum() * kept.sum(), kept.sum())
+
+
+def empty_micro_batches(run, loss_fn=mean_times_count):
+    step = step_of(Language(), loss_fn)
+    found = course(step, loader_of(sentences()), STEPS)
+    assert step.updates == STEPS
+    return found
+
+
+class Subclass(nn.Parameter):
+    pass
+
+
+class Mixed(nn.Module):
+    """Parameters that would change the kernel for whichever others share their owner."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.wide, self.narrow = (
+            nn.Parameter(torch.randn(4).double()),
+            nn.Parameter(torch.randn(4).bfloat16()),
+        )
+        self.odd, self.empty = Subclass(torch.randn(4)), nn.Parameter(torch.empty(0))
+
+    def forward(self, inputs):
+        return self.body(inputs) * self.wide.float() + self.narrow + self.odd + self.empty.sum()
+
+
+def mixed_parameters(run, clip_norm=1.0):
+    return course(step_of(Mixed(), classification_loss, clip_norm), loader_of(points()), STEPS)
+
+
+class Forgetful(nn.Module):
+    """Forward replaces its first buffer with a CPU tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.body = nn.Sequential(nn.BatchNorm1d(8), mlp())
+
+    def forward(self, inputs):
+        self.seen = inputs.mean().cpu()
+        return self.body(inputs)
+
+
+def cpu_buffer(run):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Every micro-batch writes to the buffer")
+        return course(step_of(Forgetful(), classification_loss), loader_of(points()), STEPS)
+
+
+def device_draws(run):
+    def add_noise(micro_batch, state):
+        inputs, labels = micro_batch
+        noise = torch.randn(inputs.shape, device=run.device).cpu()
+        return inputs + noise, labels[:1].expand(len(labels))
+
+    return course(step_of(mlp(), classification_loss), loader_of(points(), post_process=add_noise), STEPS)
+
+
+def sampler(run):
+    loader = loader_of(points(), sampler=WeightedRandomSampler(range(1, 76), 60))
+    return course(step_of(mlp(), classification_loss), loader, STEPS)
+
+
+def packing(run):
+    def loss_fn(model, rows):
+        return F.cross_entropy(model(rows["input_ids"]).flatten(0, 1), rows["position_ids"].flatten())
+
+    documents = [torch.arange(1, 3 + number % 11) for number in range(100)]
+    return course(step_of(Language(), loss_fn), loader_of(ss.Packed(documents, 8)), STEPS)
+
+
+def part_of_points(part, parts):
+    data = points()
+    return (data[index] for index in range(part, len(data), parts))
+
+
+def stream(run):
+    return course(step_of(mlp(), classification_loss), loader_of(ss.SplitStream(part_of_points)), STEPS)
+
+
+def evaluation(run):
+    def metrics(model, micro_batch):
+        return {"loss": classification_loss(model, micro_batch)[0]}
+
+    return ss.evaluate(mlp().to(run.device), loader_of(points()), metrics)
+
+
+FEATURES = {
+    "vision": partial(workload, "vision"),
+    "language": partial(workload, "language"),
+    "deep tree": partial(workload, "mlp", micro_batches=29),
+    "recheck": partial(workload, "mlp", recheck_every=2),
+    "replicated optimizer": partial(workload, "mlp", shard_optimizer=False),
+    **{each.__name__: each for each in (own_loop, batch_loss, empty_micro_batches, mixed_parameters)},
+    **{each.__name__: each for each in (cpu_buffer, device_draws, sampler, packing, stream, evaluation)},
+}
+
+
+def courses(device, names=tuple(FEATURES), **options):
+    with ss.init(seed=5, device=device, **options) as run, warnings.catch_warnings():
+        warnings.simplefilter("error", ss.PromiseWarning)
+        return {name: FEATURES[name](run) for name in names}
+
+
+def train_until(device, steps, folder, **options):
+    with ss.init(seed=5, device=device):
+        step, loader = build("vision", **options)
+        with ss.Checkpoints(folder, step, loader, every=2):
+            return course(step, loader, steps)[0]
