@@ -4,10 +4,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from samestep.cli.main import app
-from support.processes import outcomes_on
+from support.processes import STRICT, outcomes_on
 
 
 def doctor(trouble=False):
@@ -46,3 +47,27 @@ def test_doctor_explains_a_job_that_cannot_start_without_a_traceback():
         assert outcome.status == 1
         assert "GLOO_SOCKET_IFNAME='absent0'" in outcome.output
         assert "Traceback" not in outcome.output
+
+
+def train(folder, faulty=None):
+    if os.environ["RANK"] == faulty:
+        plain = torch.nn.Linear.forward
+        torch.nn.Linear.forward = lambda module, inputs: plain(module, inputs) * 1.001
+    app(["doctor", "--device=cpu", "--train", f"--folder={folder}"])
+
+
+def test_doctor_trains_through_a_resume_and_leaves_nothing(tmp_path):
+    first, second = outcomes_on(2, train, tmp_path, env=STRICT)
+    assert (first.status, second.status) == (0, 0), first.output + second.output
+    assert re.search(r"on one device: (\w{16})\n  on 2 devices, resumed at step 3: \1\n", first.output)
+    assert re.search(r"takes [\d.]+ ms, and [\d.]+ ms with DDP: samestep has [\d.]+x", first.output)
+    assert "The digests agree" in first.output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_doctor_names_a_device_that_computes_other_bits(tmp_path):
+    outcomes = outcomes_on(3, train, tmp_path, faulty="1")
+    assert [outcome.status for outcome in outcomes] == [1, 1, 1]
+    assert re.search(r"on one device: rank 1: \w{16}; ranks 0, 2: ", outcomes[0].output)
+    assert "Problem: The digests differ between single devices" in outcomes[0].output

@@ -69,6 +69,10 @@ def _chart(run: Run) -> Chart:
         "numpy": metadata.version("numpy"),
         "samestep": metadata.version("samestep"),
     }
+    if device.type == "cuda":
+        build["cuda"] = str(torch.version.cuda or torch.version.hip)
+        build["cudnn"] = str(torch.backends.cudnn.version())
+        build["nccl"] = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else "none"
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
     if dist.is_initialized() and not interface:
         interface = network.interfaces().get(network.own_name_address(), "")

@@ -1,5 +1,6 @@
 """`samestep doctor`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,6 +9,7 @@ from rich.filesize import decimal
 from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
+    from samestep.audit.trial import Trial
     from samestep.runtime.checkup import Checkup
 
 
@@ -16,6 +18,10 @@ def doctor(
     launcher: Annotated[str, typer.Option(help="As for init.")] = "auto",
     threads: Annotated[int, typer.Option(min=1, help="As for init.")] = 1,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the other processes.")] = 120,
+    train: Annotated[
+        bool, typer.Option("--train", help="Also train a small transformer, and compare bits and speed.")
+    ] = False,
+    folder: Annotated[str, typer.Option(help="For --train's checkpoint. All hosts must see it.")] = ".",
 ) -> None:
     """Check a cluster. Start it as you would a script: `srun samestep doctor`.
 
@@ -25,14 +31,49 @@ def doctor(
     from samestep.runtime.disagreement import JobError
     from samestep.runtime.start import init
 
+    start = partial(init, device=device, launcher=launcher, threads=threads, timeout=timeout)
     with reporting(ValueError, JobError):
-        run = init(device=device, launcher=launcher, threads=threads, timeout=timeout)
+        run = start()
     with run:
         checkup = examine(run)
         if run.is_main:
             _show(checkup)
         run.barrier()  # A launcher ends rank 0 as soon as another exits with 1.
-    raise typer.Exit(1 if checkup.problems else 0)
+    agrees = True
+    if train:
+        from samestep.audit.trial import try_training
+        from samestep.checkpoint.errors import CheckpointError
+
+        with reporting(CheckpointError, JobError):
+            agrees = try_training(start, run.device, run.world_size, folder, _show_trial).agrees
+    raise typer.Exit(0 if agrees and not checkup.problems else 1)
+
+
+def _show_trial(trial: "Trial") -> None:
+    from samestep.audit.trial import RESUMED_AT, STEPS
+    from samestep.runtime.disagreement import who_has_what
+
+    def shown(digests: list[str]) -> str:
+        return digests[0][:16] if len(set(digests)) == 1 else who_has_what([each[:16] for each in digests])
+
+    count = len(trial.together)
+    say(
+        f"\nA transformer of {trial.parameters / 1e6:.1f}M parameters, in {trial.precision}, after {STEPS} "
+        f"steps of {trial.micro_batches} micro-batches:"
+    )
+    say(f"  on one device: {shown(trial.alone)}")
+    say(f"  on {count} device{'s' * (count > 1)}, resumed at step {RESUMED_AT}: {shown(trial.together)}")
+    peer = "DDP" if count > 1 else "a plain loop"
+    say(
+        f"A step takes {1000 * trial.ours:.1f} ms, and {1000 * trial.ddp:.1f} ms with {peer}: samestep has "
+        f"{trial.ddp / trial.ours:.2f}x its speed."
+    )
+    if trial.agrees:
+        say("The digests agree: the promise holds here.")
+    elif len(set(trial.alone)) > 1:
+        say("Problem: The digests differ between single devices. Take the odd ones out of the job.")
+    else:
+        say("Problem: The digests differ, so the promise does not hold here. Please report this output.")
 
 
 def _show(checkup: "Checkup") -> None:
