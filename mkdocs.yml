@@ -28,7 +28,8 @@ nav:
   - Moving a script: migrating.md
   - Training:
       - The step: step.md
-      - Precision, modes and GPUs: precision.md
+      - Precision and modes: precision.md
+      - GPUs: gpus.md
       - Scaler: scaler.md
       - Trainer and hooks: hooks.md
   - Data:

@@ -1,6 +1,7 @@
 """A GPT-2-sized bf16 step on one GPU, beside a plain loop with and without deterministic kernels."""
 
 import argparse
+import os
 import sys
 import time
 from itertools import cycle
@@ -19,8 +20,8 @@ MICRO_BATCHES = 4
 OURS, DETERMINISTIC, FREE = "samestep", "Plain loop, deterministic", "Plain loop"
 
 
-def ours(model, data, args):
-    loader = ss.Loader(data, batch_size=args.micro_batch * MICRO_BATCHES, micro_batches=MICRO_BATCHES)
+def ours(model, data, args, micro_batches=MICRO_BATCHES):
+    loader = ss.Loader(data, batch_size=args.micro_batch * micro_batches, micro_batches=micro_batches)
     step, batches = ss.Step(model, adamw(model), loss_fn, precision="bf16"), loader.repeat()
     return lambda: step(next(batches))
 
@@ -70,11 +71,27 @@ def race(mode, args):
         print(f"| {mode} | {name} | {spread(values, 1)} | {speed:.3f} |", flush=True)
 
 
+def waiting_sums(args):
+    """What it costs that partial sums wait in host memory."""
+    with ss.init(device=args.device) as run:
+        config = GPT2Config(n_layer=args.layers)
+        data, times = tokens(args.tokens, config.vocab_size), {}
+        for place in "host", "device":
+            os.environ["SAMESTEP_WAITING_SUMS"] = place
+            step = ours(Logits(GPT2LMHeadModel(config)), data, args, args.many)
+            times[place] = median([milliseconds(step, run.device, 1) for _ in range(args.turns + 1)][1:])
+    print(
+        f"\nWith {args.many} micro-batches, a step takes {times['host']:.0f} ms with sums in host memory, "
+        f"and {times['device']:.0f} ms with SAMESTEP_WAITING_SUMS=device."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--modes", nargs="+", default=["eager", "graph"])
-    for name, default in {"layers": 12, "tokens": 1024, "micro-batch": 8, "turns": 9, "steps": 3}.items():
+    sizes = {"layers": 12, "tokens": 1024, "micro-batch": 8, "many": 16, "turns": 9, "steps": 3}
+    for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -83,6 +100,7 @@ def main():
     print("| Mode | Contender | Step, ms | samestep's speed, times this |\n| --- | --- | --- | --- |")
     for mode in args.modes:
         race(mode, args)
+    waiting_sums(args)
 
 
 if __name__ == "__main__":

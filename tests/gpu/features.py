@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import WeightedRandomSampler
 
 import samestep as ss
+from support import sharded
 from support.workloads import Language, build, classification_loss, course, mlp, points, sentences
 
 STEPS = 3
@@ -147,12 +148,19 @@ FEATURES = {
     **{each.__name__: each for each in (own_loop, batch_loss, empty_micro_batches, mixed_parameters)},
     **{each.__name__: each for each in (cpu_buffer, device_draws, sampler, packing, stream, evaluation)},
 }
+# These need autocast or FSDP2, which a device registered from Python lacks.
+NATIVE_FEATURES = {
+    "bf16": partial(workload, "language", precision="bf16"),
+    "fp16": partial(workload, "vision", precision="fp16"),
+    "sharded": lambda run: sharded.trained(True, STEPS),
+    "sharded, with empty micro-batches": lambda run: sharded.trained(True, STEPS, loss_fn=mean_times_count),
+}
 
 
 def courses(device, names=tuple(FEATURES), **options):
     with ss.init(seed=5, device=device, **options) as run, warnings.catch_warnings():
         warnings.simplefilter("error", ss.PromiseWarning)
-        return {name: FEATURES[name](run) for name in names}
+        return {name: (FEATURES | NATIVE_FEATURES)[name](run) for name in names}
 
 
 def train_until(device, steps, folder, **options):
