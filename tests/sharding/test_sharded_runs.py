@@ -78,22 +78,23 @@ def test_a_stall_between_two_blocks_is_reported():
     assert all(text in healthy.output for text in ("rank 1 (host ", "a_long_nap", "The job ends."))
 
 
+class OnlyCompiled(nn.Linear):
+    def forward(self, hidden):
+        assert torch.compiler.is_compiling()
+        return hidden + nn.functional.dropout(super().forward(hidden).tanh())
+
+
 def compiled():
     with ss.init(device="cpu", mode="graph", strict=True):
-        model = ss.shard(
-            nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout()) for _ in "abc"))
-        )
+        model = ss.shard(nn.Sequential(*(OnlyCompiled(8, 8) for _ in range(4))))
         step = ss.Step(model, adamw(model), classification_loss)
-        found = course(step, ss.Loader(points(), batch_size=15, micro_batches=3), 3)
-    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
+        return course(step, ss.Loader(points(), batch_size=15, micro_batches=3), 3)
 
 
 @pytest.mark.slow
 def test_graph_mode(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    found = agreed_on(1, compiled, env=env)
-    assert found[1]
-    assert agreed_on(2, compiled, env=env) == found
+    assert agreed_on(1, compiled, env=env) == agreed_on(2, compiled, env=env)
 
 
 SCRIPT = f"""
