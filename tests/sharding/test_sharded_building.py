@@ -123,8 +123,15 @@ REFUSALS = {
 }
 
 
+def edits_a_weight(model, micro_batch):
+    model.embedding.weight.data.mul_(0.9)
+    return token_loss(model, micro_batch)
+
+
 def refusals():
-    with ss.init(seed=5, device="cpu"):
+    with ss.init(seed=5, device="cpu", strict=True):
+        with pytest.raises(ss.PromiseWarning, match=r"model\.embedding\.weight"):
+            trained(True, loss_fn=edits_a_weight)
         for message, slip in REFUSALS.items():
             with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
                 slip()

@@ -59,5 +59,5 @@ def decode_weights(encoded: Any, model: nn.Module, parts: Parts, reshaped: set[s
         if parameter in changed:
             weights[name] = parts.read(stored)
         else:
-            weights[name] = from_rows(parameter, parts.read(stored)[own_rows(parameter)].clone())
+            weights[name] = from_rows(parameter, parts.read_rows(stored, own_rows(parameter)))
     return weights

@@ -1,6 +1,7 @@
 """The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -8,12 +9,16 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.runtime.checksum import checksums
 from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
+from samestep.step.passes import breaches
 from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
+from samestep.step.passes.watch import PassWatch
 from samestep.step.reduce.accumulate import densify
+from samestep.step.reduce.lists import TensorList
 from samestep.step.result import Summed
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
@@ -47,7 +52,7 @@ class ShardedReduction:
         self._call, self._passes = call, passes
         self._totals: dict[Piece, Tensor] = {}
         self._sums.clear()
-        with self._sharded.running(call):
+        with self._sharded.running(call), self._watching(passes.watch):
             for first in range(0, portion.micro_batches, group.size):
                 self._sums.begin_round(first)
                 if first + group.position in parts:
@@ -69,7 +74,7 @@ class ShardedReduction:
         passes, pieces = self._passes, self._optimizers.pieces
         del self._passes  # It holds the batch.
         self._totals = {piece: t.view(piece.weights().shape) for piece, t in self._sums.totals().items()}
-        rows, norms = passes.take_rows(torch._foreach_norm([*self._totals.values()]) if self._totals else ())
+        rows, norms = passes.take_rows(TensorList([*self._totals.values()]).norms())
         own = dict(zip(self._totals, norms, strict=True))
         numbered = {number: own[piece] for number, piece in enumerate(pieces) if piece in own}
         all_rows, found, news = zip(
@@ -82,8 +87,8 @@ class ShardedReduction:
 
     def update(self, factor: float) -> None:
         """Owners fetch the weights from the shards, so they see whatever the script did to those."""
-        if factor != 1 and self._totals:
-            torch._foreach_mul_(list(self._totals.values()), factor)
+        if factor != 1:
+            TensorList([*self._totals.values()]).scale(factor)
         for pieces in self._portions():
             own = [piece for piece in pieces if piece.owner == self._group.rank]
             lent = [piece for piece in own if piece.stand_in is not None]
@@ -97,6 +102,16 @@ class ShardedReduction:
             finally:
                 for piece, blank in zip(lent, blanks, strict=True):
                     piece.weights().data = blank
+
+    @contextmanager
+    def _watching(self, watch: PassWatch | None) -> Iterator[None]:
+        """A pass's change to a weight outside the blocks would reach this process's later passes."""
+        weights = self._sharded.root.gathered if watch else {}
+        before = checksums(weights.values())
+        yield
+        for name, then, now in zip(weights, before, checksums(weights.values()), strict=True):
+            if watch and then != now:
+                watch.find(breaches.parameters, [f"model.{name}"])
 
     def _portions(self) -> list[list[Piece]]:
         """In each, every owner has about as much to do. A hook on the optimizer expects one call a step."""
@@ -117,9 +132,9 @@ class ShardedReduction:
         for at, parameter in enumerate(self._pieces.get(unit, ())):
             name = self._optimizers.names[parameter]
             holder = unit.gathered.get(name, parameter)
-            if (gradient := holder.grad) is None:
+            gradient, holder.grad = holder.grad, None
+            if gradient is None or (seed.counts is not None and not seed.counts()):
                 continue
-            holder.grad = None
             if gradient.is_sparse:
                 gradient = densify(gradient)
             if seed.multiplier is not None:

@@ -105,12 +105,9 @@ class Lockstep:
                 self._serving = False
 
     def all_gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
-        group = self.group
         if not self._serving:
             self.ask("weights", unit)
-        others = [rank for rank in range(group.size) if rank != group.rank]
-        parts = whole.view(group.size, -1)
-        group.transfer([(own, rank) for rank in others], [(parts[rank], rank) for rank in others])()
+        self.group.all_gather(whole, own)
 
     def _compare(self, need: _Need | None, detail: object) -> tuple[_Need | None, list[Any]]:
         needs, details = zip(*self.group.gather(self.call or _OUTSIDE, (need, detail)), strict=True)
