@@ -30,6 +30,7 @@ nav:
       - The step: step.md
       - Precision and modes: precision.md
       - GPUs: gpus.md
+      - Sharding a large model: sharding.md
       - Scaler: scaler.md
       - Trainer and hooks: hooks.md
   - Data:

@@ -284,7 +284,7 @@ def _make_target(piece: Piece) -> Tensor:
 
 
 def _own_part(piece: Piece, whole: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    if is_sharded(filled := whole.get("sum")):  # Adagrad fills it at once, with one value.
+    if is_sharded(filled := whole.get("sum", {})):  # Adagrad fills it at once, with one value.
         whole = whole | {
             "sum": torch.tensor(defaults["initial_accumulator_value"], dtype=filled.dtype).expand(
                 filled.shape

@@ -18,7 +18,9 @@ def choose_blocks(model: nn.Module, kinds: Kinds | None) -> dict[str, nn.Module]
         _check_kinds(model, listed)
         found = list(_outermost(model, lambda module: any(_is_a(module, kind) for kind in listed)))
     else:
-        named = {name for module in model.modules() for name in getattr(module, "_no_split_modules", 0) or ()}
+        named = {
+            name for module in model.modules() for name in getattr(module, "_no_split_modules", ()) or ()
+        }
         found = list(_outermost(model, lambda module: type(module).__name__ in named))
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
         if not found and lists:

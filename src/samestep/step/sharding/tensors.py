@@ -1,0 +1,98 @@
+"""Gives a model that is about to be sharded its values, one unit at a time."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.runtime.run import Context
+from samestep.step.exchange.broadcast import broadcast
+from samestep.step.sharding.initial import initial_values
+from samestep.step.sharding.pretrained import Pretrained
+from samestep.step.sharding.rows import rows_of
+
+_LISTED = 4
+
+
+class Tensors:
+    """The model's parameters and buffers as the script built them, on their way to the device."""
+
+    def __init__(self, model: nn.Module, context: Context, whole: set[Tensor]) -> None:
+        self._model, self._context = model, context
+        self._names: dict[Tensor, list[str]] = {}
+        for named in (model.named_parameters, model.named_buffers):
+            for name, tensor in named(remove_duplicate=False):
+                self._names.setdefault(tensor, []).append(name)
+        rank, size = context.group.rank, context.group.size
+        self._rows: dict[Tensor, slice] = {
+            p: rows_of(p, rank, size) for p in model.parameters() if p not in whole
+        }
+        self._values: dict[Tensor, Tensor] = {}
+
+    def facts(self) -> dict[str, object]:
+        return {
+            f"whether {names[0]} is on the meta device, and trains": (tensor.is_meta, tensor.requires_grad)
+            for tensor, names in self._names.items()
+            if tensor.is_meta or isinstance(tensor, nn.Parameter)
+        }
+
+    def places(self, tensors: Iterable[Tensor]) -> dict[str, tuple[nn.Module, str]]:
+        return {self._names[tensor][0]: self._place(self._names[tensor][0]) for tensor in tensors}
+
+    def fill(self, weights: str | os.PathLike[str] | None, in_blocks: set[Tensor]) -> None:
+        """Read or make this process's rows of whatever the file has, or has no values."""
+        if weights is not None:
+            self._read(Pretrained(weights, self._model), in_blocks)
+        blank = {names[0]: t for t, names in self._names.items() if t.is_meta and t not in self._values}
+        for name, value in initial_values(self._model, blank, self._context.settings.seed) if blank else ():
+            rows = self._rows.get(blank[name])
+            self._values[blank[name]] = value if rows is None else value[rows].clone()
+
+    @torch.no_grad()
+    def install(self, tensors: list[Any]) -> list[Tensor]:
+        """Put tensors on the device in their places. Only the rows that FSDP2 will keep need be right."""
+        device, installed, from_main = self._context.device, [], []
+        for tensor in tensors:
+            value, rows = self._values.pop(tensor, None), self._rows.pop(tensor, None)
+            if value is None and not isinstance(tensor, nn.Parameter):
+                new = tensor.to(device)  # Step gives every process rank 0's buffers.
+            else:
+                new = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+                if value is not None:
+                    new[... if rows is None else rows] = value
+                else:
+                    from_main.append(new.copy_(tensor) if self._context.group.rank == 0 else new)
+            if isinstance(tensor, nn.Parameter):
+                new = nn.Parameter(new, tensor.requires_grad)
+            for name in self._names.pop(tensor):
+                setattr(*self._place(name), new)
+            installed.append(new)
+        broadcast(self._context.group, "shard()", from_main)
+        return installed
+
+    def _read(self, files: Pretrained, in_blocks: set[Tensor]) -> None:
+        keys = {tensor: files.find(names) for tensor, names in self._names.items()}
+        # Adapters are new by nature.
+        lacking = {
+            parameter: name
+            for name, parameter in self._model.named_parameters()
+            if keys[parameter] is None and parameter.is_meta and "lora_" not in name
+        }
+        shown = ", ".join(list(lacking.values())[:_LISTED]) + (", ..." if len(lacking) > _LISTED else "")
+        if not in_blocks.isdisjoint(lacking) or not any(keys.values()):
+            raise ValueError(
+                f"{files.location} lacks {shown or 'every tensor of this model'}. If transformers renames "
+                "them as it loads, load the model once with from_pretrained, and shard that."
+            )
+        if lacking and self._context.group.rank == 0:
+            warnings.warn(f"{files.location} lacks {shown}, which start from new values.", stacklevel=5)
+        for tensor, key in keys.items():
+            if key is not None:
+                self._values[tensor] = files.read(key, tensor, self._rows.get(tensor))
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        path, _, key = name.rpartition(".")
+        return self._model.get_submodule(path), key
