@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from samestep.audit.probe import Probe
+from samestep.checkpoint import redirect
 from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.options import Options
 from samestep.loading.batch import Batch, MicroBatch, portion_of
@@ -30,9 +31,19 @@ class Tracer(Probe):
     sees_gradients = True
 
     def __init__(
-        self, trace: str, scratch: str, steps: int, every: int, first: int | None, kill_at: int | None
+        self,
+        trace: str,
+        scratch: str,
+        steps: int,
+        every: int,
+        first: int | None,
+        kill_at: int | None,
+        micro_batches: int | None,
+        most_processes: int,
     ) -> None:
+        """`micro_batches` is the first run's."""
         super().__init__(trace, scratch)
+        redirect.micro_batches = lambda own: micro_batches or max(own, most_processes)
         self._steps, self._every, self._first, self._kill_at = steps, every, first, kill_at
         self._calls: Counter[tuple[int, int]] = Counter()
 

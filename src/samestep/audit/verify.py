@@ -52,12 +52,14 @@ class _Verification:
 
     def run(self, wanted: Sequence[int] | None) -> Verdict:
         first, *others = wanted or DEFAULT_SIZES
+        self._layout = {"micro_batches": None, "most_processes": max(wanted or DEFAULT_SIZES)}
         start, self._expected = self._observe(_count(first), first)
         if start is None:
             raise AuditError(
                 "The script ended without calling a samestep.Step, so there is nothing to compare."
             )
         self._first = min(step for step, *_ in self._expected)
+        self._layout["micro_batches"] = start["micro_batches"]
         most = min(start["micro_batches"], start["devices"] or start["micro_batches"])
         sizes = [first, *(size for size in others if wanted or size <= most)]
         resized = [self._compare(_count(size), size) for size in sizes[1:]]
@@ -111,6 +113,7 @@ class _Verification:
         if fresh and output.exists():
             rmtree(output)
         orders = {"steps": self._steps, "every": self._every, "first": self._first, "kill_at": kill_at}
+        orders |= self._layout
         folder = self._scratch / str(next(self._numbers))
         events = observe(self._command, size, folder, {"task": "verify", "scratch": str(output), **orders})
         return next((event for event in events[0] if event["kind"] == "start"), None), merge(events)

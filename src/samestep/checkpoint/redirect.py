@@ -22,6 +22,8 @@ class Opened:
 
 
 # All are None in an ordinary run.
+# For a script that counts its micro-batches by its processes: from that count, the one for all of the runs.
+micro_batches: Callable[[int], int] | None = None
 scratch: Path | None = None
 adjust: Callable[[Options], Options] | None = None
 on_open: Callable[[Opened], None] | None = None
