@@ -7,6 +7,7 @@ from samestep.trainer.builtin.evaluation import EvaluationHook
 from samestep.trainer.builtin.logs import JsonLinesHook, TensorboardHook
 from samestep.trainer.builtin.progress import TextLoggerHook
 from samestep.trainer.builtin.timing import IterTimerHook, ProfilerHook
+from samestep.trainer.builtin.trackers import MLflowHook, WandbHook
 from samestep.trainer.builtin.watchers import EarlyStopHook, PlateauLrSchedulerHook
 
 __all__ = [
@@ -18,8 +19,10 @@ __all__ = [
     "EvaluationHook",
     "IterTimerHook",
     "JsonLinesHook",
+    "MLflowHook",
     "PlateauLrSchedulerHook",
     "ProfilerHook",
     "TensorboardHook",
     "TextLoggerHook",
+    "WandbHook",
 ]

@@ -9,7 +9,17 @@ from typing import Any, TypeVar, overload
 
 from samestep.arguments import flag, suggest
 from samestep.text import printable
-from samestep.trainer.builtin import checkpoint, ddp, ema, evaluation, logs, progress, timing, watchers
+from samestep.trainer.builtin import (
+    checkpoint,
+    ddp,
+    ema,
+    evaluation,
+    logs,
+    progress,
+    timing,
+    trackers,
+    watchers,
+)
 from samestep.trainer.config import hook_entries, read_config
 from samestep.trainer.hook import Hook
 
@@ -21,6 +31,7 @@ _BUILT_IN = (
     *(checkpoint.BestCkptSaverHook, checkpoint.CheckpointHook, ddp.DDPHook, ema.EMAHook),
     *(evaluation.EvaluationHook, logs.JsonLinesHook, logs.TensorboardHook, progress.TextLoggerHook),
     *(timing.IterTimerHook, timing.ProfilerHook, watchers.EarlyStopHook, watchers.PlateauLrSchedulerHook),
+    *(trackers.MLflowHook, trackers.WandbHook),
 )
 _registered: dict[str, type[Hook]] = {kind.__name__: kind for kind in _BUILT_IN}
 # ModelScope's hooks whose work is done elsewhere here.

@@ -1,0 +1,211 @@
+"""Hooks for experiment trackers. Rank 0 keeps one run there, with no gap and no repeated step.
+
+No tracker lets a client withdraw entries. A resumed run takes the same steps again, so these hooks ask what
+the tracker has, and send only the rest.
+"""
+
+import json
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samestep.arguments import whole
+from samestep.checkpoint import redirect
+from samestep.trainer.builtin.evaluation import step_of_evaluation
+from samestep.trainer.builtin.wandb_files import last_step_in
+from samestep.trainer.hook import Hook, Priority
+
+if TYPE_CHECKING:
+    from samestep.trainer.trainer import Trainer
+
+Row = tuple[int, dict[str, float]]
+# A kill loses what a client has not sent yet, so a checkpoint holds the latest rows.
+_RECENT_ROWS = 500
+_MLFLOW_SECONDS, _MLFLOW_BATCH = 5.0, 1000
+
+
+class _Tracker(Hook):
+    priority = Priority.VERY_LOW
+
+    def __init__(self, package: str, interval: int, run_id: str | None) -> None:
+        self.interval, self.run_id = whole("interval", interval, 1), run_id
+        try:
+            self._client = import_module(package)
+        except ImportError as error:
+            raise ImportError(f"{type(self).__name__} needs its client: pip install {package}") from error
+        self._recent: deque[Row] = deque(maxlen=_RECENT_ROWS)
+        # A step's row, until its evaluation can no longer come.
+        self._row: Row | None = None
+        self._is_open = False
+
+    def before_run(self, trainer: "Trainer") -> None:
+        def start() -> None:
+            self._open()
+            self._is_open = True
+            trainer._cleanup.push(self._end)
+            for row in self._recent:
+                self._send(*row)
+
+        if redirect.scratch is None:  # `verify` and `replay` are no runs to track.
+            trainer._on_main(f"{type(self).__name__} cannot start its run", start)
+
+    def before_train_iter(self, trainer: "Trainer") -> None:
+        self._end_row()
+
+    def after_train_iter(self, trainer: "Trainer") -> None:
+        if self.every_n_iters(trainer, self.interval):
+            self._add("train", trainer.iter, trainer.scalars)
+
+    def after_val(self, trainer: "Trainer") -> None:
+        if trainer._in_loop:
+            self._add("val", step_of_evaluation(trainer), trainer.metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._end_row()
+        if self._is_open:
+            self._flush()
+        return {"run_id": self.run_id, "recent": json.dumps(list(self._recent))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.run_id in (None, state["run_id"]):
+            self.run_id = state["run_id"]
+            self._recent = deque(map(tuple, json.loads(state["recent"])), _RECENT_ROWS)
+
+    def _add(self, phase: str, step: int, values: Mapping[str, float]) -> None:
+        if not self._is_open:
+            return
+        if self._row is None or self._row[0] != step:
+            self._end_row()
+            self._row = step, {}
+        self._row[1].update({f"{phase}/{name}": float(value) for name, value in values.items()})
+
+    def _end_row(self) -> None:
+        row, self._row = self._row, None
+        if row is not None:
+            self._recent.append(row)
+            self._send(*row)
+
+    def _end(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            self._end_row()
+        self._row, self._is_open = None, False
+        self._close(error)
+
+    def _open(self) -> None:
+        """Start or continue the run `run_id`, and learn what it has."""
+        raise NotImplementedError
+
+    def _send(self, step: int, values: Mapping[str, float]) -> None:
+        """Unless the tracker has them."""
+        raise NotImplementedError
+
+    def _flush(self) -> None:
+        pass
+
+    def _close(self, error: BaseException | None) -> None:
+        raise NotImplementedError
+
+
+class WandbHook(_Tracker):
+    """Logs `train/<name>` and `val/<name>` to Weights & Biases. It needs the `wandb` package.
+
+    Args:
+        project: The run's project.
+        interval: Steps between entries.
+        **options: For `wandb.init`, such as `name`, `config`, `dir` and `mode`.
+
+    Attributes:
+        run_id: The run's id, on rank 0. A checkpoint keeps it.
+        run: The wandb run, on rank 0 during `fit`.
+    """
+
+    def __init__(self, project: str | None = None, interval: int = 10, **options: Any) -> None:
+        super().__init__("wandb", interval, options.pop("id", None))
+        self._options = {"project": project, "resume": "allow", "reinit": "create_new", **options}
+        self.run: Any = None
+
+    def _open(self) -> None:
+        self.run_id = self.run_id or secrets.token_hex(6)
+        self.run = run = self._client.init(id=self.run_id, **self._options)
+        self._next = run.starting_step if run.resumed else 0
+        if run.offline:  # Each start writes a file of its own, and `wandb sync` adds them to one run.
+            own = Path(run.settings.sync_file)
+            earlier = (path for path in own.parents[1].glob(f"offline-run-*/{own.name}") if path != own)
+            self._next = max(map(last_step_in, earlier), default=-1) + 1
+
+    def _send(self, step: int, values: Mapping[str, float]) -> None:
+        if step >= self._next:
+            self.run.log(dict(values), step=step, commit=True)
+            self._next = step + 1
+
+    def _close(self, error: BaseException | None) -> None:
+        self.run.finish(exit_code=int(error is not None))
+
+
+class MLflowHook(_Tracker):
+    """Logs `train/<name>` and `val/<name>` to MLflow. It needs the `mlflow` or `mlflow-skinny` package.
+
+    Args:
+        experiment: The name of the run's experiment, which is made if need be. The default is
+            `MLFLOW_EXPERIMENT_NAME`, or "Default".
+        interval: Steps between entries.
+        tracking_uri: The default is MLflow's own.
+        run_name: For a new run.
+        params: For a new run, such as its hyperparameters.
+
+    Attributes:
+        run_id: The run's id, on rank 0. A checkpoint keeps it.
+    """
+
+    def __init__(
+        self,
+        experiment: str | None = None,
+        interval: int = 10,
+        *,
+        tracking_uri: str | None = None,
+        run_name: str | None = None,
+        params: Mapping[str, object] | None = None,
+    ) -> None:
+        super().__init__("mlflow", interval, None)
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
+        self._uri, self._run_name, self._params = tracking_uri, run_name, dict(params or {})
+
+    def _open(self) -> None:
+        self._store = store = self._client.MlflowClient(self._uri)
+        if self.run_id is None:
+            found = store.get_experiment_by_name(self._experiment)
+            experiment = found.experiment_id if found else store.create_experiment(self._experiment)
+            self.run_id = store.create_run(experiment, run_name=self._run_name).info.run_id
+            for name, value in self._params.items():
+                store.log_param(self.run_id, name, value)
+        store.update_run(self.run_id, status="RUNNING")
+        self._last = {
+            name: max((metric.step for metric in store.get_metric_history(self.run_id, name)), default=-1)
+            for name in store.get_run(self.run_id).data.metrics
+        }
+        self._unsent: list[Any] = []
+        self._flushed_at = time.monotonic()
+
+    def _send(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if step > self._last.get(name, -1):
+                self._unsent.append(self._client.entities.Metric(name, value, time.time_ns() // 10**6, step))
+                self._last[name] = step
+        if time.monotonic() - self._flushed_at > _MLFLOW_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            self._store.log_batch(self.run_id, metrics=self._unsent[:_MLFLOW_BATCH], synchronous=True)
+            del self._unsent[:_MLFLOW_BATCH]
+        self._flushed_at = time.monotonic()
+
+    def _close(self, error: BaseException | None) -> None:
+        self._flush()
+        status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
+        self._store.set_terminated(self.run_id, status)
