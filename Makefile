@@ -44,6 +44,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/scaler.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/feeding.py
+	$(BIN)/python benchmarks/hf_trainer.py
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py

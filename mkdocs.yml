@@ -26,6 +26,7 @@ nav:
   - The promise: promise.md
   - Choosing micro_batches: micro-batches.md
   - Moving a script: migrating.md
+  - transformers and TRL: transformers.md
   - Training:
       - The step: step.md
       - Precision and modes: precision.md

@@ -1,6 +1,6 @@
 """Data-parallel training with the same weights, bit for bit, on any number of processes.
 
-The names below are the public API. Every submodule but `hooks` is private.
+The names below are the public API. Every submodule but `hooks` and `hf` is private.
 """
 
 from importlib import import_module
@@ -38,6 +38,7 @@ _HOMES = {
     "detect": "launchers.detect",
     "digest": "step.digest",
     "evaluate": "step.evaluate",
+    "import_checkpoint": "checkpoint.importing",
     "init": "runtime.start",
     "predict": "trainer.predict",
     "register_hook": "trainer.registry",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from samestep import hooks as hooks
     from samestep.checkpoint.checkpoints import Checkpoints as Checkpoints
     from samestep.checkpoint.errors import CheckpointError as CheckpointError
+    from samestep.checkpoint.importing import import_checkpoint as import_checkpoint
     from samestep.launchers.detect import detect as detect
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch
@@ -86,8 +88,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name == "hooks":
-            return import_module("samestep.hooks")
+        if name in ("hooks", "hf"):
+            return import_module(f"samestep.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'samestep' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"samestep.{_HOMES[name]}"), name)

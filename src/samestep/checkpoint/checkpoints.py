@@ -52,6 +52,8 @@ class Checkpoints:
 
     # False where the objects are known to be ahead of the folder, as in a trainer's second `fit`.
     _loads = True
+    # For a folder that is opened only after training has changed the objects.
+    _made_before: Contents | None = None
 
     def __init__(
         self,
@@ -73,7 +75,7 @@ class Checkpoints:
         options = Options(Folder(folder), every, minutes, keep, resume, allowed, stop_signals(signals))
         save_frozen = flag("save_frozen", save_frozen)
         self._options = options = redirect.adjust(options) if redirect.adjust else options
-        contents = Contents(run, stateful, save_frozen=save_frozen)
+        contents = self._made_before or Contents(run, stateful, save_frozen=save_frozen)
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
         facts["save_frozen"] = save_frozen
         context.group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")

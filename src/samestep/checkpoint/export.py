@@ -1,48 +1,132 @@
-"""From a checkpoint to a file of weights."""
+"""From a checkpoint to files that need no samestep: weights, an optimizer's state, a peft adapter."""
 
-from collections.abc import Callable, Mapping
+import posixpath
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from samestep.arguments import suggest
+from samestep.checkpoint import adapters
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.frozen import LEFT_OUT
 from samestep.checkpoint.inspection import inspect_slots, locate
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
+from samestep.checkpoint.plain_optimizer import plain_state_dicts
 from samestep.checkpoint.values import decode
-from samestep.checkpoint.weights import save_weights
+from samestep.checkpoint.weights import save_weights, stream_weights
+
+_CPU = torch.device("cpu")
 
 
 def export(
-    location: str, output: str, step: int | None, name: str | None, warn: Callable[[str], None]
+    location: str,
+    output: str,
+    step: int | None,
+    name: str | None,
+    warn: Callable[[str], None],
+    what: str = "weights",
 ) -> Slot:
-    """Write the weights of the object `name`, by default the first Step, and return where they came from."""
-    folder, slots = locate(location)
-    if step is not None:
-        if step not in (steps := sorted({slot.step for slot, published in slots.items() if published})):
-            raise CheckpointError(f"{folder} has no checkpoint of step {step}. It has steps {steps}.")
-        slots = {slot: published for slot, published in slots.items() if slot.step == step}
-    slot, manifest = _newest_whole(folder, slots, warn)
-    name = name or ("Step" if "Step" in manifest.objects else next(iter(manifest.objects)))
-    if name not in manifest.objects:
-        raise CheckpointError(f"The checkpoint has no object {name!r}. {suggest(name, manifest.objects)}")
-    saved = manifest.objects[name]
-    if "owned" in saved and (left_out := saved["state"].get(LEFT_OUT)):
-        warn(
-            f"The checkpoint leaves out {len(left_out)} frozen parameter(s). Load the file with strict=False."
-        )
-    with Parts(folder, slot, manifest) as parts:
-        encoded = saved["state"]["model"] if "owned" in saved else saved["state"]
-        state = decode(encoded, parts.read, torch.device("cpu"))
-    if not isinstance(state, Mapping):
-        raise CheckpointError(f"The state of {name} is no dict of tensors. Choose another with --object.")
-    # The wrappers of DDP and torch.compile are no part of the model that will load these.
-    prefix = "module." if name.startswith("DistributedDataParallel") else ""
-    weights = {str(key).removeprefix(prefix).replace("_orig_mod.", ""): value for key, value in state.items()}
-    save_weights(weights, output)
-    return slot
+    """Write `what` of the object `name`, by default the first Step, and return where it came from."""
+    source = _Source(location, step, name, warn)
+    {"weights": source.weights, "optimizer": source.optimizer, "adapter": source.adapter}[what](output)
+    return source.slot
+
+
+class _Source:
+    def __init__(
+        self, location: str, step: int | None, name: str | None, warn: Callable[[str], None]
+    ) -> None:
+        folder, slots = locate(location)
+        if step is not None:
+            if step not in (steps := sorted({slot.step for slot, published in slots.items() if published})):
+                raise CheckpointError(f"{folder} has no checkpoint of step {step}. It has steps {steps}.")
+            slots = {slot: published for slot, published in slots.items() if slot.step == step}
+        self.slot, manifest = _newest_whole(folder, slots, warn)
+        name = name or ("Step" if "Step" in manifest.objects else next(iter(manifest.objects)))
+        if name not in manifest.objects:
+            raise CheckpointError(f"The checkpoint has no object {name!r}. {suggest(name, manifest.objects)}")
+        self._folder, self._manifest, self._warn = folder, manifest, warn
+        self._name, self._saved = name, manifest.objects[name]
+
+    def weights(self, output: str) -> None:
+        weights = self._encoded_weights()
+        if "owned" in self._saved and (left_out := self._saved["state"].get(LEFT_OUT)):
+            self._warn(
+                f"The checkpoint leaves out {len(left_out)} frozen parameter(s). Load the file with "
+                "strict=False."
+            )
+        if adapters.is_adapted(weights):
+            self._warn(
+                "This is a peft model, whose tensors from_pretrained would not find under these names. For "
+                "that, export it with --adapter."
+            )
+        with Parts(self._folder, self.slot, self._manifest) as parts:
+
+            def read(name: str) -> Any:
+                return decode(weights[name], parts.read, _CPU)
+
+            # Each is read twice, so that only one is ever held.
+            stream_weights({name: _form(read(name)) for name in weights}, read, output)
+
+    def optimizer(self, output: str) -> None:
+        """A list of `state_dict`s, if the Step has several optimizers."""
+        self._require_step("--optimizer")
+        with Parts(self._folder, self.slot, self._manifest) as parts:
+            found = plain_state_dicts(self._saved, lambda value: decode(value, parts.read, _CPU))
+        parent, name = posixpath.split(output)
+        with Folder(parent or ".").publishing(name) as path:
+            torch.save(found[0] if len(found) == 1 else found, path)
+
+    def adapter(self, output: str) -> None:
+        """As in peft, adapters other than "default" go to folders of their names."""
+        self._require_step("--adapter")
+        folder, weights = Folder(output), self._encoded_weights()
+        configs = self._saved.get("adapters", {})
+        if not configs and not adapters.is_adapted(weights):
+            raise CheckpointError(f"The model of {self._name} is no PeftModel. Leave out --adapter.")
+        if not configs and adapters.CONFIG_FILE not in folder.names():
+            raise CheckpointError(
+                "The checkpoint is from a release that did not save the adapter's config. Write it to "
+                f"{folder} with config.save_pretrained, and export again."
+            )
+        trained = {key.partition("#")[0] for key in self._saved["owned"]}
+        for name, config in (configs or {"default": folder.read(adapters.CONFIG_FILE).decode()}).items():
+            if "/" in name or "." in name:
+                raise CheckpointError(f"The adapter's name {name!r} would not make a folder's name.")
+            inside = "" if name == "default" else f"{name}/"
+            own = adapters.adapter_weights(weights, trained, name, config)
+            save_weights(self._decode(own), posixpath.join(output, inside + adapters.WEIGHTS_FILE))
+            folder.publish(inside + adapters.CONFIG_FILE, config.encode())
+
+    def _encoded_weights(self) -> dict[str, Any]:
+        saved = self._saved
+        state = saved["state"]["model"] if "owned" in saved else saved["state"]
+        if not isinstance(state, dict) or state.get("$") not in (None, "dict", "OrderedDict", "defaultdict"):
+            raise CheckpointError(
+                f"The state of {self._name} is no dict of tensors. Choose another with --object."
+            )
+        # The wrappers of DDP and torch.compile are no part of the model that will load these.
+        prefix = "module." if self._name.startswith("DistributedDataParallel") else ""
+        items = state["items"] if "$" in state else state.items()
+        return {str(key).removeprefix(prefix).replace("_orig_mod.", ""): value for key, value in items}
+
+    def _decode(self, encoded: Any) -> Any:
+        with Parts(self._folder, self.slot, self._manifest) as parts:
+            return decode(encoded, parts.read, _CPU)
+
+    def _require_step(self, option: str) -> None:
+        if "owned" not in self._saved:
+            raise CheckpointError(
+                f"{option} needs a Step, and {self._name} is none. Choose one with --object."
+            )
+
+
+def _form(value: Any) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_tensor else value
 
 
 def _newest_whole(

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
+from samestep.checkpoint.adapters import adapter_configs
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Slot
@@ -153,7 +154,7 @@ class Saver(Observer):
         self._jointly(
             f"save step {step}",
             f"Saving {self._options.folder.show(slot)} failed",
-            lambda: self._writer.snapshot(*self._contents.capture(loaders_ahead)),
+            lambda: self._writer.snapshot(*self._contents.capture(loaders_ahead), self._adapters()),
         )
         self._writer.start(slot, self._trend)
         self._newest = step
@@ -188,6 +189,12 @@ class Saver(Observer):
             self._trained_since_save = True  # Nothing tells whether the objects have changed.
         self._save_last()
         self._confer()
+        self._writer.release()
+
+    def leave(self) -> None:
+        """As `finish`, with no last save."""
+        self.wait()
+        self._group.gather("leaving Checkpoints")
         self._writer.release()
 
     def break_off(self, error: BaseException) -> None:
@@ -228,6 +235,10 @@ class Saver(Observer):
     def _warn_unsaved(self, reason: str) -> None:
         kept = "There is no earlier checkpoint" if self._newest is None else f"Step {self._newest} stays"
         warnings.warn(f"The last state is not saved, since {reason}. {kept}.", stacklevel=4)
+
+    def _adapters(self) -> dict[str, object]:
+        steps = self._contents.steps.items()
+        return {name: configs for name, step in steps if (configs := adapter_configs(step.model))}
 
     def _read_trend(self, resumed: Slot | None) -> dict[str, Any]:
         return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}

@@ -67,8 +67,9 @@ class Writer:
         """Get memory ready for the first snapshot, in the background."""
         self._in_background(self._memory.reserve, size)
 
-    def snapshot(self, share: Share, tensors: Mapping[str, Tensor]) -> None:
-        """Copy the tensors aside. No save may be running."""
+    def snapshot(self, share: Share, tensors: Mapping[str, Tensor], adapters: Mapping[str, object]) -> None:
+        """Copy the tensors aside. No save may be running. `adapters` has peft's configs, by Step."""
+        self._adapters = adapters
         self._taken = share, self._memory.snapshot(tensors), list(tensors)
 
     def start(self, slot: Slot, trend: Trend) -> None:
@@ -151,6 +152,8 @@ class Writer:
                 "Register a cache with persistent=False."
             )
         objects = shares[0].objects
+        for name, configs in self._adapters.items():
+            objects[name]["adapters"] = configs
         for name in shares[0].owned:
             objects[name]["owned"] = dict(
                 sorted(item for share in shares for item in share.owned[name].items())

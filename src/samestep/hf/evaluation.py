@@ -1,0 +1,150 @@
+"""A Trainer's evaluation, with the batches and the results of one stock process, whatever the number."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.trainer_pt_utils import nested_concat, nested_numpify
+from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
+
+from samestep.hf.data import Source, evaluation_batches
+from samestep.hf.model import compiling, prepare
+from samestep.hf.tallies import Tallies
+from samestep.hf.update import fire
+from samestep.hf.world import alone, join
+from samestep.loading.transfer import map_tensors
+from samestep.runtime.streams import Streams
+from samestep.step.passes.buffers import Buffers
+from samestep.step.sharding.model import sharded_of
+
+_PADDING = -100
+
+
+@dataclass
+class _Outcome:
+    """Of one batch. `values` has what EvalPrediction takes."""
+
+    samples: int
+    values: dict[str, Any]
+
+
+class Evaluation:
+    """Batches are dealt round-robin, and every process gets every batch's outcome, in order."""
+
+    def __init__(self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None) -> None:
+        self._trainer, self._args = trainer, trainer.args
+        self._loss_only, self._ignore_keys = loss_only, ignore_keys
+        self._context = join(args := trainer.args)
+        if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
+            trainer.model.to(self._context.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+        self._model = prepare(trainer)
+        self._streams = Streams(self._context.settings.seed, self._context.device)
+        self._buffers, self._tallies = Buffers(trainer.model), Tallies(trainer)
+        self._buffers.include_training_state()
+
+    def run(self, dataloader: Any, prefix: str, *, predicting: bool) -> EvalLoopOutput:
+        trainer, args = self._trainer, self._args
+        self._model.eval()
+        if callable(getattr(trainer.optimizer, "eval", None)):
+            trainer.optimizer.eval()
+        trainer.callback_handler.eval_dataloader = dataloader
+        names = ("losses", "predictions", "label_ids", "inputs")
+        kept: dict[str, list[Any]] = {name: [] for name in names}
+        samples, metrics = 0, {}
+        for outcome, is_last in _with_last(self._outcomes(Source.of(dataloader))):
+            samples += outcome.samples
+            for name, value in outcome.values.items():
+                if value is not None and (name == "losses" or predicting or not args.batch_eval_metrics):
+                    kept[name].append(value)
+            if args.batch_eval_metrics:
+                on_device = map_tensors(outcome.values, lambda tensor: tensor.to(self._context.device))
+                metrics = self._metrics(on_device, compute_result=is_last)
+        self._tallies.merge(self._context.group)
+        join_up = _joined if args.eval_do_concat_batches else list
+        whole = {
+            name: nested_numpify(join_up(parts)) if (parts := kept.pop(name)) else None for name in names
+        }
+        metrics = denumpify_detensorize((metrics if args.batch_eval_metrics else self._metrics(whole)) or {})
+        if (losses := whole["losses"]) is not None:
+            losses = np.concatenate(losses) if isinstance(losses, list) else losses
+            finite = np.isfinite(losses)
+            counted = losses[finite] if args.logging_nan_inf_filter and finite.any() else losses
+            metrics[f"{prefix}_loss"] = counted.mean().item()
+        named = {k if k.startswith(f"{prefix}_") else f"{prefix}_{k}": v for k, v in metrics.items()}
+        return EvalLoopOutput(whole["predictions"], whole["label_ids"], named, samples)
+
+    def _outcomes(self, source: Source) -> Iterator[_Outcome]:
+        context = self._context
+        batches, activity = evaluation_batches(source, self._args, context.run), context.group.activity
+        while True:
+            activity.phase = "evaluate"
+            with self._turns(list(islice(batches, 1))) as turns:
+                own = [self._predict(*batch) for batch in turns]
+            outcomes = list(chain(*context.group.gather("Trainer.evaluate()", own)))
+            activity.phase, activity.advances = "user code", activity.advances + 1
+            if not outcomes:
+                return
+            yield from outcomes
+            fire(self._trainer, "on_prediction_step")
+
+    def _turns(self, batches: list[Any]) -> AbstractContextManager[Iterable[Any]]:
+        """A process that has no batch still lends its part of a sharded model."""
+        if (sharded := sharded_of(self._trainer.model)) is None:
+            return nullcontext(batches)
+        # Or Seq2SeqTrainer has `generate` wait for the other processes at each token.
+        getattr(self._trainer, "_gen_kwargs", {})["synced_gpus"] = False
+        return closing(sharded.in_turns("Trainer.evaluate()", batches))
+
+    def _predict(self, number: int, samples: int, inputs: Any) -> _Outcome:
+        trainer, args, shown = self._trainer, self._args, None
+        if "inputs" in args.include_for_metrics:
+            main = getattr(trainer.model, "main_input_name", "input_ids")
+            shown = map_tensors(inputs, _to_host) if args.batch_eval_metrics else inputs[main]
+        start = self._buffers.snapshot()
+        with self._streams, alone(args), compiling(args), self._tallies.apart(number):
+            self._streams.key("evaluate", number)
+            try:
+                loss, logits, labels = trainer.prediction_step(
+                    self._model, inputs, self._loss_only, ignore_keys=self._ignore_keys
+                )
+            finally:
+                self._buffers.restore(start)
+            if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+                logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        losses = None if loss is None else loss.repeat(samples)
+        values = {"losses": losses, "predictions": logits, "label_ids": labels, "inputs": shown}
+        return _Outcome(samples, map_tensors(values, _to_host))
+
+    def _metrics(self, values: dict[str, Any], **options: bool) -> Any:
+        compute, wanted = self._trainer.compute_metrics, self._args.include_for_metrics
+        if compute is None or values["predictions"] is None or values["label_ids"] is None:
+            return {}
+        losses = values["losses"] if "loss" in wanted else None
+        inputs = values["inputs"] if "inputs" in wanted else None
+        return compute(EvalPrediction(**values | {"losses": losses, "inputs": inputs}), **options)
+
+
+def _joined(parts: list[Any]) -> Any:
+    """By halves, since one by one would take quadratic time. It empties `parts`, to free them as it goes."""
+    if len(parts) == 1:
+        return parts.pop()
+    half = len(parts) // 2
+    first, second, parts[:] = parts[:half], parts[half:], []
+    return nested_concat(_joined(first), _joined(second), padding_index=_PADDING)
+
+
+def _to_host(value: Any) -> Any:
+    """A copy, or a view would be sent with all that it is a view of."""
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def _with_last(outcomes: Iterator[_Outcome]) -> Iterator[tuple[_Outcome, bool]]:
+    held = next(outcomes, None)
+    while held is not None:
+        following = next(outcomes, None)
+        yield held, following is None
+        held = following

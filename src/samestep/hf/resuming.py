@@ -1,0 +1,78 @@
+"""Goes on from a `checkpoint-N` folder: one of ours, or a stock Trainer's."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
+
+from samestep.checkpoint.contents import Contents
+from samestep.checkpoint.errors import CheckpointError
+from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.manifest import read_manifest
+from samestep.checkpoint.resume import resume_newest
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.promise import PromiseWarning
+from samestep.runtime.run import Context
+from samestep.step.step import Step
+from samestep.text import printable
+
+
+def is_ours(path: str) -> bool:
+    return bool(Folder(path).slots())
+
+
+def micro_batches_of(path: str | None) -> int | None:
+    if path is None or not is_ours(path):
+        return None
+    folder = Folder(path)
+    loader = read_manifest(folder, max(folder.slots())).objects.get("Loader", {})
+    count: int | None = loader.get("identity", {}).get("micro_batches")
+    return count
+
+
+def resume(context: Context, path: str, contents: Contents, allowed: Collection[str]) -> None:
+    folder = Folder(path)
+    with _in_a_trainers_words():
+        resume_newest(context.run, folder, list(folder.slots()), contents, allowed)
+
+
+def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
+    """From a stock Trainer's files. It has loaded the weights already."""
+    holders = {OPTIMIZER_NAME: step.optimizer, SCHEDULER_NAME: scheduler, SCALER_NAME: step.scaler}
+    present = [name for name in holders if Path(path, name).is_file()]
+
+    def load() -> None:
+        for name in present:
+            if (holder := holders[name]) is not None:
+                state = torch.load(Path(path, name), "cpu", weights_only=True)
+                holder.load_state_dict(state)
+
+    doing = f"Cannot resume from {printable(path)}"
+    all_or_none(CheckpointError, partial(context.group.gather, "resume"), doing, load)
+    if missing := [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if name not in present]:
+        context.promise.breach(
+            f"resume: {path}",
+            f"{path} has no {' and no '.join(missing)}, so that state starts afresh. A run can go on only "
+            "from a checkpoint that was saved without save_only_model, FSDP and DeepSpeed.",
+        )
+
+
+@contextmanager
+def _in_a_trainers_words() -> Iterator[None]:
+    def reworded(message: object) -> str:
+        return str(message).replace("Checkpoints(..., allow_changes", "Trainer(..., allow_changes")
+
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+    except (CheckpointError, PromiseWarning) as error:
+        error.args = (reworded(error),)
+        raise
+    for warning in caught:
+        warnings.warn(reworded(warning.message), warning.category, stacklevel=4)

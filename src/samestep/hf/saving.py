@@ -1,0 +1,137 @@
+"""`checkpoint-N` folders: the stock Trainer's model files, and a checkpoint of ours inside.
+
+A folder gets its name only once it is whole, and loses it before it is deleted.
+"""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState, TrainerState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
+
+from samestep.checkpoint.checkpoints import Checkpoints
+from samestep.checkpoint.contents import Contents
+from samestep.checkpoint.errors import CheckpointError
+from samestep.checkpoint.folder import Folder
+from samestep.files import sync
+from samestep.runtime.joint_work import all_or_none
+from samestep.runtime.run import Context
+from samestep.text import printable
+
+# In output_dir, for what is being written or deleted.
+_WORK = ".samestep"
+_NEW, _REPLACED, _OUTDATED = "new", "replaced", "outdated"
+
+
+class _Staged(Checkpoints):
+    """Its checkpoints move out as soon as they are written, so it has none to load and no last to save."""
+
+    _loads = False
+
+    def __init__(self, folder: Path, contents: Contents) -> None:
+        self._made_before = contents
+        super().__init__(folder, keep=None, signals=())
+
+    def _finish(self, error: BaseException | None) -> None:
+        with self._cleanup:
+            if self._saver:
+                self._saver.leave()
+
+
+class Saving:
+    def __init__(self, trainer: Any, context: Context, contents: Contents, cleanup: ExitStack) -> None:
+        self._trainer, self._group, self._contents, self._cleanup = trainer, context.group, contents, cleanup
+        self._checkpoints: Checkpoints | None = None
+        # The latest that a run can resume from.
+        self.saved_step: int | None = None
+
+    def save(self, output_dir: str, *, resumable: bool) -> None:
+        """A joint call."""
+        trainer, state, root = self._trainer, self._trainer.state, Path(output_dir)
+        work, target = root / _WORK, root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        jointly = partial(self._jointly, f"Saving {printable(str(target))} failed")
+        if self._checkpoints is None:  # Not before, or a run that never saves would need a shared folder.
+            self._cleanup.push(partial(self._tidy, work))
+            self._checkpoints = self._cleanup.enter_context(_Staged(work, self._contents))
+        jointly(partial(_clear, work))
+        if resumable:
+            self._checkpoints.save()
+        trainer.store_flos()
+        if state.best_global_step:
+            best = root / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
+            if best == target or self._group.gather("saving", best.exists())[0]:
+                state.best_model_checkpoint = str(best)
+        jointly(lambda: trainer.save_model(str(work / _NEW), _internal_call=True), everywhere=True)
+        self._checkpoints.wait()
+        jointly(partial(self._publish, work, target, resumable=resumable))
+        if resumable:
+            self.saved_step = state.global_step
+        if trainer.args.push_to_hub:
+            trainer._push_from_checkpoint(str(target))
+        jointly(partial(self._rotate, work, target))
+
+    def _publish(self, work: Path, target: Path, *, resumable: bool) -> None:
+        trainer, new = self._trainer, work / _NEW
+        new.mkdir(exist_ok=True)
+        holders = [*trainer.callback_handler.callbacks, trainer.control]
+        exported = TrainerState(stateful_callbacks=[h for h in holders if isinstance(h, ExportableState)])
+        trainer.state.stateful_callbacks = exported.stateful_callbacks
+        trainer.state.save_to_json(str(new / TRAINER_STATE_NAME))
+        if resumable:
+            torch.save(trainer.lr_scheduler.state_dict(), new / SCHEDULER_NAME)
+            (slot,) = Folder(work).published()
+            (work / str(slot)).rename(new / str(slot))
+        for path in (*new.rglob("*"), new):
+            sync(path)
+        if target.exists():
+            (work / _REPLACED).mkdir()
+            target.rename(work / _REPLACED / target.name)
+        new.rename(target)
+        sync(target.parent)
+
+    def _rotate(self, work: Path, newest: Path) -> None:
+        limit, best = self._trainer.args.save_total_limit, self._trainer.state.best_model_checkpoint
+        if limit is not None and limit > 0:
+            folders = list(map(Path, sort_checkpoints(str(newest.parent), use_mtime=True)))
+            kept = {newest.name, Path(best).name if best else ""}
+            others = [folder for folder in folders if folder.name not in kept]
+            for folder in others[: max(0, len(folders) - limit)]:
+                if not folder.is_symlink():
+                    shutil.rmtree(folder.rename(work / _OUTDATED))
+        _clear(work)
+
+    def _tidy(self, work: Path, kind: object, *_: object) -> None:
+        if kind is None:
+            self._jointly("Tidying up failed", lambda: shutil.rmtree(work, ignore_errors=True))
+
+    def _jointly(self, doing: str, work: Callable[[], object], *, everywhere: bool = False) -> None:
+        def run() -> None:
+            if everywhere or self._group.rank == 0:
+                work()
+
+        self._group.activity.phase = "saving"
+        all_or_none(CheckpointError, partial(self._group.gather, "saving"), doing, run)
+        self._group.activity.phase = "user code"
+        self._group.activity.advances += 1
+
+
+def recover(output_dir: str) -> None:
+    """Put back a folder that a kill caught between the two renames that replace it."""
+    for folder in Path(output_dir, _WORK, _REPLACED).glob("*"):
+        if not (target := Path(output_dir, folder.name)).exists():
+            folder.rename(target)
+
+
+def _clear(work: Path) -> None:
+    """Of what this save or a killed one left."""
+    for name in (_NEW, _OUTDATED, *map(str, Folder(work).slots())):
+        if (work / name).exists():
+            shutil.rmtree(work / name)
+    if (work / _REPLACED).exists():
+        shutil.rmtree((work / _REPLACED).rename(work / _OUTDATED))

@@ -1,0 +1,212 @@
+"""`Trainer`, `Seq2SeqTrainer` and `exact`."""
+
+import copy
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, TypeVar
+
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+
+from samestep.arguments import whole_number
+from samestep.checkpoint import redirect
+from samestep.hf import resuming, saving, world
+from samestep.hf.evaluation import Evaluation
+from samestep.hf.fields import check_fields
+from samestep.hf.internals import check_subclass, check_transformers
+from samestep.hf.model import take_over
+from samestep.hf.sharding import save_sharded
+from samestep.hf.training import Training
+from samestep.step.sharding.model import sharded_of
+
+Kind = TypeVar("Kind", bound=type)
+
+
+class Trainer(transformers.Trainer):
+    """transformers' Trainer, with the same weights on any number of processes and across a resume.
+
+    It takes the stock arguments, and these.
+
+    Args:
+        micro_batches: How many batches of `per_device_train_batch_size` make a step, over all processes.
+            The default is that of the checkpoint that is resumed, or else `gradient_accumulation_steps`
+            times the processes.
+        allow_changes: What may differ from the checkpoint that is resumed, as in `Checkpoints`.
+    """
+
+    micro_batches: int | None = None
+    allow_changes: Collection[str] = ()
+    _training: Training | None = None
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *stock: Any,
+        micro_batches: int | None = None,
+        allow_changes: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        check_transformers()
+        check_subclass(type(self))
+        _keep(self, micro_batches, allow_changes)
+        args = transformers.TrainingArguments("tmp_trainer") if args is None else args
+        check_fields(args)
+        world.join(args)
+        self._real_output_dir = args.output_dir
+        if redirect.scratch is not None:
+            args = copy.copy(args)
+            args.output_dir, args.report_to, args.push_to_hub = _redirected(args.output_dir), [], False
+        self._shards = bool(args.fsdp)
+        # samestep saves on SIGTERM, and shards, in its own way.
+        with world.setting(args, enable_jit_checkpoint=False, fsdp=None, fsdp_plugin_args=None):
+            super().__init__(model, args, *stock, **options)
+        take_over(self.accelerator)
+        # accelerate would take whichever seed torch was given last.
+        self.accelerator.dataloader_config.data_seed = args.seed if args.data_seed is None else args.data_seed
+
+    def train(self, resume_from_checkpoint: Any = None, *stock: Any, **options: Any) -> Any:
+        """As the stock Trainer's. SIGTERM, SIGUSR1 and Ctrl-C save a checkpoint and exit with status 75."""
+        check_fields(self.args)
+        context = world.join(self.args)
+        if context.run.is_main and redirect.scratch is None:
+            saving.recover(self.args.output_dir)
+        if resume_from_checkpoint is True:
+            folder = self.args.output_dir if redirect.scratch is None else self._real_output_dir
+            last = get_last_checkpoint(folder) if context.run.is_main and os.path.isdir(folder) else None
+            if (resume_from_checkpoint := context.run.broadcast(last)) is None:
+                raise ValueError(f"No valid checkpoint found in output directory ({folder})")
+        path = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
+        context.group.agree(
+            "Trainer.train()",
+            {"resume_from_checkpoint": path and os.path.basename(os.path.normpath(path))},
+            "Give every process the same checkpoint, in a folder that all hosts see.",
+        )
+        return super().train(path, *stock, **options)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Each sample counts once, and the results are the same on any number of processes."""
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        evaluation = Evaluation(self, loss_only, ignore_keys)
+        return evaluation.run(dataloader, metric_key_prefix, predicting=description == "Prediction")
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        if self.micro_batches is None:
+            return super().get_total_train_batch_size(args)
+        return int(args.per_device_train_batch_size * self.micro_batches)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As the stock Trainer's. With a sharded model, every process must call it."""
+        output_dir = _redirected(output_dir or self.args.output_dir)
+        if sharded_of(self.model) is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        save_sharded(self, output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def store_flos(self) -> None:
+        """Every process has counted them all."""
+        self.state.total_flos += self.current_flos
+        self.current_flos = 0
+
+    def end(self) -> None:
+        world.leave()
+        super().end()
+
+    def _inner_training_loop(  # type: ignore[override]
+        self, *, resume_from_checkpoint: str | None, trial: Any, ignore_keys_for_eval: Any, **_: Any
+    ) -> Any:
+        try:
+            with ExitStack() as cleanup:
+                self._training = Training(self, resume_from_checkpoint, trial, ignore_keys_for_eval, cleanup)
+                return self._training.run()
+        finally:
+            self._training = None
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._training is None:
+            raise RuntimeError(
+                "A checkpoint can be saved only during train(): set control.should_save in a callback. For "
+                "the weights alone, call save_model()."
+            )
+        self._training.save(trial)
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        if not self._shards and sharded_of(model) is None:
+            super()._move_model_to_device(model, device)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Ours are loaded later, whole, once they have been checked."""
+        if self.is_in_train and model is None and resuming.is_ours(resume_from_checkpoint):
+            return
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+
+def exact(cls: Kind) -> Kind:
+    """A subclass of `cls`, itself a subclass of transformers' Trainer, that runs on samestep's.
+
+    Its constructor also takes `micro_batches` and `allow_changes`.
+
+    Example:
+        `trainer = exact(trl.SFTTrainer)(model, args, train_dataset=dataset)`
+    """
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise TypeError(f"exact takes a subclass of transformers.Trainer, not {cls!r:.80}.")
+    return Trainer if cls is transformers.Trainer else _exact(cls)  # type: ignore[return-value]
+
+
+@cache
+def _exact(cls: type) -> type:
+    check_subclass(cls)
+
+    class Exact(cls, *(() if issubclass(cls, Trainer) else (Trainer,))):  # type: ignore[misc]
+        def __init__(
+            self,
+            *stock: Any,
+            micro_batches: int | None = None,
+            allow_changes: Collection[str] = (),
+            **options: Any,
+        ) -> None:
+            _keep(self, micro_batches, allow_changes)
+            # A subclass may build its model or prepare its data before it calls ours.
+            for args in (*stock, *options.values()):
+                if isinstance(args, transformers.TrainingArguments):
+                    check_fields(args)
+                    world.join(args)
+                    transformers.set_seed(args.seed)
+            super().__init__(*stock, **options)
+
+        def _precompute_ref_logps(self, *stock: Any, **options: Any) -> Any:
+            """TRL's would fill the last batches up by the number of processes, which changes bits."""
+            with world.join(self.args).run.main_first(), world.alone(self.args, as_main=True):
+                return super()._precompute_ref_logps(*stock, **options)
+
+    Exact.__name__, Exact.__qualname__, Exact.__doc__ = cls.__name__, cls.__qualname__, cls.__doc__
+    return Exact
+
+
+class Seq2SeqTrainer(exact(transformers.Seq2SeqTrainer)):  # type: ignore[misc]
+    """transformers' Seq2SeqTrainer, on samestep's `Trainer`."""
+
+
+def _keep(trainer: Trainer, micro_batches: int | None, allow_changes: Collection[str]) -> None:
+    if micro_batches is not None:
+        trainer.micro_batches = whole_number("micro_batches", micro_batches, 1)
+    if allow_changes:
+        trainer.allow_changes = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
+
+
+def _redirected(path: str) -> str:
+    """`verify` keeps a script away from its real output."""
+    is_scratch = redirect.scratch is not None and os.fspath(path).startswith(str(redirect.scratch))
+    return path if is_scratch else redirect.output_path(path)

@@ -1,0 +1,111 @@
+"""One update: a Trainer's own `training_step` on each micro-batch, inside a `Step`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from transformers import TrainerCallback
+
+from samestep.hf.model import compiling
+from samestep.hf.tallies import Tallies
+from samestep.hf.world import alone, setting
+from samestep.loading.batch import Batch, portion_of
+from samestep.step.passes.loss import Loss
+from samestep.step.result import StepResult
+from samestep.step.step import Step, parts_of
+
+_AROUND_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
+
+
+class _Count(NamedTuple):
+    """Of one micro-batch."""
+
+    # What the loss is a mean over, if the Trainer counts it.
+    items: float | None
+    flos: float
+    tokens: int
+
+
+class Updates:
+    def __init__(self, trainer: Any, step: Step, model: Any, tallies: Tallies) -> None:
+        self._trainer, self._step, self._model, self._tallies = trainer, step, model, tallies
+        self._context = parts_of(step).context
+        self._told: set[str] = set()
+
+    @contextmanager
+    def showing_gradients(self) -> Iterator[None]:
+        """Callbacks around the optimizer's step become its hooks, where the summed gradients can be seen.
+
+        That makes every process run the whole optimizer, so it is done only if a callback listens.
+        """
+        trainer, optimizer = self._trainer, self._step.optimizer
+        listens = any(
+            getattr(getattr(callback, event, None), "__func__", None) is not getattr(TrainerCallback, event)
+            for callback in trainer.callback_handler.callbacks
+            for event in _AROUND_OPTIMIZER
+        )
+        with ExitStack() as undo:
+            if any(self._context.group.gather("Trainer.train()", listens)):
+                before, after = _AROUND_OPTIMIZER
+                undo.enter_context(optimizer.register_step_pre_hook(lambda *_: self._tell(before)))  # type: ignore[union-attr]
+                undo.enter_context(optimizer.register_step_post_hook(lambda *_: self._tell(after)))  # type: ignore[union-attr]
+            yield
+
+    def __call__(self, batch: Batch) -> StepResult:
+        trainer, group = self._trainer, self._context.group
+        # Here, since the first call after an evaluation may move the weights, which no pass may.
+        self._model.train()
+        if callable(getattr(trainer.optimizer, "train", None)):
+            trainer.optimizer.train()
+        with alone(trainer.args, portion_of(batch).micro_batches):
+            own = {part.number: self._count(part.data) for part in portion_of(batch).parts}
+        counts = [count for each in group.gather("counting a batch", own) for count in each.values()]
+        items = None
+        if all(count.items is not None for count in counts):
+            total = math.fsum(count.items or 0 for count in counts)
+            items = torch.tensor(total, dtype=torch.float32, device=self._context.device)
+        trainer.current_gradient_accumulation_steps = len(counts)
+        with alone(trainer.args, portion_of(batch).micro_batches), compiling(trainer.args):
+            _passes(trainer, self._step, self._model, batch, items, self._tallies)
+        for _ in range(len(batch) - 1):
+            fire(trainer, "on_substep_end")
+        self._told = set()
+        result = self._step.update()
+        for event in _AROUND_OPTIMIZER:
+            self._tell(event)
+        self._tallies.merge(group)
+        trainer.current_flos += math.fsum(count.flos for count in counts)
+        trainer.state.num_input_tokens_seen += sum(count.tokens for count in counts)
+        return result
+
+    def _count(self, inputs: Any) -> _Count:
+        trainer = self._trainer
+        _, items = trainer.get_batch_samples(iter([inputs]), 1, self._context.device)
+        with setting(trainer.state, num_input_tokens_seen=0):
+            trainer._track_num_input_tokens(inputs)
+            tokens = trainer.state.num_input_tokens_seen
+        return _Count(None if items is None else float(items), trainer.floating_point_ops(inputs), tokens)
+
+    def _tell(self, event: str) -> None:
+        if event not in self._told:
+            self._told.add(event)
+            fire(self._trainer, event)
+
+
+def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tallies: Tallies) -> None:
+    # A Trainer's losses add up to the batch's, so each counts as a fraction of one.
+    share = 1 / trainer.current_gradient_accumulation_steps
+
+    def backward(loss: Any, **_: Any) -> None:
+        step.backward(Loss(loss, share))
+
+    with setting(trainer.accelerator, backward=backward):
+        for inputs in step.micro_batches(batch):
+            with tallies.apart(next(part.number for part in portion_of(batch).parts if part.data is inputs)):
+                trainer.training_step(model, inputs, items)
+
+
+def fire(trainer: Any, event: str) -> None:
+    trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)

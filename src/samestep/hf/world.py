@@ -1,0 +1,81 @@
+"""One job, as both samestep and accelerate see it."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState, is_initialized
+
+from samestep.runtime.run import Context, Run, active_context, context_of
+from samestep.runtime.start import init
+
+_started_here: "weakref.WeakSet[Run]" = weakref.WeakSet()
+
+
+def join(args: Any) -> Context:
+    """The script's own run, or else one with the seed of `args`."""
+    context = active_context()
+    if context is None or (context.run in _started_here and context.settings.seed != args.seed):
+        on_cpu = args.device.type == "cpu"
+        backend = "gloo" if args.ddp_backend == "gloo" and not on_cpu else "auto"
+        run = init(args.seed, device="cpu" if on_cpu else "auto", timeout=args.ddp_timeout, backend=backend)
+        _started_here.add(run)
+        context = context_of(run)
+    _tell_accelerate(args, context.run)
+    return context
+
+
+def leave() -> None:
+    if (context := active_context()) is not None and context.run in _started_here:
+        context.run.close()
+
+
+def _tell_accelerate(args: Any, run: Run) -> None:
+    """It misses srun, and every launcher on a CPU without use_cpu. Each process would think itself alone."""
+    kind = {"cuda": "GPU"}.get(run.device.type, run.device.type.upper())
+    for state in _states():
+        state.num_processes, state.process_index = run.world_size, run.rank
+        state.local_process_index, state.device = run.local_rank, run.device
+        if run.world_size > 1:
+            state.distributed_type = DistributedType(f"MULTI_{kind}")
+            state.backend = state.backend or dist.get_default_backend_for_device(run.device)
+    # With several GPUs in sight, the stock Trainer would spread each micro-batch over them.
+    args.distributed_state, args._n_gpu = PartialState(), min(args.n_gpu, 1)
+    vars(args)["_setup_devices"] = run.device
+    if (args.world_size, args.device) != (run.world_size, run.device) or args.n_gpu > 1:
+        raise RuntimeError("samestep.hf cannot tell this version of transformers where the processes are.")
+
+
+@contextmanager
+def alone(args: Any, micro_batches: int = 1, *, as_main: bool = False) -> Iterator[None]:
+    """In the block, a trainer finds itself the only process, with this much gradient accumulation.
+
+    What it computes there cannot follow the real number, and `accelerator.gather` waits for no one.
+    """
+    with ExitStack() as undo:
+        undo.enter_context(setting(args, gradient_accumulation_steps=micro_batches))
+        for state in _states():
+            undo.enter_context(setting(state, num_processes=1, distributed_type=DistributedType.NO))
+            if as_main:
+                undo.enter_context(setting(state, process_index=0, local_process_index=0))
+        yield
+
+
+@contextmanager
+def setting(holder: object, **values: object) -> Iterator[None]:
+    before = {name: getattr(holder, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(holder, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(holder, name, value)
+
+
+def _states() -> list[Any]:
+    """All instances of either class share their attributes."""
+    return [PartialState(), *([AcceleratorState()] if is_initialized() else [])]

@@ -1,0 +1,212 @@
+"""What users of the stock Trainer rely on, in the test's own process."""
+
+import dataclasses
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import samestep as ss
+from samestep import hf
+from samestep.cli.main import app
+from samestep.hf import fields, world
+from support.hf_cases import build, gpt2, result, weights
+
+
+@pytest.fixture(autouse=True)
+def leaving():
+    yield
+    world.leave()
+
+
+def short(folder, **options):
+    arguments = {"max_steps": 4, "save_steps": 2} | options.pop("arguments", {})
+    return build("causal", folder, 2, arguments=arguments, **options)
+
+
+class Events(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen, self.norms = [], []
+        for name in dir(transformers.TrainerCallback):
+            if name.startswith("on_"):
+                setattr(self, name, lambda *given, name=name, **named: self.see(name, *given, **named))
+
+    def see(self, name, args, state, control, model, **_):
+        self.seen.append((name, state.global_step, state.epoch))
+        if name == "on_pre_optimizer_step":
+            self.norms += [parameter.grad.norm().item() for parameter in model.parameters()]
+
+
+class At(transformers.TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            self.action(control)
+
+
+def test_callbacks_see_the_stock_events_and_gradients(tmp_path):
+    theirs, ours = Events(), Events()
+    for stock, events in [(True, theirs), (False, ours)]:
+        skip = At(2, lambda control: setattr(control, "should_epoch_stop", True))
+        arguments = {"max_steps": -1, "eval_on_start": True, "per_device_train_batch_size": 5}
+        trainer = short(tmp_path / str(stock), stock=stock, dropout=0, arguments=arguments)
+        trainer.add_callback(events)
+        trainer.add_callback(skip)
+        trainer.train()
+        trainer.predict(trainer.eval_dataset)
+    assert ours.seen == theirs.seen
+    assert ours.norms == pytest.approx(theirs.norms, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"eval_do_concat_batches": False, "include_for_metrics": ["inputs", "loss"]},
+        {"batch_eval_metrics": True},
+    ],
+)
+def test_compute_metrics_gets_what_the_stock_trainer_gives(tmp_path, arguments):
+    calls = {True: [], False: []}
+    for stock, seen in calls.items():
+
+        def compute(prediction, compute_result=True, seen=seen):
+            seen.append((*prediction, compute_result))
+            return {}
+
+        trainer = short(tmp_path, stock=stock, arguments=arguments, compute_metrics=compute)
+        seen.append(trainer.evaluate()["eval_loss"])
+    torch.testing.assert_close(calls[False], calls[True])
+
+
+def test_folders_load_rotate_and_keep_the_best(tmp_path):
+    trainer = build("best_and_early", tmp_path, arguments={"save_total_limit": 2})
+    trainer.train()
+    folder = tmp_path / "best_and_early"
+    assert sorted(os.listdir(folder)) == ["checkpoint-2", "checkpoint-5"]
+    best = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "checkpoint-2")
+    assert ss.digest(best) == ss.digest(trainer.model)
+
+
+def test_sigterm_saves_and_the_run_goes_on_from_there(tmp_path):
+    expected = result(short(tmp_path / "whole"))
+    arguments = {"save_strategy": "no", "save_only_model": True, "enable_jit_checkpoint": True}
+    stopping = At(3, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="75"):
+        short(tmp_path, arguments=arguments, callbacks=[stopping]).train()
+    assert os.listdir(tmp_path / "causal") == ["checkpoint-3"]
+    assert result(short(tmp_path), True) == expected
+
+
+def test_a_save_that_breaks_off_at_any_rename_leaves_only_whole_folders(tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def rename(path, target, real=Path.rename):
+        moved = real(path, target)
+        for folder in (tmp_path / "causal").glob("checkpoint-*"):
+            assert load_file(folder / "model.safetensors")
+            assert (folder / "trainer_state.json").exists()
+            assert CliRunner().invoke(app, ["inspect", str(folder)]).exit_code == 0
+        if Path(target).parent.name == "replaced":
+            raise Killed
+        return moved
+
+    expected = result(short(tmp_path / "whole"))["digest"]
+    monkeypatch.setattr(Path, "rename", rename)
+    short(tmp_path, arguments={"save_total_limit": 1}).train()
+    # A second run replaces the only folder, and is caught with neither in its place.
+    with pytest.raises(Killed):
+        short(tmp_path, arguments={"save_steps": 4}).train()
+    assert not list((tmp_path / "causal").glob("checkpoint-*"))
+    assert result(short(tmp_path), True)["digest"] == expected
+
+
+@pytest.mark.parametrize("first_is_stock", [True, False])
+def test_either_trainer_goes_on_from_the_others_folder(tmp_path, first_is_stock):
+    first = short(tmp_path, stock=first_is_stock, dropout=0)
+    first.train()
+    folder = tmp_path / "causal/checkpoint-2"
+    if not first_is_stock:
+        assert CliRunner().invoke(app, ["export", str(folder), str(folder), "--optimizer"]).exit_code == 0
+    second = short(tmp_path / "second", stock=not first_is_stock, dropout=0)
+    result(second, str(folder))
+    torch.testing.assert_close(weights(second.model), weights(first.model), atol=1e-5, rtol=0)
+
+
+def test_a_resume_of_another_run_is_told(tmp_path):
+    short(tmp_path).train()
+    folder = tmp_path / "causal/checkpoint-2"
+    with pytest.raises(ss.CheckpointError, match=r"micro_batches was 2 and is now 3.*Trainer\(\.\.\., allow"):
+        short(tmp_path, micro_batches=3).train(folder)
+    with pytest.raises(ss.CheckpointError, match="per_device_train_batch_size was 2 and is now 3"):
+        short(tmp_path, arguments={"per_device_train_batch_size": 3}).train(folder)
+    with pytest.warns(ss.PromiseWarning, match=r"Trainer\(\.\.\., allow_changes=\[.schedule"):
+        short(tmp_path / "longer", arguments={"max_steps": 5}).train(folder)
+    with pytest.warns(ss.PromiseWarning, match="Mixed precision was 'no' and is now 'bf16'"):
+        short(tmp_path / "narrow", arguments={"bf16": True, "use_cpu": True}).train(folder)
+    result(short(tmp_path / "longer", arguments={"max_steps": 5}, allow_changes=["schedule"]), folder)
+    result(short(tmp_path / "anew", micro_batches=3, arguments={"ignore_data_skip": True}), folder)
+    short(tmp_path, arguments={"save_only_model": True}).train()
+    with pytest.warns(ss.PromiseWarning, match=r"no optimizer\.pt"):
+        short(tmp_path).train(folder)
+
+
+def test_each_seed_gives_its_own_dropout(tmp_path):
+    arguments = [{"seed": seed, "data_seed": 0, "max_steps": 2, "save_strategy": "no"} for seed in (1, 2, 1)]
+    first, second, third = (result(short(tmp_path, arguments=each))["digest"] for each in arguments)
+    assert first == third != second
+
+
+def test_every_field_works_or_is_refused():
+    assert fields.unknown_fields() == []
+    listed = [*" ".join(fields.WORKING.values()).split(), *fields.REFUSED]
+    assert sorted(listed) == sorted(f.name for f in dataclasses.fields(transformers.Seq2SeqTrainingArguments))
+    manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
+    assert [name for name in fields.REFUSED if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("deepspeed", "config.json"),
+        ("fsdp_config", {"cpu_offload": True}),
+        ("parallelism_config", object()),
+        ("auto_find_batch_size", True),
+        ("average_tokens_across_devices", False),
+        ("save_on_each_node", True),
+        ("accelerator_config", transformers.trainer_pt_utils.AcceleratorConfig(split_batches=True)),
+        ("torch_compile_mode", "max-autotune"),
+        ("optim", "galore_adamw_layerwise"),
+    ],
+)
+def test_a_field_is_refused_by_name(tmp_path, name, value):
+    args = transformers.TrainingArguments(tmp_path)
+    setattr(args, name, value)
+    with pytest.raises(ValueError, match=f"refuses {name}="):
+        hf.Trainer(gpt2(0), args)
+
+
+def test_a_method_that_has_gone_is_named(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_finalize_training")
+    with pytest.raises(RuntimeError, match=r"needs Trainer\._finalize_training"):
+        short(tmp_path)
+
+
+def test_exact_takes_only_what_it_can_run():
+    class OwnLoop(transformers.Trainer):
+        def _inner_training_loop(self):
+            pass
+
+    with pytest.raises(TypeError, match="OwnLoop overrides _inner_training_loop"):
+        hf.exact(OwnLoop)
+    with pytest.raises(TypeError, match="takes a subclass"):
+        hf.exact(ss.Trainer)
+    assert issubclass(hf.Seq2SeqTrainer, transformers.Seq2SeqTrainer)

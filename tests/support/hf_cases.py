@@ -1,0 +1,307 @@
+"""Tiny Trainer jobs, each of which builds alike for the stock Trainer and for ours."""
+
+import traceback
+import warnings
+from pathlib import Path
+
+import datasets
+import peft
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers
+
+import samestep as ss
+from samestep import hf
+
+WORDS, ROWS, MICRO_BATCHES = 40, 27, 4
+# The last step of an epoch, before the epoch's own evaluation. The other cases resume in the middle of one.
+RESUMED_AT = {"causal": 4, "plateau": 8}
+
+
+def tokenizer():
+    words = ["<pad>", "<eos>", *(f"w{number}" for number in range(2, WORDS))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "w2"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def rows(count=ROWS, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, 12, (count,), generator=random).tolist()
+    return [torch.randint(2, WORDS, (length,), generator=random).tolist() for length in lengths]
+
+
+def table(count=ROWS, seed=0, label=None):
+    ids = rows(count, seed)
+    labels = {"labels": list(map(label, ids))} if label else {}
+    return datasets.Dataset.from_dict({"input_ids": ids, "unused": list(range(count)), **labels})
+
+
+def texts(count=ROWS, seed=0):
+    return [" ".join(f"w{word}" for word in row) for row in rows(count, seed)]
+
+
+def gpt2(dropout):
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.GPT2Config(
+        vocab_size=WORDS, n_positions=32, n_embd=16, n_layer=1, n_head=2, **drops, **ids
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def bert(kind, dropout):
+    sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2, "max_position_embeddings": 16}
+    drops = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
+    return kind(transformers.DistilBertConfig(vocab_size=WORDS, **sizes, **drops))
+
+
+def lora(dropout):
+    return peft.LoraConfig(r=2, lora_dropout=dropout, fan_in_fan_out=True, task_type="CAUSAL_LM")
+
+
+def language(dropout, **arguments):
+    return {
+        "model": gpt2(dropout),
+        "train_dataset": table(),
+        "eval_dataset": table(7, seed=1),
+        "data_collator": transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
+        "arguments": arguments,
+    }
+
+
+def every_sample(prediction):
+    return {
+        "rows": len(prediction.label_ids),
+        "sum": float(prediction.predictions.astype("float64").sum()),
+        "labels": float(prediction.label_ids.sum()),
+    }
+
+
+def causal(dropout):
+    options = {"include_num_input_tokens_seen": "non_padding", "eval_strategy": "epoch"}
+    return language(dropout, **options) | {"compute_metrics": every_sample}
+
+
+def smoothed_and_grouped(dropout):
+    return language(dropout, label_smoothing_factor=0.1, train_sampling_strategy="group_by_length")
+
+
+def adapter(dropout):
+    parts = language(dropout, activation_checkpointing=True)
+    return parts | {"model": peft.get_peft_model(parts["model"], lora(dropout))}
+
+
+def bf16(dropout):
+    return language(dropout, bf16=True, use_cpu=True, neftune_noise_alpha=5 if dropout else None)
+
+
+def fp16(dropout):
+    return language(dropout, fp16=True)
+
+
+def stream(dropout):
+    samples = table().remove_columns("unused").to_iterable_dataset(3).shuffle(seed=1, buffer_size=5)
+    parts = language(dropout, max_steps=8, accelerator_config={"dispatch_batches": False})
+    return parts | {"train_dataset": samples, "eval_dataset": table(7, seed=1).to_iterable_dataset()}
+
+
+def split_stream(dropout):
+    samples = ss.SplitStream(table().to_iterable_dataset(4))
+    return language(dropout, max_steps=8) | {"train_dataset": samples}
+
+
+def masked_with_workers(dropout):
+    words = tokenizer()
+    words.mask_token = "w3"
+    return language(dropout, dataloader_num_workers=1) | {
+        "model": bert(transformers.DistilBertForMaskedLM, dropout),
+        "data_collator": transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.5),
+    }
+
+
+def classification(dropout, **arguments):
+    return {
+        "model": bert(transformers.DistilBertForSequenceClassification, dropout),
+        "train_dataset": table(label=lambda ids: ids[0] % 2),
+        "eval_dataset": table(7, seed=1, label=lambda ids: ids[0] % 2),
+        "processing_class": tokenizer(),
+        "compute_metrics": every_sample,
+        "arguments": arguments,
+    }
+
+
+def best_and_early(dropout):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "order", "num_train_epochs": 9}
+    parts = classification(dropout, eval_strategy="steps", eval_steps=1, save_steps=1, **best)
+    trainer = []
+
+    class Remembering(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            trainer[:] = [state]
+
+    return parts | {
+        "compute_metrics": lambda _: {"order": -abs(trainer[0].global_step - 2)},
+        "callbacks": [Remembering(), transformers.EarlyStoppingCallback(3)],
+    }
+
+
+def plateau(dropout):
+    schedule = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}
+    # Adafactor blows up the rounding of gradients that are zero in theory.
+    optim = "adafactor" if dropout else "adamw_torch"
+    return classification(dropout, eval_strategy="epoch", num_train_epochs=3, optim=optim, **schedule)
+
+
+class Weighted(transformers.Trainer):
+    loss_is_scaled_for_ga = False
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = F.cross_entropy(outputs.logits, labels, weight=torch.tensor([1.0, 3.0]))
+        return (loss, outputs) if return_outputs else loss
+
+    def _get_train_sampler(self, train_dataset=None):
+        weights = [1 + label for label in self.train_dataset["labels"]]
+        return torch.utils.data.WeightedRandomSampler(weights, len(weights))
+
+
+def own_loss_and_sampler(dropout):
+    return classification(dropout) | {"kind": Weighted}
+
+
+def generation(dropout):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=WORDS, dropout_rate=dropout, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.generation_config.do_sample = bool(dropout)
+    return {
+        "kind": transformers.Seq2SeqTrainer,
+        "config": transformers.Seq2SeqTrainingArguments,
+        "model": model,
+        "train_dataset": table(label=lambda ids: ids[::-2]),
+        "eval_dataset": table(7, seed=1, label=lambda ids: ids[::-2]),
+        "data_collator": transformers.DataCollatorForSeq2Seq(tokenizer(), model),
+        "compute_metrics": every_sample,
+        "arguments": {"predict_with_generate": True, "generation_max_length": 5},
+    }
+
+
+def preferences(count, seed):
+    columns = {"prompt": texts(count, seed)}
+    for at, name in enumerate(("chosen", "rejected"), 1):
+        columns[name] = [f" {text}" for text in texts(count, seed + at)]
+    return datasets.Dataset.from_dict(columns)
+
+
+def sft(dropout):
+    import trl
+
+    return {
+        "kind": trl.SFTTrainer,
+        "config": trl.SFTConfig,
+        "model": gpt2(dropout),
+        "peft_config": lora(dropout),
+        "train_dataset": datasets.Dataset.from_dict({"text": texts()}),
+        "eval_dataset": datasets.Dataset.from_dict({"text": texts(7, 1)}),
+        "processing_class": tokenizer(),
+        "arguments": {"bf16": False},
+    }
+
+
+def dpo(dropout):
+    import trl
+
+    following = {"sync_ref_model": True, "ref_model_sync_steps": 2}
+    return {
+        "kind": trl.DPOTrainer,
+        "config": trl.DPOConfig,
+        "model": gpt2(dropout),
+        "ref_model": gpt2(0),
+        "train_dataset": preferences(ROWS, 0),
+        "eval_dataset": preferences(7, 5),
+        "processing_class": tokenizer(),
+        "arguments": {"bf16": False, "disable_dropout": False, **following},
+    }
+
+
+def dpo_precomputed(dropout):
+    return dpo(dropout) | {"arguments": {"bf16": False, "precompute_ref_log_probs": True}}
+
+
+def sharded(dropout):
+    parts = generation(dropout)
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
+    return parts | {"arguments": parts["arguments"] | best | {"fsdp": True}}
+
+
+def sharded_adapter(dropout):
+    parts = adapter(dropout)
+    return parts | {"arguments": parts["arguments"] | {"fsdp": True, "bf16": True, "use_cpu": True}}
+
+
+def compiled(dropout):
+    padded = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False, pad_to_multiple_of=16)
+    return language(dropout, torch_compile=True) | {"data_collator": padded}
+
+
+def build(name, folder, accumulation=MICRO_BATCHES, *, dropout=0.1, stock=False, arguments=(), **options):
+    transformers.set_seed(0)
+    parts = globals()[name](dropout) | options
+    kind, config = (
+        parts.pop("kind", transformers.Trainer),
+        parts.pop("config", transformers.TrainingArguments),
+    )
+    common = {
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": accumulation,
+        "num_train_epochs": 2,
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-4,  # Or Adam would blow up the rounding of gradients that are zero in theory.
+        "warmup_steps": 2,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 2,
+        "save_steps": RESUMED_AT.get(name, 3),
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    args = config(str(Path(folder, name)), **common | parts.pop("arguments") | dict(arguments))
+    return (kind if stock else hf.exact(kind))(args=args, **parts)
+
+
+def result(trainer, resume=None):
+    """What must not follow the number of processes or a resume."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ss.PromiseWarning)
+        trainer.train(resume)
+        trainer.evaluate()
+    timed = ("runtime", "per_second", "preparation_time", "train_loss")
+    history = [
+        {name: value for name, value in entry.items() if not name.endswith(timed)}
+        for entry in trainer.state.log_history
+    ]
+    return {"digest": ss.digest(trainer.model), "history": history}
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def each(function, names, *arguments):
+    """One case's failure leaves the others their own results."""
+    results = {}
+    for name in names:
+        try:
+            results[name] = function(name, *arguments)
+        except Exception:
+            results[name] = traceback.format_exc()
+    return results
