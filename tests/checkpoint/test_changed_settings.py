@@ -14,8 +14,9 @@ from torch.optim import lr_scheduler as lr
 import samestep as ss
 from samestep.checkpoint.manifest import Manifest
 from support import optimizers as kinds
-from support.optimizers import Slopes, ones, promise_warnings, slope_loss
+from support.optimizers import Slopes, ones, slope_loss
 from support.processes import agreed_on, errors_on
+from support.warned import promise_warnings
 
 ALLOW = {"allow": ["schedule"]}
 

@@ -16,8 +16,9 @@ from torch import nn, optim
 import samestep as ss
 from samestep.step.step import parts_of
 from support import optimizers as kinds
-from support.optimizers import Slopes, ones, promise_warnings, quarters, slope_loss, use_small_chunks
+from support.optimizers import Slopes, ones, quarters, slope_loss, use_small_chunks
 from support.processes import agreed_on, run_on
+from support.warned import promise_warnings
 
 CUT, STEPS = 3, 7
 SIZES = (150, 2, 1)  # The first is cut into chunks.

@@ -1,9 +1,7 @@
 """Optimizers of the kinds that people write, and a loop in which all arithmetic is exact."""
 
 import random
-import warnings
 from collections import defaultdict
-from contextlib import contextmanager
 
 import torch
 from torch import nn, optim
@@ -43,16 +41,6 @@ def ones():
 
 def quarters():
     return ss.Loader(torch.arange(64.0) % 7, batch_size=4, micro_batches=4, shuffle=False)
-
-
-@contextmanager
-def promise_warnings():
-    """Yields a list, which has their texts once the block has ended."""
-    texts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield texts
-    texts += [str(each.message) for each in caught if each.category is ss.PromiseWarning]
 
 
 class Momentum(optim.SGD):
