@@ -62,7 +62,7 @@ def blocks(folder):
     late("connect", swap)
     late("wait", swap)
     side.finish(group.wait)
-    late("destroy", run.close)
+    late("destroy", lambda: dist.destroy_process_group(group.backend_for(run.device)))
     return held, received.item()
 
 

@@ -63,8 +63,7 @@ def install():
 def _claim_device(kind, placement, group, claim=start.claim_device, **options):
     device = claim(kind, placement, group, **options)
     if group.size > 1:
-        group._backends.append(backend := group.backends.new("gloo", group.timeout + 15))
-        group.backends._on_device = True
+        group._backends.append(backend := group.backends.new_for_device("gloo", group.timeout))
         _communicators[backend] = Communicator(backend, group.rank, group.size)
         group.wait(lambda: dist.all_reduce(torch.zeros(1, device=device), group=backend))
     return device

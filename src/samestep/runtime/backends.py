@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 # The others end the job soon after an exception, and its traceback must be out by then.
@@ -21,6 +22,7 @@ class Backends:
         self.failed = False
         self._groups: list[Any] = []
         self._on_device = False
+        self._roll_call: Any = None
 
     def start_default(self, backend: str, timeout: float, **place: Any) -> None:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **place)
@@ -30,6 +32,12 @@ class Backends:
         """A group of all processes. Joint."""
         return self._add(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)), backend)
 
+    def new_for_device(self, backend: str, timeout: float) -> Any:
+        """As `new`, for a backend such as NCCL, whose end needs every process and notices no death."""
+        self._roll_call, self._on_device = self.new("gloo", timeout), True
+        # NCCL's watchdog aborts a process that has waited too long, so the report must come first.
+        return self.new(backend, timeout + 15)
+
     def destroy(self, group: Any) -> None:
         """Ahead of the rest, when all processes do."""
         if group in self._groups:
@@ -37,8 +45,11 @@ class Backends:
             _destroy([group])
 
     def close(self) -> None:
-        groups, self._groups = self._groups, []
-        if not self.failed:
+        together = not self.failed and self._all_are_closing()
+        if not together:
+            self.destroy(self._roll_call)  # Which tells those who wait in it.
+        groups, self._groups, self._roll_call = self._groups, [], None
+        if together:
             _destroy(groups)
         elif self._on_device:
             _abandoned.extend(groups)  # Destroying NCCL's is a joint call.
@@ -49,6 +60,15 @@ class Backends:
                 thread.start()
                 _closing[:] = [thread]
                 thread.join(_PATIENCE_SECONDS)
+
+    def _all_are_closing(self) -> bool:
+        """A process may still fail after this one's last joint call. gloo notices that, and has a timeout."""
+        if self._roll_call is not None and dist.is_initialized():
+            try:
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=self._roll_call)
+            except RuntimeError:
+                return False
+        return True
 
     def _add(self, group: Any, backend: str) -> Any:
         self._groups.append(group)

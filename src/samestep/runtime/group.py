@@ -213,8 +213,7 @@ class Group:
     def open_device_backend(self, device: torch.device, backend: str) -> None:
         """From now on, tensors on the device travel through its own backend. Joint."""
         if self.size > 1:
-            # NCCL's watchdog aborts a process that has waited too long, so the report must come first.
-            self._backends.append(self.backends.new(backend, self.timeout + 15))
+            self._backends.append(self.backends.new_for_device(backend, self.timeout))
             # NCCL wants every rank in a group's first operation.
             self.wait(lambda: dist.all_reduce(torch.zeros(1, device=device), group=self._backends[-1]))
 
