@@ -18,7 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# timm asks for torchvision, which its optimizers do not need.
 test-slow: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps timm==1.0.32 pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
 	$(BIN)/pytest -m slow
 
 # Needs root, on Debian or Ubuntu.

@@ -29,6 +29,7 @@ nav:
   - transformers and TRL: transformers.md
   - Training:
       - The step: step.md
+      - Optimizers and schedules: optimizers.md
       - Precision and modes: precision.md
       - GPUs: gpus.md
       - Sharding a large model: sharding.md
