@@ -91,6 +91,35 @@ def test_a_resume_on_another_size(tmp_path):
     assert train(3, 5, "cut") == train(1, 5, "whole")
 
 
+def train_with_transformers(folder):
+    from transformers import DataCollatorForLanguageModeling, TrainingArguments
+
+    from samestep.hf import Trainer
+    from support.hf_cases import gpt2, table, tokenizer
+
+    arguments = TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2 // int(os.environ["WORLD_SIZE"]),
+        max_steps=3,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+    )
+    ss.seed_everything(5)
+    collator = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    trainer = Trainer(gpt2(0.1), arguments, collator, table(), micro_batches=2)
+    start = ss.digest(trainer.model)
+    trainer.train()
+    assert trainer.model.device.type == DEVICE
+    return start, ss.digest(trainer.model)
+
+
+def test_the_transformers_trainer(tmp_path):
+    one, two = (agreed_on(n, on_one_gpu, train_with_transformers, str(tmp_path / str(n))) for n in (1, 2))
+    assert one == two
+    assert one[0] != one[1]
+
+
 def test_the_doctor_trains(tmp_path):
     first, second = outcomes_on(2, on_one_gpu, doctor, tmp_path)
     assert (first.status, second.status) == (0, 0), first.output + second.output
