@@ -12,6 +12,7 @@ import torch.distributed.nn.functional as differentiable
 from torch import nn, optim
 from torch.distributed import all_reduce
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
 from support.processes import agreed_on, errors_on, run_on
@@ -291,6 +292,20 @@ def test_tallies_count_every_pass_and_no_more(run):
     for batch in ss.Loader(points(96), batch_size=16, micro_batches=4):
         step(batch)
     assert model.calls == len(model.log) == 24
+
+
+def test_a_checkpointed_loss_is_not_run_again_to_look_at_it(run):
+    model, calls = mlp(), []
+
+    def loss(inputs, labels):
+        calls.append(1)
+        return 2 * F.cross_entropy(model(inputs), labels)
+
+    step = ss.Step(
+        model, optim.SGD(model.parameters()), lambda _, batch: checkpoint(loss, *batch, use_reentrant=False)
+    )
+    step(next(iter(ss.Loader(points(), batch_size=8, micro_batches=2))))
+    assert len(calls) == 4
 
 
 def test_state_that_starts_late_is_found_at_the_next_look():

@@ -13,7 +13,7 @@ from samestep.checkpoint.record import read_record
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.step.exchange.layout import as_real
 from samestep.step.passes.loss import mean
-from samestep.step.result import StepResult
+from samestep.step.result import StepResult, losses_of
 from samestep.step.step import Step, parts_of
 
 
@@ -82,7 +82,7 @@ class Replayer(Probe):
 
     def _describe(self, step: Step, batch: Batch, result: StepResult) -> list[dict[str, object]]:
         """Each micro-batch's own mean loss, and the norm of that loss's gradient."""
-        losses = {outcome.number: outcome.loss for outcome in result._outcomes}
+        losses = losses_of(result)
         described: list[dict[str, object]] = []
         for part in portion_of(batch).parts:
             loss, norms = losses[part.number], self._norms.get(part.number, {})

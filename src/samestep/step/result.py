@@ -89,3 +89,8 @@ class StepResult:
         # A NaN's sign and payload are not kept by every addition.
         packed = struct.pack(f"<{len(values)}d", *[value if value == value else 0.5 for value in values])
         return hashlib.blake2b(packed, digest_size=8).hexdigest()
+
+
+def losses_of(result: StepResult) -> dict[int, Term]:
+    """By micro-batch."""
+    return {outcome.number: outcome.loss for outcome in result._outcomes}

@@ -24,4 +24,6 @@ def attends_across(module: Any, arguments: Mapping[str, Any]) -> bool:
     caches = module.config.use_cache if use_cache is None else use_cache
     if not caches or (module.training and getattr(module, "gradient_checkpointing", False)):
         return False
-    return "flash" not in str(module.config._attn_implementation) and bool((positions[:, 1:] == 0).any())
+    return "flash" not in str(getattr(module.config, "_attn_implementation", "")) and bool(
+        (positions[:, 1:] == 0).any()
+    )

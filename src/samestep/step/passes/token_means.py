@@ -25,7 +25,8 @@ def token_weights(loss: Tensor, data: Any) -> list[float]:
         kind = type(node).__name__
         inputs = [child for child, _ in getattr(node, "next_functions", ())]
         if kind.startswith("NllLoss") and node._saved_reduction == _MEAN:
-            weights.append(_ratio(factor, float(node._saved_total_weight)))
+            if (count := _saved_number(node, "total_weight")) is not None:
+                weights.append(_ratio(factor, count))
         elif divided and (
             kind == "SumBackward0" or (kind.startswith("NllLoss") and node._saved_reduction == _SUM)
         ):
@@ -54,8 +55,16 @@ def _with_number(node: Any, inputs: list[Any]) -> tuple[Any, float] | None:
     """Of a product or a quotient: the side that has a graph, and the other, if that is a single number."""
     if len(children := [child for child in inputs if child is not None]) != 1:
         return None
-    number = torch.as_tensor(node._saved_self if inputs[0] is None else node._saved_other)
-    return (children[0], float(number)) if number.numel() == 1 and not number.is_complex() else None
+    number = _saved_number(node, "self" if inputs[0] is None else "other")
+    return None if number is None else (children[0], number)
+
+
+def _saved_number(node: Any, name: str) -> float | None:
+    """None inside an activation checkpoint, where looking would run the user's code again."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    number = torch.as_tensor(getattr(node, f"_saved_{name}"))
+    return float(number) if number.numel() == 1 and not number.is_complex() else None
 
 
 def _from_labels(data: Any) -> list[float]:

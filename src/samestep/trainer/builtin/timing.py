@@ -9,6 +9,7 @@ import torch
 from samestep.arguments import location, stated_flag, whole
 from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
+from samestep.step.result import losses_of
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class IterTimerHook(Hook):
         seconds = sum(step.seconds for step, _ in self._steps)
         scalars = trainer.scalars
         scalars["samples_per_second"] = sum(step.samples for step, _ in self._steps) / seconds
-        if any(not outcome.loss.is_mean for outcome in trainer.result._outcomes):
+        if any(not loss.is_mean for loss in losses_of(trainer.result).values()):
             scalars["tokens_per_second"] = sum(count for _, count in self._steps) / seconds
         scalars["step_seconds"] = seconds / len(self._steps)
         scalars["data_wait"] = sum(step.waiting for step, _ in self._steps) / seconds
