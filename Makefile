@@ -47,6 +47,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/feeding.py
 	$(BIN)/python benchmarks/hf_trainer.py
+	$(BIN)/python benchmarks/links.py
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py

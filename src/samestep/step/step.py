@@ -34,11 +34,9 @@ from samestep.step.passes.passes import Passes, Setting
 from samestep.step.passes.precision import Precision
 from samestep.step.passes.remembered import Remembered
 from samestep.step.passes.watch import PassWatch
+from samestep.step.preparation import SAME_SCRIPT, Preparation
 from samestep.step.recheck import Recheck
-from samestep.step.reduce.ddp import partial_batch
 from samestep.step.reduce.exact import ExactReduction
-from samestep.step.reduce.reduction import Reduction
-from samestep.step.reduce.sharded import ShardedReduction
 from samestep.step.result import StepResult, Summed
 from samestep.step.sharding import refusals
 from samestep.step.sharding.dealing import dealt_in_rounds
@@ -46,7 +44,6 @@ from samestep.step.sharding.rows import broadcast_unsharded
 from samestep.step.state import StepState
 from samestep.step.two_passes import TwoPasses
 
-_SAME_SCRIPT = "Build the same {} on every process, whatever its rank."
 _numbers = count()
 
 
@@ -139,12 +136,11 @@ class Step:
             "recheck_every": recheck_every,
             "whether the model is sharded": self._sharded is not None,
         }
-        self._group.agree("Step()", facts | self._parts.identity(), _SAME_SCRIPT.format("model and Step"))
+        self._group.agree("Step()", facts | self._parts.identity(), SAME_SCRIPT.format("model and Step"))
         broadcast_unsharded(self._group, "Step()", model)
         buffers.join_other_steps()
         self._heap = Heap(holds_gradients=device.type == "cpu")
-        self._prepared_for: tuple[object, ...] = ()
-        self._agreed_loader: Mapping[str, object] | None = None
+        self._prepared = Preparation(self._parts, self._sharded)
         # The step under way, and what must be undone when it ends.
         self._attempt: Attempt | None = None
         self._open, self._dealt = ExitStack(), ExitStack()
@@ -173,8 +169,6 @@ class Step:
             result = step.update()
             ```
         """
-        if self._parts.ddp is not None:
-            checks.check_fits_ddp(None, None)
         if self._context.settings.mode == "graph":
             warnings.warn("mode='graph' compiles loss_fn, so a loop of your own runs eagerly.", stacklevel=2)
         turns = self._own_turns(self._begin(batch, sys._getframe(1)))
@@ -238,7 +232,9 @@ class Step:
         if self._attempt is not None:
             self._give_up()
             raise RuntimeError(slips.NO_UPDATE)
-        self._prepare(batch)
+        if self._parts.ddp is not None:  # A hook may have turned it on.
+            checks.check_fits_ddp(self.loss_fn if frame is None else None, self._recheck_every)
+        self._prepared.prepare(batch)
         self._started = time.perf_counter() - self._group.activity.seconds_waiting
         if self._sharded is not None:
             self._dealt.enter_context(dealt_in_rounds(self._context, self._call(batch), portion_of(batch)))
@@ -250,47 +246,19 @@ class Step:
                 self._remembered.settle()
             recheck, every = None, self._recheck_every
             if every is not None and batch.step % every == 0:
-                assert isinstance(self._reduction, ExactReduction)
-                recheck = Recheck(self._context, self._reduction, batch, batch.step // every)
+                assert isinstance(self._prepared.reduction, ExactReduction)
+                recheck = Recheck(self._context, self._prepared.reduction, batch, batch.step // every)
             scale = 1.0 if self.scaler is None else self.scaler.get_scale()
             passes = Passes(self._setting, batch, scale, self._observers, self._watch if watched else None)
             self._attempt = Attempt(
-                self._call(batch), passes, self._reduction, self._trained, recheck, own_loop=frame is not None
+                self._call(batch),
+                passes,
+                self._prepared.reduction,
+                self._prepared.trained,
+                recheck,
+                own_loop=frame is not None,
             )
         return self._attempt
-
-    def _prepare(self, batch: Batch) -> None:
-        """Agree on the data and lay out the buffers: at the first step, and when either changes."""
-        if not isinstance(batch, Batch):
-            raise TypeError(
-                f"Step takes a whole batch from samestep.Loader, not {type(batch).__name__}. Write "
-                "`for batch in loader: step(batch)`."
-            )
-        group, portion, ddp = self._group, portion_of(batch), self._parts.ddp
-        group.activity.step = batch.step
-        if portion.identity != self._agreed_loader:
-            group.agree("a loader's first step", portion.identity, _SAME_SCRIPT.format("dataset and Loader"))
-            if ddp is not None:
-                checks.check_fits_ddp(self.loss_fn, self._recheck_every)
-                if (message := partial_batch(batch, group.size)) is not None:
-                    self._context.promise.breach("ddp", message)
-            self._agreed_loader = portion.identity
-        optimizers = self._optimizers
-        optimizers.refresh()
-        if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
-            trained = checks.trained_parameters(optimizers)
-            group.agree("choosing what trains", trained, "Freeze the same parameters on every process.")
-            self._reduction = ddp or self._exact_reduction(portion.micro_batches)
-            self._trained = {
-                piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces
-            }
-            self._prepared_for = wanted
-
-    def _exact_reduction(self, micro_batches: int) -> Reduction:
-        device = self._context.device
-        if self._sharded is not None:
-            return ShardedReduction(self._sharded, self._optimizers, device, micro_batches)
-        return ExactReduction(self.model, self._optimizers, self._group, device, micro_batches)
 
     def _call(self, batch: Batch) -> str:
         return f"step {batch.step}" + (f" of Step {self._parts.number + 1}" if self._parts.number else "")
@@ -310,17 +278,14 @@ class Step:
                 yield part.data
         self._group.activity.phase = "user code"
         if attempt.passes.watch is not None:
-            self._open.enter_context(slips.guarding_gradients(self._trained))
+            self._open.enter_context(slips.guarding_gradients(self._prepared.trained))
 
     def _apply(self, attempt: Attempt, factor: float) -> None:
+        batch, optimizers = attempt.passes.batch, self._optimizers
         with torch.set_grad_enabled(False), ExitStack() as borrowed:
-            if (
-                self._optimizers.has_step_hooks or not self._optimizers.sharded
-            ):  # Other people's code may draw.
-                batch = attempt.passes.batch
-                borrowed.enter_context(self._setting.streams).key(
-                    "update", batch.step, portion_of(batch).uses
-                )
+            if optimizers.has_step_hooks or not optimizers.sharded:  # Other people's code may draw.
+                streams = borrowed.enter_context(self._setting.streams)
+                streams.key("update", batch.step, portion_of(batch).uses)
             attempt.reduction.update(factor)
             attempt.passes.adopt()
 
@@ -332,7 +297,9 @@ class Step:
         def again(observer: observers.Observer) -> None:
             batch = attempt.passes.batch
             passes = Passes(self._setting, batch, attempt.passes.scale, [observer], None)
-            repeated = Attempt(attempt.call, passes, attempt.reduction, self._trained, None, own_loop=False)
+            repeated = Attempt(
+                attempt.call, passes, attempt.reduction, self._prepared.trained, None, own_loop=False
+            )
             self._run_loss_fn(repeated)
             repeated.finish()
 
@@ -364,7 +331,7 @@ class Step:
         self._attempt = None
         self._open.close()
         self._dealt.close()
-        for parameter in self._trained:
+        for parameter in self._prepared.trained:
             parameter.grad = None
         for observer in self._observers:
             observer.on_abandon(self)
