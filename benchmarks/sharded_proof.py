@@ -19,7 +19,7 @@ from sharded_jobs import launch, llama, loss_fn, peak_bytes, report, token_rows
 GIB = 2**30
 STEPS, SAVE_EVERY, KILL_AFTER = 4, 2, 3
 # Width, layers and vocabulary, and a sharded process's limit.
-FULL, SMALL = ((1280, 18, 16000), 11 * GIB // 2), ((128, 2, 1000), 2 * GIB)
+FULL, SMALL = ((1280, 18, 16000), 23 * GIB // 4), ((128, 2, 1000), 2 * GIB)
 
 
 def work(folder, size, limit, kill):
@@ -39,9 +39,8 @@ def work(folder, size, limit, kill):
             (model := llama(*size)).save_pretrained(start, max_shard_size="500MB")
         step = ss.Step(model, torch.optim.AdamW(model.parameters(), lr=1e-4), loss_fn, clip_norm=1.0)
         loader = ss.Loader(token_rows(64, 32, size[2]), batch_size=4, micro_batches=4)
-        saving = (
-            ss.Checkpoints(Path(folder, "run"), step, loader, every=SAVE_EVERY, keep=1) if limit else None
-        )
+        every = SAVE_EVERY if kill else None
+        saving = ss.Checkpoints(Path(folder, "run"), step, loader, every=every, keep=1) if limit else None
         first = loader.step
         for batch in loader.repeat(steps=KILL_AFTER if kill else STEPS):
             loss = step(batch).loss

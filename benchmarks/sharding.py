@@ -82,12 +82,12 @@ def print_speed(size):
     print(f"({ratios[0]:.2f} to {ratios[-1]:.2f}); {median(ours):.2f} s a step beside {median(stock):.2f} s.")
 
 
-def print_memory(size):
+def print_memory(size, more):
     print("\nPeak memory of a process, on 4, with 64 tokens in a micro-batch\n")
     print("| Contender | Micro-batches | Peak MiB | Times FSDP2's | Above the imports, times FSDP2's |")
     print("| --- | --- | --- | --- | --- |")
     stock = None
-    for name, micro_batches in [(STOCK, 4), (OURS, 4), (OURS, 8)]:
+    for name, micro_batches in [(STOCK, 4), (OURS, 4), *[(OURS, 8)] * more]:
         found = launch(__file__, [None] * 4, [name], size, 64, micro_batches, 2)
         peak, grown = max(f["peak"] for f in found), max(f["peak"] - f["at_rest"] for f in found)
         stock = stock or (peak, grown)
@@ -95,14 +95,14 @@ def print_memory(size):
         print(f"| {name} | {micro_batches} | {peak / MIB:,.0f} | {times} |", flush=True)
 
 
-def print_link():
+def print_link(more):
     from steps import two_hosts
 
     print("\nA step's bytes on the link between 2 hosts\n")
     print("| Processes on each | Micro-batches | samestep, MiB | FSDP2, MiB | Times FSDP2's |")
     print("| --- | --- | --- | --- | --- |")
     with two_hosts() as (first, second):
-        for each in (2, 3):
+        for each in (2, 3) if more else (2,):
             hosts = [first] * each + [second] * each
             sent = launch(__file__, hosts, [OURS, STOCK], SMALL, 16, 2 * each, 2)[0]["sent"]
             ours, stock = (sent[name][-1] / MIB for name in (OURS, STOCK))
@@ -113,6 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=["speed", "memory", "link"])
     parser.add_argument("--small", action="store_true", help="a model of 1M parameters, not 97M")
+    parser.add_argument("--more", action="store_true", help="add 8 micro-batches, and 3 processes a host")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -122,9 +123,12 @@ def main():
     if "speed" in args.rows:
         print_speed(size)
     if "memory" in args.rows:
-        print_memory(size)
+        print_memory(size, args.more)
     if "link" in args.rows:
-        print_link() if os.geteuid() == 0 else print("\nlink: not run, because network namespaces need root.")
+        if os.geteuid() == 0:
+            print_link(args.more)
+        else:
+            print("\nlink: not run, because network namespaces need root.")
 
 
 if __name__ == "__main__":
