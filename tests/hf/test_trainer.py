@@ -86,11 +86,12 @@ def test_compute_metrics_gets_what_the_stock_trainer_gives(tmp_path, arguments):
     torch.testing.assert_close(calls[False], calls[True])
 
 
-def test_folders_load_rotate_and_keep_the_best(tmp_path):
-    trainer = build("best_and_early", tmp_path, arguments={"save_total_limit": 2})
+@pytest.mark.parametrize("limit", [1, 2])
+def test_folders_load_rotate_and_keep_the_best(tmp_path, limit):
+    trainer = build("best_and_early", tmp_path, arguments={"save_total_limit": limit})
     trainer.train()
     folder = tmp_path / "best_and_early"
-    assert sorted(os.listdir(folder)) == ["checkpoint-2", "checkpoint-5"]
+    assert sorted(os.listdir(folder)) == ["checkpoint-2", "checkpoint-5"][:limit]
     best = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "checkpoint-2")
     assert ss.digest(best) == ss.digest(trainer.model)
 

@@ -109,7 +109,7 @@ def fp16(dropout):
 def stream(dropout):
     samples = table().remove_columns("unused").to_iterable_dataset(3).shuffle(seed=1, buffer_size=5)
     parts = language(dropout, max_steps=8, accelerator_config={"dispatch_batches": False})
-    return parts | {"train_dataset": samples, "eval_dataset": table(7, seed=1).to_iterable_dataset()}
+    return parts | {"train_dataset": samples, "eval_dataset": table(7, seed=1).to_iterable_dataset(3)}
 
 
 def split_stream(dropout):

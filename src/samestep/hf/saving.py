@@ -24,8 +24,8 @@ from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Context
 from samestep.text import printable
 
-# In output_dir, for what is being written or deleted.
-_WORK = ".samestep"
+# In output_dir, for what is being written or deleted. push_to_hub passes over names with an underscore first.
+_WORK = "_samestep"
 _NEW, _REPLACED, _OUTDATED = "new", "replaced", "outdated"
 
 
@@ -74,7 +74,13 @@ class Saving:
             self.saved_step = state.global_step
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(target))
-        jointly(partial(self._rotate, work, target))
+        jointly(partial(self._rotate, work, target.name))
+
+    def finish(self, output_dir: str) -> None:
+        """With a limit of 1, only the best stays. The stock code would delete the last under its own name."""
+        trainer = self._trainer
+        if self._checkpoints and trainer.state.best_model_checkpoint and trainer.args.save_total_limit == 1:
+            self._jointly("Tidying up failed", partial(self._rotate, Path(output_dir, _WORK), ""))
 
     def _publish(self, work: Path, target: Path, *, resumable: bool) -> None:
         trainer, new = self._trainer, work / _NEW
@@ -95,11 +101,11 @@ class Saving:
         new.rename(target)
         sync(target.parent)
 
-    def _rotate(self, work: Path, newest: Path) -> None:
+    def _rotate(self, work: Path, newest: str) -> None:
         limit, best = self._trainer.args.save_total_limit, self._trainer.state.best_model_checkpoint
         if limit is not None and limit > 0:
-            folders = list(map(Path, sort_checkpoints(str(newest.parent), use_mtime=True)))
-            kept = {newest.name, Path(best).name if best else ""}
+            folders = list(map(Path, sort_checkpoints(str(work.parent), use_mtime=True)))
+            kept = {newest, Path(best).name if best else ""}
             others = [folder for folder in folders if folder.name not in kept]
             for folder in others[: max(0, len(folders) - limit)]:
                 if not folder.is_symlink():

@@ -64,6 +64,8 @@ class Trainer(transformers.Trainer):
         with world.setting(args, enable_jit_checkpoint=False, fsdp=None, fsdp_plugin_args=None):
             super().__init__(model, args, *stock, **options)
         take_over(self.accelerator)
+        # With False, accelerate would split a stream's files by rank.
+        self.accelerator.dataloader_config.dispatch_batches = None
         # accelerate would take whichever seed torch was given last.
         self.accelerator.dataloader_config.data_seed = args.seed if args.data_seed is None else args.data_seed
 

@@ -95,6 +95,7 @@ class Training:
         while not is_over and self._progress.epoch < self._epochs:
             self._run_epoch(self._progress.epoch)
             is_over = trainer.control.should_training_stop or state.global_step >= state.max_steps
+        self._saving.finish(trainer._get_output_dir(trial=self._trial))
         self._cleanup.close()
         output = trainer._finalize_training(self._trial, self._samples, self._started)
         group.gather("Trainer.train()")

@@ -14,6 +14,7 @@ from samestep.hf.world import alone, setting
 from samestep.loading.batch import Batch, portion_of
 from samestep.step.passes.loss import Loss
 from samestep.step.result import StepResult
+from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
 
 _AROUND_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -33,6 +34,7 @@ class Updates:
         self._trainer, self._step, self._model, self._tallies = trainer, step, model, tallies
         self._context = parts_of(step).context
         self._told: set[str] = set()
+        self._is_hooked = False
 
     @contextmanager
     def showing_gradients(self) -> Iterator[None]:
@@ -47,7 +49,9 @@ class Updates:
             for event in _AROUND_OPTIMIZER
         )
         with ExitStack() as undo:
-            if any(self._context.group.gather("Trainer.train()", listens)):
+            can_show = sharded_of(trainer.model) is None
+            self._is_hooked = can_show and any(self._context.group.gather("Trainer.train()", listens))
+            if self._is_hooked:
                 before, after = _AROUND_OPTIMIZER
                 undo.enter_context(optimizer.register_step_pre_hook(lambda *_: self._tell(before)))  # type: ignore[union-attr]
                 undo.enter_context(optimizer.register_step_post_hook(lambda *_: self._tell(after)))  # type: ignore[union-attr]
@@ -72,6 +76,8 @@ class Updates:
         for _ in range(len(batch) - 1):
             fire(trainer, "on_substep_end")
         self._told = set()
+        if not self._is_hooked:
+            self._tell(_AROUND_OPTIMIZER[0])
         result = self._step.update()
         for event in _AROUND_OPTIMIZER:
             self._tell(event)

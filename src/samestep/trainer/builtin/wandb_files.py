@@ -22,7 +22,7 @@ def last_step_in(path: Path) -> int:
 
 
 def history_in(path: Path) -> Iterator[Any]:
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     data = b""
     for kind, fragment in _fragments(path):
