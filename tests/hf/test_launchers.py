@@ -56,7 +56,7 @@ def test_sigterm_to_one_process_saves_and_samestep_launch_goes_on(expected, tmp_
 
 
 def test_verify_passes_and_leaves_the_output_alone(tmp_path):
-    done = samestep("verify", "--sizes", "1,2", SCRIPT, tmp_path / "out", 1)
+    done = samestep("verify", "--processes", "1,2", SCRIPT, tmp_path / "out", 1)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"killed on 2, resumed on 1.*same", done.stdout), done.stdout
     assert not (tmp_path / "out").exists()

@@ -249,7 +249,7 @@ def sharded_adapter(dropout):
 
 def compiled(dropout):
     padded = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False, pad_to_multiple_of=16)
-    return language(dropout, torch_compile=True) | {"data_collator": padded}
+    return language(dropout, torch_compile=True, dataloader_drop_last=True) | {"data_collator": padded}
 
 
 def build(name, folder, accumulation=MICRO_BATCHES, *, dropout=0.1, stock=False, arguments=(), **options):

@@ -55,7 +55,7 @@ def training_loader(source: Source, args: Any, micro_batches: int) -> Loader:
     build = partial(
         Loader,
         micro_batches=micro_batches,
-        seed=_seed(args),
+        seed=data_seed(args),
         pin_memory=None if args.dataloader_pin_memory else False,
         **source.workers,
     )
@@ -70,7 +70,7 @@ def training_loader(source: Source, args: Any, micro_batches: int) -> Loader:
 
 def evaluation_batches(source: Source, args: Any, run: Run) -> Iterator[tuple[int, int, Any]]:
     """Every `world_size`th batch from the rank's on, each after its number and its count of samples."""
-    seed, own = _seed(args), slice(run.rank, None, run.world_size)
+    seed, own = data_seed(args), slice(run.rank, None, run.world_size)
     if source.batch_sampler is None:
         yield from _stream_batches(source, seed, own)
         return
@@ -153,5 +153,5 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _seed(args: Any) -> int:
+def data_seed(args: Any) -> int:
     return int(args.seed if args.data_seed is None else args.data_seed)

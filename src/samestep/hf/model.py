@@ -37,7 +37,7 @@ def compiling(args: Any) -> AbstractContextManager[object]:
     from torch._dynamo import config
 
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_GRAPHS)
-    patch: AbstractContextManager[object] = config.patch(limits, fail_on_recompile_limit_hit=True)
+    patch: AbstractContextManager[object] = config.patch(**limits, fail_on_recompile_limit_hit=True)
     return patch
 
 

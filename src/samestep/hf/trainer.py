@@ -66,8 +66,6 @@ class Trainer(transformers.Trainer):
         take_over(self.accelerator)
         # With False, accelerate would split a stream's files by rank.
         self.accelerator.dataloader_config.dispatch_batches = None
-        # accelerate would take whichever seed torch was given last.
-        self.accelerator.dataloader_config.data_seed = args.seed if args.data_seed is None else args.data_seed
 
     def train(self, resume_from_checkpoint: Any = None, *stock: Any, **options: Any) -> Any:
         """As the stock Trainer's. SIGTERM, SIGUSR1 and Ctrl-C save a checkpoint and exit with status 75."""

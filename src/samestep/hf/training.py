@@ -11,12 +11,13 @@ import torch
 from accelerate.utils import is_peft_model
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
+from transformers.utils.logging import get_logger
 
 from samestep.checkpoint import redirect
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.contents import Contents
 from samestep.hf import resuming
-from samestep.hf.data import Source, training_loader
+from samestep.hf.data import Source, data_seed, training_loader
 from samestep.hf.model import prepare
 from samestep.hf.progress import TrainerProgress
 from samestep.hf.saving import Saving
@@ -47,6 +48,8 @@ class Training:
         self._trainer, self._trial, self._ignore_keys, self._cleanup = trainer, trial, ignore_keys, cleanup
         self._context = join(args := trainer.args)
         self._micro_batches = count = self._count_micro_batches(resumed)
+        # accelerate would take whichever seed torch was given last.
+        trainer.accelerator.dataloader_config.data_seed = data_seed(args)
         with alone(args, count):
             dataloader = trainer.get_train_dataloader()
             sizes = trainer.set_initial_training_values(args, dataloader)
@@ -86,6 +89,7 @@ class Training:
         self._cleanup.enter_context(enforcing(self._stop, group))
         trainer._initial_global_step = state.global_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
+        self._announce()
         self._started = time.time()
         fire(trainer, "on_train_begin")
         self._cleanup.enter_context(self._updates.showing_gradients())
@@ -221,6 +225,20 @@ class Training:
         if self._resumes:
             self._progress.load_state_dict(before)
             self._trainer.control.should_training_stop = False
+
+    def _announce(self) -> None:
+        trainer, log = self._trainer, get_logger("transformers.trainer")  # Which follows `log_level`.
+        facts = {
+            "Epochs": self._epochs,
+            "Samples in a micro-batch": trainer.args.per_device_train_batch_size,
+            "Micro-batches in a step": self._micro_batches,
+            "Steps": trainer.state.max_steps,
+            "Steps taken so far": trainer.state.global_step,
+            "Trainable parameters": sum(p.numel() for p in trainer.model.parameters() if p.requires_grad),
+        }
+        log.info("***** Running training *****")
+        for name, value in facts.items():
+            log.info("  %s = %s", name, f"{value:,}")
 
     def _start_log(self) -> None:
         trainer, run = self._trainer, self._context.run
