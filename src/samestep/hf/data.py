@@ -52,7 +52,7 @@ class Source:
 
 def training_loader(source: Source, args: Any, micro_batches: int) -> Loader:
     """A step takes the next `micro_batches` batches, as one stock process with that accumulation does."""
-    build = partial(
+    build: Callable[..., Loader] = partial(
         Loader,
         micro_batches=micro_batches,
         seed=data_seed(args),
@@ -82,7 +82,7 @@ def evaluation_batches(source: Source, args: Any, run: Run) -> Iterator[tuple[in
     # Starting a DataLoader draws a seed.
     with isolated(seed):
         numbers = range(len(drawn.ends))[own]
-        fetched = iter(DataLoader(batches, None, sampler=numbers, collate_fn=_as_it_is, **source.workers))  # type: ignore[arg-type,var-annotated]
+        fetched = iter(DataLoader(batches, None, sampler=numbers, collate_fn=_as_it_is, **source.workers))  # type: ignore[arg-type]
     yield from fetched
 
 

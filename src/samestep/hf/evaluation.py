@@ -65,7 +65,7 @@ class Evaluation:
                 metrics = self._metrics(on_device, compute_result=is_last)
         self._tallies.merge(self._context.group)
         join_up = _joined if args.eval_do_concat_batches else list
-        whole = {
+        whole: dict[str, Any] = {
             name: nested_numpify(join_up(parts)) if (parts := kept.pop(name)) else None for name in names
         }
         metrics = denumpify_detensorize((metrics if args.batch_eval_metrics else self._metrics(whole)) or {})
@@ -125,7 +125,7 @@ class Evaluation:
             return {}
         losses = values["losses"] if "loss" in wanted else None
         inputs = values["inputs"] if "inputs" in wanted else None
-        return compute(EvalPrediction(**values | {"losses": losses, "inputs": inputs}), **options)
+        return compute(EvalPrediction(values["predictions"], values["label_ids"], inputs, losses), **options)
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -36,12 +36,12 @@ def compiling(args: Any) -> AbstractContextManager[object]:
         return nullcontext()
     from torch._dynamo import config
 
-    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_GRAPHS)
+    limits: dict[str, Any] = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_GRAPHS)
     patch: AbstractContextManager[object] = config.patch(**limits, fail_on_recompile_limit_hit=True)
     return patch
 
 
 def _compiled(model: nn.Module, backend: str) -> Any:
     """As in `mode="graph"`, each shape gets its own graph, and no kernel is chosen by timing."""
-    options = {"deterministic": True} if backend == "inductor" else None
-    return torch.compile(model, dynamic=False, backend=backend, options=options)  # type: ignore[call-overload]
+    options: Any = {"deterministic": True} if backend == "inductor" else None
+    return torch.compile(model, dynamic=False, backend=backend, options=options)

@@ -86,7 +86,8 @@ class Saving:
         trainer, new = self._trainer, work / _NEW
         new.mkdir(exist_ok=True)
         holders = [*trainer.callback_handler.callbacks, trainer.control]
-        exported = TrainerState(stateful_callbacks=[h for h in holders if isinstance(h, ExportableState)])
+        stateful: list[Any] = [holder for holder in holders if isinstance(holder, ExportableState)]
+        exported = TrainerState(stateful_callbacks=stateful)
         trainer.state.stateful_callbacks = exported.stateful_callbacks
         trainer.state.save_to_json(str(new / TRAINER_STATE_NAME))
         if resumable:

@@ -36,6 +36,8 @@ class Trainer(transformers.Trainer):
         allow_changes: What may differ from the checkpoint that is resumed, as in `Checkpoints`.
     """
 
+    args: Any
+    model: Any
     micro_batches: int | None = None
     allow_changes: Collection[str] = ()
     _training: Training | None = None
@@ -162,7 +164,7 @@ def exact(cls: Kind) -> Kind:
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise TypeError(f"exact takes a subclass of transformers.Trainer, not {cls!r:.80}.")
-    return Trainer if cls is transformers.Trainer else _exact(cls)  # type: ignore[return-value]
+    return Trainer if cls is transformers.Trainer else _exact(cls)  # type: ignore[arg-type,return-value]
 
 
 @cache
