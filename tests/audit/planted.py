@@ -61,7 +61,9 @@ with ss.init(seed=1, device="cpu") as run:
     spread = ss.BatchLoss(
         lambda model, micro_batch: model(micro_batch["x"]), lambda _, outputs: outputs.std()
     )
-    step = ss.Step(model, optimizer, {"own loop": None, "batch loss": spread}.get(fault, loss_fn))
+    step = ss.Step(
+        model, optimizer, {"own loop": None, "batch loss": spread}.get(fault, loss_fn), shard_optimizer=True
+    )
     loader = ss.Loader(Data(), batch_size=12, micro_batches=2 if fault == "two parts" else 4)
     batches = itertools.islice(loader.repeat(), 5) if fault == "islice" else loader.repeat(steps=STEPS)
     try:

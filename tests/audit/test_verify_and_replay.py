@@ -164,9 +164,10 @@ def where_the_spoiled_sample_is(first_step):
 def test_replay_leads_from_a_spike_to_its_samples(command, tmp_path):
     run_on(3, train, "spike", tmp_path)
     step, number, samples = where_the_spoiled_sample_is(0)
+    shutil.rmtree(tmp_path / "step-000000003")  # Pruning kept it, as the last before the spike.
     done = command("replay", "--step", step, SCRIPT, "spike", tmp_path)
     assert done.exit_code == 0
-    assert "from the start" in done.stdout  # Its checkpoint was pruned.
+    assert "from the start" in done.stdout
     assert f"CONFIRMED: step {step} matches" in done.stdout
     rows = table(done.stdout)
     assert rows[number][-1] == samples

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,11 @@ def test_an_interrupted_export_leaves_the_previous_file(request, tmp_path, monke
     bucket = request.getfixturevalue("s3") if store == "s3" else None
     url = f"{bucket.url if bucket else f'{store}://{tmp_path}'}/model.safetensors"
     save_weights({"weight": torch.ones(3)}, url)
+
+    # A job in the background starts with SIGINT ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
 
     def interrupt(source, target=None, _=None):
         if target is not None:

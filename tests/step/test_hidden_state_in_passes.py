@@ -75,7 +75,8 @@ def reduces(self, x):
 
 def builds_late(self, x):
     if not hasattr(self, "projection"):
-        self.projection = nn.Linear(8, 8).requires_grad_(False)
+        self.projection = nn.Linear(8, 8, bias=False)
+        nn.init.zeros_(self.projection.weight)
     return F.dropout(x)
 
 
