@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 # timm asks for torchvision, which its optimizers do not need.
 test-slow: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32 pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # Needs root, on Debian or Ubuntu.
 test-cluster: $(VENV)/.dev
@@ -47,6 +47,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/feeding.py
 	$(BIN)/python benchmarks/hf_trainer.py
+	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/links.py
 
 bench-gpu: $(VENV)/.dev

@@ -29,17 +29,17 @@ class Race(NamedTuple):
     processes: int = 2
     namespaces: bool = False
     # Of turns with each other contender. A close race needs more.
-    seconds: float = 15
+    seconds: float = 6
 
 
 RACES = {
-    "mlp": Race("mlp", "2 processes", (*EVERYONE, OWN_LOOP), seconds=8),
-    "encoder": Race("encoder", "2 processes", (*EVERYONE, OWN_LOOP), seconds=30),
+    "mlp": Race("mlp", "2 processes", (*EVERYONE, OWN_LOOP), seconds=5),
+    "encoder": Race("encoder", "2 processes", (*EVERYONE, OWN_LOOP), seconds=12),
     "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE),
     "resnet18": Race("resnet18", "2 processes", EVERYONE),
-    "contrastive": Race("contrastive", "2 processes", (GATHERING,), seconds=30),
-    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), namespaces=True, seconds=30),
-    "alone": Race("encoder", "1 process", (PLAIN,), processes=1, seconds=60),
+    "contrastive": Race("contrastive", "2 processes", (GATHERING,), seconds=20),
+    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), namespaces=True, seconds=12),
+    "alone": Race("encoder", "1 process", (PLAIN,), processes=1, seconds=30),
 }
 
 
