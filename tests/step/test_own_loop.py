@@ -1,6 +1,7 @@
 """A loop over `step.micro_batches` is `step(batch)`, and each slip of habit is right or a clear error."""
 
 import random
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -267,3 +268,34 @@ def test_what_needs_a_loss_fn_says_so(run):
         simple(reduction="ddp")
     with pytest.raises(ValueError, match="cannot serve a loop"):
         simple(reduction="ddp", loss_fn=WORKLOADS["mlp"][2])[0].micro_batches(next(iter(loader)))
+
+
+def test_a_watched_step_keeps_no_tensor_of_the_loop_alive(run):
+    step, loader = simple()
+    outputs = []
+    for x, _ in step.micro_batches(next(iter(loader))):
+        hidden = step.model(x)
+        outputs.append(weakref.ref(hidden))
+        step.backward(hidden.mean())
+    step.update()
+    del hidden
+    assert [output() for output in outputs] == [None] * 4
+
+
+def gan(steps, folder):
+    with ss.init(device="cpu", strict=True):
+        artist, critic = nn.Linear(8, 8), mlp()
+        first, second = (ss.Step(model, optim.SGD(model.parameters(), 0.1)) for model in (critic, artist))
+        loader = ss.Loader(points(), batch_size=16, micro_batches=2)
+        with ss.Checkpoints(folder, first, second, loader):
+            for batch in loader.repeat(steps=steps):
+                for step, sign in ((first, 1), (second, -1)):
+                    for x, _ in step.micro_batches(batch):
+                        step.backward(sign * critic(artist(x)).tanh().mean())
+                    step.update()
+        return ss.digest(artist), ss.digest(critic)
+
+
+def test_two_steps_resume_without_an_alarm(tmp_path):
+    gan(2, tmp_path / "cut")
+    assert agreed_on(2, gan, 5, tmp_path / "cut") == gan(5, tmp_path / "whole")

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -89,7 +90,10 @@ def variables(function: FunctionType) -> dict[str, Any]:
 
 def variables_of_frame(frame: FrameType) -> dict[str, Any]:
     """Those that its code names."""
-    code, known = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    code, own = frame.f_code, frame.f_locals
+    known = {**frame.f_globals, **own}
+    if type(own) is dict and code.co_flags & CO_OPTIMIZED:
+        own.clear()  # Before Python 3.13 it is a copy, which would keep this pass's tensors alive.
     named = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *names_in(code))
     return {name: known[name] for name in named if name in known and type(known[name]) is not ModuleType}
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samestep.runtime.checksum import checksums
 from samestep.runtime.hidden.marks import is_plain_tensor
-from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.buffers import Buffers, modules_of_steps
 
 PREFIX = "outside "
 # Finding out whether larger buffers change is not worth a copy of them. They may be quantized weights.
@@ -70,6 +70,11 @@ class Outside:
                 own = filter(is_plain_tensor, chain(module._parameters.values(), persistent))
                 tensors.setdefault(_root(name), []).extend(tensor for tensor in own if tensor is not None)
         return {root: sum(checksums(own)) % 2**63 for root, own in tensors.items() if own}
+
+    def trained_elsewhere(self) -> set[str]:
+        """The outermost modules that another Step trains."""
+        trained = modules_of_steps()
+        return {_root(name) for name, module in self.modules.items() if id(module) in trained}
 
     def _running(self) -> Iterator[str]:
         return (_root(name) for name, module in self.modules.items() if module in self.ran)

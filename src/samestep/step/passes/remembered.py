@@ -55,9 +55,9 @@ class Remembered:
         self._place()
         saved, now = self._waiting.get("modules", {}), self._watch.outside.marks(running_only=False)
         # One that has changed since the load may have been restored, and then moved on by the script.
-        stale = [
-            n for n in now if now[n] != saved.get(n, now[n]) and now[n] == self._marks_as_built.get(n, now[n])
-        ]
+        moving = self._watch.outside.trained_elsewhere()
+        untouched = (n for n in now if self._marks_as_built.get(n, None if n in moving else now[n]) == now[n])
+        stale = [name for name in untouched if now[name] != saved.get(name, now[name])]
         lost = {name for name, _ in self._waiting.get("buffers", {})}.difference(self._placed)
         self._watch.find(
             breaches.not_restored,
