@@ -1,5 +1,6 @@
 import argparse
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ def with_ddp(path):
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
+    del wrapped  # DDP can deadlock if it is the last to hold the group.
+    gc.collect()
     dist.destroy_process_group()
     return flat(model).tolist()
 

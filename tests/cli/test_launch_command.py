@@ -117,6 +117,7 @@ def test_arguments_and_status_pass_through(tmp_path):
     assert done.stderr.endswith("samestep launch: rank 0 exited with status 7.\n")
 
 
+@pytest.mark.slow
 def test_torchrun_elastic_grows_and_shrinks(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # Or torchrun hangs when a host joins.
     port = free_port()

@@ -23,6 +23,7 @@ def alone_and_on_2(example, *arguments):
     return first
 
 
+@pytest.mark.slow
 def test_digits():
     assert float(alone_and_on_2("digits.py")[-2].removeprefix("accuracy ")) >= 0.95
 

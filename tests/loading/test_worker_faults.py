@@ -13,7 +13,7 @@ import torch
 
 import samestep as ss
 from support import faults
-from support.processes import agreed_on, outcomes_on
+from support.processes import agreed_on, outcomes_on, run_on
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -128,3 +128,24 @@ def leave_a_stuck_worker():
 
 def test_a_stuck_worker_does_not_hold_up_the_exit():
     assert not faults.still_runs(agreed_on(1, leave_a_stuck_worker))
+
+
+class EndsAChild:
+    def __init__(self):
+        self.cycle, self.home = self, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.home:
+            os._exit(3)
+
+
+def read_beside_garbage():
+    loader = ss.Loader(list(range(4)), batch_size=4, micro_batches=1, num_workers=1)
+    gc.disable()
+    EndsAChild()
+    os.register_at_fork(after_in_child=gc.collect)
+    return [batch.size for batch in loader]
+
+
+def test_a_worker_never_collects_its_parents_garbage():
+    assert run_on(1, read_beside_garbage) == [[4]]

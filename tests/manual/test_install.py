@@ -30,7 +30,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_install_runs_the_digits_example(source, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"

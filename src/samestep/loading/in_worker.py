@@ -1,6 +1,5 @@
 """What runs in a loader's worker: it outlives the job's stop signals, and never fails in silence."""
 
-import gc
 import os
 import pickle
 import signal
@@ -26,7 +25,6 @@ _read: object = None
 
 def start(shielded: Collection[int], rank: int, report_after: float | None, number: int) -> None:
     """A scheduler signals the whole job, and the last step needs its data."""
-    gc.freeze()  # The parent's garbage may hold what only its own threads can finalize, such as a backend.
     for stop in shielded:
         # A handler, since a program that the dataset starts would inherit a mask or SIG_IGN.
         signal.signal(stop, StandIn())

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.children import starting_children
 from samestep.loading import in_worker
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch import Fetcher, Task
@@ -81,7 +82,8 @@ class _WorkerPool:
         recording.Process = new_process
         self._loader.multiprocessing_context, self._loader.worker_init_fn = recording, _worker_start()
         try:
-            results = iter(self._loader)
+            with starting_children():
+                results = iter(self._loader)
         finally:
             self._processes = started or self._processes
             for process in started:

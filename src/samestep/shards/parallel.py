@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from samestep.children import end_with_parent
+from samestep.children import end_with_parent, starting_children
 from samestep.shards.progress import tracked
 
 T = TypeVar("T")
@@ -34,7 +34,9 @@ def on_processes(
         return list(tracked(map(function, items), description, done + len(items), done)) if items else []
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     try:
-        return list(tracked(pool.map(_call_inherited, items), description, done + len(items), done))
+        with starting_children():
+            results = pool.map(_call_inherited, items)
+        return list(tracked(results, description, done + len(items), done))
     finally:
         pool.shutdown(cancel_futures=True)
 
