@@ -70,7 +70,8 @@ def fail_to_sync(descriptor):
 INJURIES = {
     "exit from a handler": sys.exit,
     "failing sync": lambda: setattr(os, "fsync", fail_to_sync),
-    "full disk": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    # Below the smallest part of a checkpoint, which holds only the states of the generators.
+    "full disk": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, 8_000)),
     "stalled disk": lambda: setattr(os, "fsync", hang),
     "stalled process": hang,
 }
