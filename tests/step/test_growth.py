@@ -5,11 +5,14 @@ import platform
 import sys
 import time
 import tracemalloc
+import weakref
 from itertools import pairwise
 
 import numpy as np
 import psutil
 import pytest
+import torch
+from torch import nn
 
 import samestep as ss
 from support.processes import run_on
@@ -38,6 +41,39 @@ def bytes_kept_a_step():
 @pytest.mark.parametrize("exchange", ["auto", "backend"])
 def test_steps_keep_nothing(exchange):
     assert max(run_on(2, bytes_kept_a_step, env={"SAMESTEP_EXCHANGE": exchange})) < 8
+
+
+def activations_that_outlive_their_pass(own_loop, sharded):
+    """Without the collector. Passes last long enough for the heartbeat to read their stacks."""
+    made = []
+
+    def loss_fn(model, micro_batch):
+        made.append(weakref.ref(scores := model(micro_batch)))
+        time.sleep(0.2)
+        return scores.square().mean()
+
+    with ss.init(device="cpu"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model = ss.shard(model) if sharded else model
+        step = ss.Step(model, torch.optim.AdamW(model.parameters()), None if own_loop else loss_fn)
+        loader = ss.Loader(torch.ones(8, 4), batch_size=4, micro_batches=2)
+        gc.disable()
+        for batch in loader.repeat(steps=6):  # The first four are watched.
+            if own_loop:
+                for micro_batch in step.micro_batches(batch):
+                    step.backward(loss_fn(model, micro_batch))
+            step.update() if own_loop else step(batch)
+        ss.evaluate(model, loader, lambda *given: {"loss": loss_fn(*given)})
+        time.sleep(0.1)
+        return sum(each() is not None for each in made)
+
+
+def activations_left():
+    return [activations_that_outlive_their_pass(*case) for case in [(0, 0), (1, 0), (0, 1)]]
+
+
+def test_activations_go_without_a_collection():
+    assert run_on(2, activations_left) == [[0, 0, 0]] * 2
 
 
 def mib_in_holes():

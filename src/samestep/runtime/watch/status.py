@@ -119,11 +119,13 @@ class Sampler:
 
 
 def frame_of(thread: int | None) -> FrameType | None:
-    """Where a thread is or, while it waits for another thread that communicates, where that one is.
+    """Where another thread is or, while it waits for a third that communicates, where that one is.
 
     On an accelerator, backward and its hooks run on a thread of autograd's, which Python did not start.
     """
     frames = _frames()
+    # This thread's own leads back to `frames`. That cycle would keep all their tensors until a collection.
+    del frames[threading.get_ident()]
     frame = frames.pop(thread or 0, None)
     in_backward = frame is not None and frame.f_code.co_name == "_engine_run_backward"
     if not in_backward and (frame is None or frame.f_code.co_filename != threading.__file__):
