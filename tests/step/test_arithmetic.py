@@ -255,6 +255,9 @@ def start_from_rank_0():
         torch.manual_seed(run.rank)
         model = Vision()
         model.stem[1].running_mean += run.rank
+        # Each fills a message, and only the first can be sent where it lies.
+        model.register_buffer("large", torch.rand(2**23 + 2**10))
+        model.register_buffer("strided", torch.rand(2**12, 2**11 + 1).T)
         before = ss.digest(model)
         ss.Step(model, optim.SGD(model.parameters()), classification_loss)
         return before, ss.digest(model)

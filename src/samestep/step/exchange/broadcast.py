@@ -19,6 +19,9 @@ def broadcast_model(group: Group, call: str, model: nn.Module) -> None:
 @torch.no_grad()
 def broadcast(group: Group, call: str, tensors: Iterable[Tensor]) -> None:
     for run in _messages(tensors) if group.size > 1 else ():
+        if len(run) == 1 and _is_its_own_message(run[0]):
+            group.broadcast(call, run[0].detach().view(-1).view(torch.uint8))
+            continue
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in run]
         data = torch.zeros(sum(sizes), dtype=torch.uint8, device=run[0].device)
         views = [
@@ -51,6 +54,13 @@ def is_writable(tensor: Tensor) -> bool:
     return 0 not in strides or all(
         stride or size <= 1 for stride, size in zip(strides, tensor.shape, strict=True)
     )
+
+
+def _is_its_own_message(tensor: Tensor) -> bool:
+    """A large one, such as an embedding, needs no copy if it has the bytes that a copy would."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_conj() or tensor.is_neg())
+    fills = tensor.nbytes > _MESSAGE_BYTES and tensor.nbytes % _ALIGNMENT == 0
+    return is_plain and fills and tensor.is_contiguous()
 
 
 def _messages(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
