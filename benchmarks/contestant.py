@@ -21,8 +21,8 @@ class Turn(NamedTuple):
 
 
 class Contestant:
-    def __init__(self, name, work, hosts, micro_batches=0):
-        """`hosts` has each rank's network namespace, or None for this one."""
+    def __init__(self, name, work, hosts, micro_batches=0, script=__file__):
+        """`hosts` has each rank's network namespace, or None for this one. `script` goes through `turns`."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self._folder = tempfile.TemporaryDirectory(prefix="samestep-bench-")
@@ -30,7 +30,7 @@ class Contestant:
         self._connections, self._processes = [], []
         for rank, host in enumerate(hosts):
             ours, theirs = Pipe()
-            command = [sys.executable, __file__, name, work, str(micro_batches), str(theirs.fileno())]
+            command = [sys.executable, script, name, work, str(micro_batches), str(theirs.fileno())]
             process = subprocess.Popen(
                 ["ip", "netns", "exec", host, *command] if host else command,
                 env=os.environ | _variables(rank, hosts, port),
@@ -86,6 +86,21 @@ def _link_bytes():
     return sum(int(counter.read_text()) for counter in counters)
 
 
+def turns(descriptor, steps):
+    """In a contender's process. What runs between two items is a turn of that many steps."""
+    import torch.distributed as dist
+
+    connection = Connection(int(descriptor))
+    while connection.recv() is None:
+        dist.barrier()
+        sent, started = _link_bytes(), time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        dist.barrier()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        connection.send((seconds / steps, (_link_bytes() - sent) / steps, peak))
+
+
 def _serve(name, work_name, micro_batches, descriptor):
     from dataclasses import replace
 
@@ -97,7 +112,6 @@ def _serve(name, work_name, micro_batches, descriptor):
     from works import WORKS
 
     work = replace(WORKS[work_name], micro_batches=int(micro_batches) or WORKS[work_name].micro_batches)
-    connection = Connection(int(descriptor))
     is_peer = name not in (OURS, OWN_LOOP)
     heap = Heap(holds_gradients=is_peer)  # What a Step does to its own process's allocator.
     if is_peer:
@@ -105,18 +119,10 @@ def _serve(name, work_name, micro_batches, descriptor):
         dist.init_process_group("gloo")
     with ExitStack() as cleanup:
         step = CONTENDERS[name](work, cleanup)
-        while connection.recv() is None:
-            dist.barrier()
-            sent, started = _link_bytes(), time.perf_counter()
+        for _ in turns(descriptor, work.steps_a_turn):
             for _ in range(work.steps_a_turn):
                 step()
                 heap.release_holes()
-            seconds = time.perf_counter() - started
-            dist.barrier()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-                1 if sys.platform == "darwin" else 1024
-            )
-            connection.send((seconds / work.steps_a_turn, (_link_bytes() - sent) / work.steps_a_turn, peak))
 
 
 if __name__ == "__main__":

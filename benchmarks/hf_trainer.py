@@ -1,89 +1,80 @@
-"""samestep.hf beside the stock Trainer, on 2 processes: distilgpt2's architecture, in full and with LoRA.
+"""samestep.hf beside the stock Trainer, on 2 processes: distilgpt2, in full and with LoRA.
 
-A speed is from the median step after the first few, in which samestep watches the passes.
+They take turns step by step, so drift cancels. The first steps, in which samestep watches the passes, count
+for memory only.
 """
 
 import argparse
-import json
-import os
-import resource
-import subprocess
 import sys
-import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-PROCESSES, WARM_UP = 2, 4
+from contestant import Contestant, turns
+from steps import spread
+
+PROCESSES, ACCUMULATION, MICRO_BATCH, TOKENS, WARM_UP = 2, 2, 2, 64, 5
+OURS, STOCK = "samestep", "stock"
 
 
-def train(options, kind, tuning, folder):
-    import peft
+def train(kind, tuning, _, descriptor):
     import torch
     import transformers
 
-    from samestep import hf
-
-    class Clock(transformers.TrainerCallback):
+    class TakingTurns(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+            next(own_turns)
 
-    ends = []
+    own_turns = turns(descriptor, 1)
     args = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=options.micro_batch,
-        gradient_accumulation_steps=options.accumulation,
-        max_steps=WARM_UP + options.steps,
+        "output",
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=ACCUMULATION,
+        max_steps=1000,
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
         ddp_find_unused_parameters=False,
     )
     transformers.set_seed(0)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=options.layers))
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     if tuning == "LoRA":
+        import peft
+
         model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM"))
-    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50257, (1024, options.tokens))]
-    trainer = hf.Trainer if kind == "samestep" else transformers.Trainer
-    trainer(model, args, train_dataset=data, callbacks=[Clock()]).train()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds = median(later - earlier for earlier, later in pairwise(ends[WARM_UP - 1 :]))
-    Path(folder, f"{args.process_index}.json").write_text(json.dumps([seconds, peak]))
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50257, (1024, TOKENS))]
+    if kind == OURS:
+        from samestep.hf import Trainer
+    else:
+        from transformers import Trainer
+    Trainer(model, args, train_dataset=data, callbacks=[TakingTurns()]).train()
 
 
-def measure(kind, tuning):
-    """Seconds a step, and the larger process's peak bytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        launch = [sys.executable, "-m", "samestep", "launch", "-n", str(PROCESSES), __file__]
-        command = [*launch, *sys.argv[1:], "--train", kind, tuning, folder]
-        variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        seconds, peaks = zip(*(json.loads(p.read_text()) for p in Path(folder).glob("*.json")), strict=True)
-        return max(seconds), max(peaks)
+def race(tuning, count):
+    script, hosts = str(Path(__file__).resolve()), [None] * PROCESSES
+    with (
+        Contestant(STOCK, tuning, hosts, script=script) as stock,
+        Contestant(OURS, tuning, hosts, script=script) as ours,
+    ):
+        pairs = [(stock.turn(), ours.turn()) for _ in range(WARM_UP + count)][WARM_UP:]
+    samples = MICRO_BATCH * ACCUMULATION * PROCESSES
+    rates = [f"{samples / median(turn.seconds for turn in each):.2f}" for each in zip(*pairs, strict=True)]
+    speed = spread([theirs.seconds / own.seconds for theirs, own in pairs], 2)
+    peaks = [f"{turn.peak_bytes / 2**20:,.0f}" for turn in pairs[-1]]
+    print("|", " | ".join([tuning, *rates, speed, *peaks]), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"steps": 8, "micro-batch": 2, "accumulation": 2, "tokens": 64, "layers": 6}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.train:
-        train(options, *options.train)
-        return
-    samples = options.micro_batch * options.accumulation * PROCESSES
+    parser.add_argument("tunings", nargs="*", default=["Full", "LoRA"])
+    parser.add_argument("--turns", type=int, default=25)
+    args = parser.parse_args()
     print(
-        "| Tuning | Stock, samples/s | samestep, samples/s | Speed | Stock, peak MiB | samestep, peak MiB |"
+        "| Tuning | Stock, samples/s | samestep, samples/s | Ratio | Stock, peak MiB | samestep, peak MiB |"
     )
-    print("| --- | --- | --- | --- | --- | --- |")
-    for tuning in ("Full", "LoRA"):
-        (theirs, their_peak), (ours, our_peak) = (measure(kind, tuning) for kind in ("stock", "samestep"))
-        speeds = f"{samples / theirs:.2f} | {samples / ours:.2f} | {theirs / ours:.2f}"
-        print(f"| {tuning} | {speeds} | {their_peak / 2**20:,.0f} | {our_peak / 2**20:,.0f} |", flush=True)
+    print("| --- " * 6 + "|")
+    for tuning in args.tunings:
+        race(tuning, args.turns)
 
 
 if __name__ == "__main__":
-    main()
+    train(*sys.argv[1:]) if sys.argv[1:2] in ([OURS], [STOCK]) else main()
