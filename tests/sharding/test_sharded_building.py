@@ -107,7 +107,7 @@ REFUSALS = {
     "recheck_every does not": lambda: build(True, recheck_every=2),
     'reduction="ddp" does not': lambda: build(True, reduction="ddp"),
     "shard_optimizer=False does not": lambda: build(True, shard_optimizer=False),
-    "Foreign would need": lambda: build(True, optimizer=lambda model: Foreign(model.parameters())),
+    "building.Foreign would need": lambda: build(True, optimizer=lambda model: Foreign(model.parameters())),
     "A step hook": lambda: trained(True, optimizer=hooked),
     "Build it after shard": optimizer_first,
     "part 0 is sharded": only_a_part,
@@ -128,10 +128,31 @@ def edits_a_weight(model, micro_batch):
     return token_loss(model, micro_batch)
 
 
+def edits_a_shard(model, micro_batch):
+    model.blocks[1].up.weight.data.mul_(0.9)
+    return token_loss(model, micro_batch)
+
+
+def with_a_limit_on_a_blocks_weight():
+    def limit(block, _):
+        block.up.weight.data.clamp_(-0.1, 0.1)
+
+    (model := Decoder()).blocks[2].register_forward_pre_hook(limit)
+    return model
+
+
+EDITS = {
+    r"model\.embedding\.weight, so later": {"loss_fn": edits_a_weight},
+    r"model\.blocks\.1\.up\.weight, so later": {"loss_fn": edits_a_shard},
+    r"model\.blocks\.2\.up\.weight of a sharded block": {"model": with_a_limit_on_a_blocks_weight},
+}
+
+
 def refusals():
     with ss.init(seed=5, device="cpu", strict=True):
-        with pytest.raises(ss.PromiseWarning, match=r"model\.embedding\.weight"):
-            trained(True, loss_fn=edits_a_weight)
+        for message, options in EDITS.items():
+            with pytest.raises(ss.PromiseWarning, match=message):
+                trained(True, **options)
         for message, slip in REFUSALS.items():
             with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
                 slip()
@@ -148,6 +169,20 @@ def refusals():
 
 def test_what_does_not_fit_is_refused_by_name_on_every_process():
     agreed_on(2, refusals)
+
+
+class Parallel(Decoder):
+    def forward(self, tokens):
+        hidden = self.embedding(tokens)
+        return self.output(sum(block(hidden) for block in self.blocks))
+
+
+def test_a_tensor_that_feeds_several_blocks_is_told_once(run, caplog):
+    trained(True, 2)
+    assert not caplog.messages
+    trained(True, 2, model=Parallel)
+    (message,) = caplog.messages
+    assert "feeds both blocks.0 and blocks.1" in message
 
 
 def transformer(kind):

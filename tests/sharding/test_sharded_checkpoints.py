@@ -10,7 +10,7 @@ import samestep as ss
 from samestep.checkpoint.export import export
 from support.processes import agreed_on
 from support.sharded import Decoder, build
-from support.workloads import token_loss
+from support.workloads import course, token_loss
 
 STEPS = 4
 
@@ -50,6 +50,17 @@ def test_a_run_goes_from_sharded_to_unsharded_and_back(tmp_path):
     model = Decoder()
     model.load_state_dict(load_file(tmp_path / "weights.safetensors"))
     assert ss.digest(model) == unbroken["plain"]
+
+
+def test_a_resume_with_other_blocks_warns(run, tmp_path):
+    def go_on(blocks, steps):
+        step, loader = build(False, model=lambda: ss.shard(Decoder(), blocks))
+        with ss.Checkpoints(tmp_path, step, loader):
+            course(step, loader, steps)
+
+    go_on(None, 1)
+    with pytest.warns(ss.PromiseWarning, match="sharding was 3 of Block and is now 3 of LayerNorm"):
+        go_on("LayerNorm", 2)
 
 
 def fit(folder, sharded, steps):

@@ -22,6 +22,7 @@ from samestep.scaler.scaler import Scaler
 from samestep.step.checks import as_list
 from samestep.step.optim.pieces import deal
 from samestep.step.sharding.lockstep import has_sharded_a_model
+from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
 
 _CPU = torch.device("cpu")
@@ -94,11 +95,15 @@ class Contents:
         device = self._run.device
         module = torch.get_device_module(device)
         model = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
+        sharded = filter(None, (sharded_of(step.model) for step in self.steps.values()))
+        kinds = Counter(type(block.module).__name__ for each in sharded for block in each.blocks)
+        blocks = [f"{count} of {kind}" for kind, count in kinds.items()]
         return {
             "torch": str(torch.__version__),
             "device": f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else model,
             "threads": context_of(self._run).settings.threads,
             "mode": context_of(self._run).settings.mode,
+            **({"sharding": ", ".join(blocks)} if blocks else {}),
         }
 
     def capture(self, instead: Mapping[str, Any]) -> tuple[Share, dict[str, Tensor]]:

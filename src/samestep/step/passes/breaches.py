@@ -45,6 +45,13 @@ def parameters(names: Sequence[str]) -> str:
     )
 
 
+def lost_edits(names: Sequence[str]) -> str:
+    return (
+        f"A pass changes the parameter {_names(names)} of a sharded block. The change is lost when the block "
+        "returns, and its backward sees the old values. Make that change between steps, on every process."
+    )
+
+
 def differing(names: Sequence[str]) -> str:
     return (
         f"Passes use {_names(names)}, which holds other values on other processes. If passes set it, make "

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.runtime.checksum import checksums
 from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
@@ -25,6 +24,7 @@ from samestep.step.sharding.lockstep import Unit
 from samestep.step.sharding.model import Sharded
 from samestep.step.sharding.rows import Claim, fetch, put_back
 from samestep.step.sharding.sums import Sums
+from samestep.step.sharding.watch import changed, marks
 
 # Of the weights that an owner holds at a time, beside its shards.
 _UPDATED_AT_ONCE = 2**23
@@ -105,13 +105,16 @@ class ShardedReduction:
 
     @contextmanager
     def _watching(self, watch: PassWatch | None) -> Iterator[None]:
-        """A pass's change to a weight outside the blocks would reach this process's later passes."""
-        weights = self._sharded.root.gathered if watch else {}
-        before = checksums(weights.values())
-        yield
-        for name, then, now in zip(weights, before, checksums(weights.values()), strict=True):
-            if watch and then != now:
-                watch.find(breaches.parameters, [f"model.{name}"])
+        """A pass's change to a shard, or to a weight outside the blocks, would reach later passes."""
+        if watch is None:
+            yield
+            return
+        weights = dict(self.model.named_parameters())
+        before = marks(weights)
+        with self._sharded.watch.edits() as lost:
+            yield
+        watch.find(breaches.parameters, [f"model.{name}" for name in changed(weights, before)])
+        watch.find(breaches.lost_edits, [f"model.{name}" for name in lost])
 
     def _portions(self) -> list[list[Piece]]:
         """In each, every owner has about as much to do. A hook on the optimizer expects one call a step."""

@@ -4,7 +4,7 @@ FSDP2 gathers and frees the weights. It leaves the gradients on the gathered par
 block by block.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from samestep.step.sharding.lockstep import Lockstep, Unit
 from samestep.step.sharding.rows import divided_like
+from samestep.step.sharding.watch import BlockWatch, tensors_in
 
 T = TypeVar("T")
 
@@ -31,9 +32,14 @@ class Sharded:
     """
 
     def __init__(
-        self, lockstep: Lockstep, root: Unit, blocks: list[Unit], declare_root: Callable[[], None]
+        self,
+        lockstep: Lockstep,
+        root: Unit,
+        blocks: list[Unit],
+        watch: BlockWatch,
+        declare_root: Callable[[], None],
     ) -> None:
-        self.lockstep, self.root, self.blocks = lockstep, root, blocks
+        self.lockstep, self.root, self.blocks, self.watch = lockstep, root, blocks, watch
         self._declare_root: Callable[[], None] | None = declare_root
         # Where each block was first and last called in the pass under way.
         self._first: dict[Unit, int] = {}
@@ -133,7 +139,7 @@ class Sharded:
             self._recording = True
         else:
             torch.clear_autocast_cache()  # It would keep a half-precision copy of every block.
-        for tensor in _tensors(output):
+        for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(partial(self._on_reach, unit))
 
@@ -149,14 +155,6 @@ class Sharded:
 
 def sharded_of(model: nn.Module) -> Sharded | None:
     return vars(model).get(_ATTRIBUTE)
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
 
 
 def _divide_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -77,9 +77,10 @@ def check_step(
     own: set[Tensor] = set(model.parameters())
     for optimizer in optimizers:
         if not is_known_to_shard(optimizer):
+            kind = type(optimizer)
             raise ValueError(
-                f"{type(optimizer).__name__} would need the whole model on every process, and this one is "
-                "sharded. Use an optimizer of torch.optim itself, such as AdamW, Adafactor or Muon."
+                f"{kind.__module__}.{kind.__name__} would need the whole model on every process, and this "
+                "one is sharded. Use a class of torch.optim itself, such as its AdamW, Adafactor or Muon."
             )
         if not any(own.intersection(group["params"]) for group in optimizer.param_groups):
             raise ValueError(

@@ -1,6 +1,7 @@
 """`shard`: divides a model's weights among the processes."""
 
 import os
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from samestep.step.sharding.blocks import Kinds, choose_blocks, left_whole
 from samestep.step.sharding.lockstep import Lockstep, Unit
 from samestep.step.sharding.model import Sharded
 from samestep.step.sharding.tensors import Tensors
+from samestep.step.sharding.watch import BlockWatch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,15 +61,16 @@ def shard(
     lockstep, mesh = Lockstep.of(context), _mesh(context)
     tensors.install(list(model.buffers()))
     kept = set(tensors.install([p for p in model.parameters() if p in whole]))
-    units = []
+    units, watch = [], BlockWatch(speaks=context.run.is_main)
     for name, module in (*chosen.items(), ("", model)):
         unit = Unit(lockstep, name or "the model", module)
         own = [parameter for parameter in parameters.pop(name) if parameter not in whole]
         unit.places = tensors.places(own)
         tensors.install(own)
-        _hand_to_fsdp(unit, mesh, kept)
+        with watch.around_sharding(unit) if name else nullcontext():
+            _hand_to_fsdp(unit, mesh, kept)
         units.append(unit)
-    Sharded(lockstep, units[-1], units[:-1], partial(_declare_root, model))
+    Sharded(lockstep, units[-1], units[:-1], watch, partial(_declare_root, model))
     return model
 
 
