@@ -19,7 +19,12 @@ class Preempt(TrainerCallback):
 
 
 args = TrainingArguments(
-    sys.argv[1], per_device_train_batch_size=2, gradient_accumulation_steps=int(sys.argv[2]), max_steps=6
+    sys.argv[1],
+    per_device_train_batch_size=2,
+    gradient_accumulation_steps=int(sys.argv[2]),
+    max_steps=6,
+    save_steps=int(os.environ.get("SAVE_STEPS", 500)),
+    save_total_limit=1,
 )
 set_seed(0)
 model = GPT2LMHeadModel(GPT2Config(vocab_size=40, n_positions=8, n_embd=16, n_layer=1, n_head=2))

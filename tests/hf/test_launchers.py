@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,32 @@ def test_sigterm_to_one_process_saves_and_samestep_launch_goes_on(expected, tmp_
     assert [outcome.status for outcome in outcomes_on(2, run_script, tmp_path, 2, 2)] == [75, 75]
     assert os.listdir(tmp_path) == ["checkpoint-3"]
     assert weights_after("-m", "samestep", "launch", "-n", 1, SCRIPT, tmp_path, 2) == expected
+
+
+def run_until_killed(folder, renames):
+    """Each step saves, and deletes the save before."""
+
+    def count(event, details):
+        nonlocal renames
+        if event == "os.rename" and "checkpoint-" in f"{details[:2]}" and not (renames := renames - 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(count)
+    run_script(folder, 2)
+
+
+def test_a_kill_during_a_save_loses_nothing(expected, tmp_path):
+    from transformers import GPT2LMHeadModel
+
+    # Before the second folder gets its name. Then, before the first loses its own.
+    for renames, left in [(2, ["checkpoint-1"]), (2, ["checkpoint-1", "checkpoint-2"])]:
+        first, _ = outcomes_on(2, run_until_killed, tmp_path, renames, env={"SAVE_STEPS": "1"})
+        assert first.status == -signal.SIGKILL, first.output
+        assert sorted(folder.name for folder in tmp_path.glob("checkpoint-*")) == left
+        assert not GPT2LMHeadModel.from_pretrained(tmp_path / left[-1], output_loading_info=True)[1][
+            "missing_keys"
+        ]
+    assert weights_after(SCRIPT, tmp_path, 1) == expected
 
 
 def test_verify_passes_and_leaves_the_output_alone(tmp_path):

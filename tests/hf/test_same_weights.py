@@ -9,6 +9,7 @@ QUICK = ("causal", "stream", "best_and_early", "own_loss_and_sampler", "sft", "s
 SLOW = (
     *("smoothed_and_grouped", "adapter", "bf16", "fp16", "split_stream", "masked_with_workers", "plateau"),
     *("generation", "dpo", "dpo_precomputed", "sharded_adapter", "compiled"),
+    *("own_loader", "own_distributed_sampler"),
 )
 # These take the batches, and the random draws, that the stock Trainer does.
 LIKE_STOCK = ("causal", "adapter", "stream", "best_and_early", "plateau", "generation", "sft", "dpo")

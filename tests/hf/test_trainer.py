@@ -160,6 +160,25 @@ def test_a_resume_of_another_run_is_told(tmp_path):
         short(tmp_path).train(folder)
 
 
+@pytest.mark.parametrize(("calls", "message"), [(0, "not at all"), (2, "more than once")])
+def test_a_training_step_with_its_own_backward_is_refused(tmp_path, calls, message):
+    class OwnBackward(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            self.compute_loss(model, inputs).backward() if not calls else None
+            for _ in range(calls):
+                self.accelerator.backward(self.compute_loss(model, inputs))
+
+    with pytest.raises(RuntimeError, match=f"called self.accelerator.backward {message}"):
+        short(tmp_path, kind=OwnBackward).train()
+
+
+def test_gradients_that_only_the_stock_trainer_would_clip_are_told(tmp_path):
+    trainer = short(tmp_path)
+    trainer.optimizer = torch.optim.AdamW(trainer.model.transformer.h.parameters())
+    with pytest.warns(ss.PromiseWarning, match=r"transformer\.wte\.weight requires a gradient"):
+        trainer.train()
+
+
 def test_each_seed_gives_its_own_dropout(tmp_path):
     arguments = [{"seed": seed, "data_seed": 0, "max_steps": 2, "save_strategy": "no"} for seed in (1, 2, 1)]
     first, second, third = (result(short(tmp_path, arguments=each))["digest"] for each in arguments)

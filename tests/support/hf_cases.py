@@ -177,6 +177,29 @@ def own_loss_and_sampler(dropout):
     return classification(dropout) | {"kind": Weighted}
 
 
+class SplitByRank(transformers.Trainer):
+    def get_train_dataloader(self):
+        args, data = self.args, self.train_dataset.remove_columns("unused")
+        sampler = torch.utils.data.DistributedSampler(data, args.world_size, args.process_index)
+        return torch.utils.data.DataLoader(data, 2, sampler=sampler, collate_fn=self.data_collator)
+
+
+class Prepared(transformers.Trainer):
+    def get_train_dataloader(self):
+        data = self.train_dataset.remove_columns("unused")
+        return self.accelerator.prepare(
+            torch.utils.data.DataLoader(data, 2, True, collate_fn=self.data_collator)
+        )
+
+
+def own_distributed_sampler(dropout):
+    return language(dropout) | {"kind": SplitByRank}
+
+
+def own_loader(dropout):
+    return language(dropout) | {"kind": Prepared}
+
+
 def generation(dropout):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=WORDS, dropout_rate=dropout, decoder_start_token_id=0, **sizes)

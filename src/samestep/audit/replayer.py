@@ -72,7 +72,10 @@ class Replayer(Probe):
             if batch.step <= entry["step"] <= self._target:
                 self._recorded[entry["step"], entry["by"], entry["use"]] = entry
         if last is None:
-            self._refuse(f"{folder} has no step record. Give the script the arguments of the run to replay.")
+            self._refuse(
+                f"{folder} has no step record. Give the script the arguments of the run to replay. A trainer "
+                "from samestep.hf keeps no record, so its runs cannot be replayed."
+            )
         # The step that crashed has no line, and a URL lacks those since the last save.
         if self._target > last + 1 + (0 if folder.local else holders[-1].options.every or math.inf):
             self._refuse(

@@ -6,10 +6,12 @@ import transformers
 
 TESTED = "5.27.1"
 
-# Each with the parameters that we pass or receive. We replace the first two, and call the others.
+# Each with the parameters that we pass or receive. We replace the first four, and call the others.
 METHODS = {
     "_inner_training_loop": ("resume_from_checkpoint", "trial", "ignore_keys_for_eval"),
     "_save_checkpoint": ("model", "trial"),
+    "_move_model_to_device": ("model", "device"),
+    "_load_from_checkpoint": ("resume_from_checkpoint", "model"),
     "_init_training_state": (
         *("max_steps", "num_update_steps_per_epoch", "num_train_epochs", "resume_from_checkpoint", "trial"),
     ),
@@ -48,5 +50,6 @@ def check_subclass(kind: type) -> None:
             for name in filter(vars(base).__contains__, _BYPASSED):
                 raise TypeError(
                     f"{base.__name__} overrides {name}, a part of the stock loop that samestep.hf replaces. "
-                    "Move that code to compute_loss, training_step or a callback."
+                    "If the class is yours, move that code to compute_loss, training_step or a callback. "
+                    "Otherwise it runs only on the stock Trainer."
                 )

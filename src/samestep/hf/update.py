@@ -18,6 +18,10 @@ from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
 
 _AROUND_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
+_ONE_BACKWARD = (
+    "training_step called self.accelerator.backward {}. samestep.hf needs one call for each micro-batch, "
+    "with the sum of its losses, and no loss.backward(). To leave a micro-batch out, multiply its loss by 0."
+)
 
 
 class _Count(NamedTuple):
@@ -105,12 +109,19 @@ def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tall
     share = 1 / trainer.current_gradient_accumulation_steps
 
     def backward(loss: Any, **_: Any) -> None:
+        nonlocal is_due
+        if not is_due:
+            raise RuntimeError(_ONE_BACKWARD.format("more than once"))
+        is_due = False
         step.backward(Loss(loss, share))
 
     with setting(trainer.accelerator, backward=backward):
         for inputs in step.micro_batches(batch):
+            is_due = True
             with tallies.apart(next(part.number for part in portion_of(batch).parts if part.data is inputs)):
                 trainer.training_step(model, inputs, items)
+            if is_due:
+                raise RuntimeError(_ONE_BACKWARD.format("not at all"))
 
 
 def fire(trainer: Any, event: str) -> None:
