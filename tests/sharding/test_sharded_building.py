@@ -2,9 +2,11 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn, optim
 from torch.distributed.fsdp import FSDPModule
 
@@ -141,7 +143,13 @@ def with_a_limit_on_a_blocks_weight():
     return model
 
 
-EDITS = {
+def sums_over_the_processes(model, micro_batch):
+    torch.distributed.all_reduce(torch.ones(()))
+    return token_loss(model, micro_batch)
+
+
+BREACHES = {
+    "in sums_over_the_processes": {"loss_fn": sums_over_the_processes, "micro_batches": 2},
     r"model\.embedding\.weight, so later": {"loss_fn": edits_a_weight},
     r"model\.blocks\.1\.up\.weight, so later": {"loss_fn": edits_a_shard},
     r"model\.blocks\.2\.up\.weight of a sharded block": {"model": with_a_limit_on_a_blocks_weight},
@@ -150,7 +158,7 @@ EDITS = {
 
 def refusals():
     with ss.init(seed=5, device="cpu", strict=True):
-        for message, options in EDITS.items():
+        for message, options in BREACHES.items():
             with pytest.raises(ss.PromiseWarning, match=message):
                 trained(True, **options)
         for message, slip in REFUSALS.items():
@@ -217,8 +225,6 @@ def logits_loss(model, micro_batch):
 
 
 def transformers_courses(folder, sharded):
-    from safetensors.torch import load_file
-
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     found = {}
     with ss.init(seed=5, device="cpu", strict=True):
@@ -248,6 +254,25 @@ def transformers_courses(folder, sharded):
             ]
             assert spreads == pytest.approx([0.02, 0.01], rel=0.1)
     return found
+
+
+def test_a_peft_models_copy_of_the_head_comes_from_the_files(run, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    (model := transformer("llama")).save_pretrained(tmp_path)
+    config = LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    tuned = ss.shard(on_meta(lambda: get_peft_model(transformer("llama"), config)), weights=tmp_path)
+    tokens = torch.arange(6)[None]
+    assert torch.equal(tuned.eval()(tokens).logits, model.eval()(tokens).logits)
+
+
+def test_what_the_files_lack_is_told_and_so_is_layer_drop(run, tmp_path):
+    save_file(nn.Sequential(nn.Linear(2, 2)).state_dict(), path := tmp_path / "first.safetensors")
+    with pytest.warns(UserWarning, match=r"lacks 1\.weight, 1\.bias"):
+        ss.shard(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), weights=path)
+    (model := Decoder()).config = SimpleNamespace(layerdrop=0.1)
+    with pytest.warns(ss.PromiseWarning, match=r"layerdrop=0\.1"):
+        ss.shard(model)
 
 
 @pytest.mark.slow

@@ -73,8 +73,8 @@ def load_sharded_weights(model: nn.Module, location: str | os.PathLike[str]) -> 
     """From a local file or folder, of which each process reads its rows. What it lacks stays as it is."""
     files = Pretrained(location, model)
     for name, tensor in model.state_dict().items():
-        if (key := files.find([name])) is not None:
-            local(tensor).copy_(files.read(key, tensor, own_rows(tensor) if is_sharded(tensor) else None))
+        if name in files:
+            local(tensor).copy_(files.read(name, tensor, own_rows(tensor) if is_sharded(tensor) else None))
 
 
 def load_weights(location: str | os.PathLike[str]) -> dict[str, Tensor]:

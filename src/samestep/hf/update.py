@@ -107,6 +107,7 @@ class Updates:
 def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tallies: Tallies) -> None:
     # A Trainer's losses add up to the batch's, so each counts as a fraction of one.
     share = 1 / trainer.current_gradient_accumulation_steps
+    is_due = False
 
     def backward(loss: Any, **_: Any) -> None:
         nonlocal is_due

@@ -15,7 +15,8 @@ def is_compiled(value: object) -> bool:
     if issubclass(type(value), torch.nn.Module):
         own = vars(value)
         return "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
-    return type(value) is FunctionType and "_torchdynamo_orig_callable" in vars(value)
+    marks = vars(value) if type(value) is FunctionType else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
 
 def compile_loss(loss_fn: LossFunction) -> LossFunction:

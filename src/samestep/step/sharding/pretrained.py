@@ -2,22 +2,27 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from samestep.step.sharding.conversions import Conversions
+
 _INDEX = "model.safetensors.index.json"
+# What peft's wrappers put into a name.
+_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 class Pretrained:
     """`location` is a file, an index of several, or a folder that has either."""
 
     def __init__(self, location: str | os.PathLike[str], model: nn.Module) -> None:
-        self.location = Path(location)
-        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        self.location, self._model = Path(location), model
         self._homes: dict[str, Path] = {}
         try:
             for path in _files(self.location):
@@ -29,29 +34,58 @@ class Pretrained:
                 "folder that save_pretrained or snapshot_download wrote."
             ) from error
 
-    def find(self, names: Sequence[str]) -> str | None:
-        """The files' key for a tensor that has these names in the model."""
-        return next((key for name in names for key in self._spellings(name) if key in self._homes), None)
+    def rows_of(
+        self, names: Mapping[Tensor, list[str]], rows: Mapping[Tensor, slice]
+    ) -> dict[Tensor, Tensor]:
+        """For each of the model's tensors that the files have, its `rows`, or all of it if it has none."""
+        by_name: dict[str, list[Tensor]] = {}
+        for tensor, own in names.items():
+            for name in map(_bare, own):
+                by_name.setdefault(name, []).append(tensor)
+        conversions = Conversions(self._model, by_name, self._homes, self._whole)
+        values: dict[Tensor, Tensor] = {}
+        for name, whole in conversions.merged():
+            values |= {t: self._cut(name, whole, whole.shape, t, rows.get(t)) for t in by_name.get(name, ())}
+        for tensor, own in names.items():
+            key = next(filter(None, map(conversions.keys.get, self._spellings(own))), None)
+            if key is not None and tensor not in values:
+                values[tensor] = self.read(key, tensor, rows.get(tensor))
+        return values
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._homes
 
     def read(self, key: str, like: Tensor, rows: slice | None) -> Tensor:
         # Opened anew each time, since a mapping keeps every page that was read through it.
         with safe_open(self._homes[key], "pt") as file:
             stored = file.get_slice(key)
-            if (shape := tuple(stored.get_shape())) != like.shape:
-                raise ValueError(
-                    f"{key} has the shape {shape} in {self._homes[key]}, and {tuple(like.shape)} in the "
-                    "model. Build the model from the configuration that was saved with those weights."
-                )
-            if rows is not None and rows.start == rows.stop:
-                return torch.empty((0, *shape[1:]), dtype=like.dtype, device="cpu")
-            values: Tensor = file.get_tensor(key) if rows is None else stored[rows]
-            return values.to(like.dtype, copy=True)
+            return self._cut(key, stored, stored.get_shape(), like, rows)
 
-    def _spellings(self, name: str) -> Iterator[str]:
-        """Files may hold a model with or without its head, and peft puts its wrappers into the names."""
-        yield name
-        bare = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-        yield from (bare, bare.removeprefix(self._prefix), self._prefix + bare)
+    def _whole(self, key: str) -> Tensor:
+        with safe_open(self._homes[key], "pt") as file:
+            whole: Tensor = file.get_tensor(key)
+            return whole
+
+    def _cut(self, key: str, stored: Any, shape: Sequence[int], like: Tensor, rows: slice | None) -> Tensor:
+        if tuple(shape) != like.shape:
+            raise ValueError(
+                f"{key} has the shape {tuple(shape)} in {self.location}, and {tuple(like.shape)} in the "
+                "model. Build the model from the configuration that was saved with those weights."
+            )
+        if rows is not None and rows.start == rows.stop:
+            return torch.empty((0, *shape[1:]), dtype=like.dtype, device="cpu")
+        values: Tensor = stored[... if rows is None else rows]
+        return values.to(like.dtype, copy=True)
+
+    def _spellings(self, names: Sequence[str]) -> Iterator[str]:
+        """Files may hold a model with or without its head."""
+        prefix = f"{getattr(self._model, 'base_model_prefix', '')}."
+        for name in names:
+            yield from (name, bare := _bare(name), bare.removeprefix(prefix), prefix + bare)
+
+
+def _bare(name: str) -> str:
+    return _PEFT.sub("", name)
 
 
 def _files(location: Path) -> list[Path]:

@@ -74,24 +74,23 @@ class Tensors:
         return installed
 
     def _read(self, files: Pretrained, in_blocks: set[Tensor]) -> None:
-        keys = {tensor: files.find(names) for tensor, names in self._names.items()}
+        self._values = files.rows_of(self._names, self._rows)
         # Adapters are new by nature.
         lacking = {
             parameter: name
             for name, parameter in self._model.named_parameters()
-            if keys[parameter] is None and parameter.is_meta and "lora_" not in name
+            if parameter not in self._values and "lora_" not in name
         }
         shown = ", ".join(list(lacking.values())[:_LISTED]) + (", ..." if len(lacking) > _LISTED else "")
-        if not in_blocks.isdisjoint(lacking) or not any(keys.values()):
+        if any(parameter.is_meta for parameter in in_blocks.intersection(lacking)) or not self._values:
             raise ValueError(
-                f"{files.location} lacks {shown or 'every tensor of this model'}. If transformers renames "
-                "them as it loads, load the model once with from_pretrained, and shard that."
+                f"{files.location} lacks {shown or 'every tensor of this model'}. Build the model from the "
+                "configuration that was saved with those weights."
             )
         if lacking and self._context.group.rank == 0:
-            warnings.warn(f"{files.location} lacks {shown}, which start from new values.", stacklevel=5)
-        for tensor, key in keys.items():
-            if key is not None:
-                self._values[tensor] = files.read(key, tensor, self._rows.get(tensor))
+            warnings.warn(
+                f"{files.location} lacks {shown}, which start from the model's own values.", stacklevel=5
+            )
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         path, _, key = name.rpartition(".")
