@@ -16,6 +16,7 @@ from samestep import hf
 from samestep.cli.main import app
 from samestep.hf import fields, world
 from support.hf_cases import build, gpt2, result, weights
+from sweeps.architectures import build as architecture
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +141,25 @@ def test_either_trainer_goes_on_from_the_others_folder(tmp_path, first_is_stock)
     second = short(tmp_path / "second", stock=not first_is_stock, dropout=0)
     result(second, str(folder))
     torch.testing.assert_close(weights(second.model), weights(first.model), atol=1e-5, rtol=0)
+
+
+def test_tensors_that_the_files_rename_or_split_are_loaded(tmp_path):
+    def trainer(folder, stock=False, **arguments):
+        transformers.set_seed(0)
+        model = architecture("mixtral")[0]
+        return short(tmp_path / folder, stock=stock, model=model, compute_metrics=None, arguments=arguments)
+
+    (theirs := trainer("stock", stock=True)).train()
+    (ours := trainer("ours")).train(str(tmp_path / "stock/causal/checkpoint-2"))
+    torch.testing.assert_close(weights(ours.model), weights(theirs.model), atol=1e-5, rtol=0)
+
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    first_is_best = {"metric_for_best_model": "order", "greater_is_better": False}
+    ours = trainer("best", **evaluating, **first_is_best)
+    ours.compute_metrics = lambda _: {"order": ours.state.global_step}
+    ours.train()
+    best = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "best/causal/checkpoint-2")
+    assert ss.digest(ours.model) == ss.digest(best)
 
 
 def test_a_resume_of_another_run_is_told(tmp_path):

@@ -6,12 +6,13 @@ import transformers
 
 TESTED = "5.27.1"
 
-# Each with the parameters that we pass or receive. We replace the first four, and call the others.
+# Each with the parameters that we pass or receive. We replace the first five, and call the others.
 METHODS = {
     "_inner_training_loop": ("resume_from_checkpoint", "trial", "ignore_keys_for_eval"),
     "_save_checkpoint": ("model", "trial"),
     "_move_model_to_device": ("model", "device"),
     "_load_from_checkpoint": ("resume_from_checkpoint", "model"),
+    "_load_best_model": (),
     "_init_training_state": (
         *("max_steps", "num_update_steps_per_epoch", "num_train_epochs", "resume_from_checkpoint", "trial"),
     ),

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
@@ -18,6 +21,8 @@ from samestep.checkpoint.resume import resume_newest
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
 from samestep.runtime.run import Context
+from samestep.step.sharding.pretrained import Pretrained
+from samestep.step.sharding.rows import is_sharded, local, own_rows
 from samestep.step.step import Step
 from samestep.text import printable
 
@@ -39,6 +44,27 @@ def resume(context: Context, path: str, contents: Contents, allowed: Collection[
     folder = Folder(path)
     with _in_a_trainers_words():
         resume_newest(context.run, folder, list(folder.slots()), contents, allowed)
+
+
+def load_weights(model: Any, path: str) -> bool:
+    """As `from_pretrained` would, if the folder is one of its kind.
+
+    The stock code passes over the tensors that `save_pretrained` has renamed or split, such as experts.
+    """
+    has_files = any(Path(path, name).is_file() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+    if not (has_files and isinstance(model, PreTrainedModel)):
+        return False
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(name)
+    rows = {tensor: own_rows(tensor) for tensor in names if is_sharded(tensor)}
+    missing = dict(names)
+    for tensor, values in Pretrained(path, model).rows_of(names, rows):
+        local(tensor).copy_(values)
+        missing.pop(tensor, None)
+    if lost := [own[0] for tensor, own in missing.items() if tensor.requires_grad]:
+        warnings.warn(f"{printable(path)} lacks {len(lost)} parameters, such as {lost[0]}.", stacklevel=4)
+    return True
 
 
 def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:

@@ -151,7 +151,12 @@ class Trainer(transformers.Trainer):
         """Ours are loaded later, whole, once they have been checked."""
         if self.is_in_train and model is None and resuming.is_ours(resume_from_checkpoint):
             return
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not resuming.load_weights(self.model if model is None else model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not resuming.load_weights(self.model, str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
 
 
 def exact(cls: Kind) -> Kind:

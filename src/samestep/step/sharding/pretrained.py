@@ -36,21 +36,21 @@ class Pretrained:
 
     def rows_of(
         self, names: Mapping[Tensor, list[str]], rows: Mapping[Tensor, slice]
-    ) -> dict[Tensor, Tensor]:
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """For each of the model's tensors that the files have, its `rows`, or all of it if it has none."""
         by_name: dict[str, list[Tensor]] = {}
         for tensor, own in names.items():
             for name in map(_bare, own):
                 by_name.setdefault(name, []).append(tensor)
         conversions = Conversions(self._model, by_name, self._homes, self._whole)
-        values: dict[Tensor, Tensor] = {}
+        left = dict(names)
         for name, whole in conversions.merged():
-            values |= {t: self._cut(name, whole, whole.shape, t, rows.get(t)) for t in by_name.get(name, ())}
-        for tensor, own in names.items():
-            key = next(filter(None, map(conversions.keys.get, self._spellings(own))), None)
-            if key is not None and tensor not in values:
-                values[tensor] = self.read(key, tensor, rows.get(tensor))
-        return values
+            for tensor in by_name.get(name, ()):
+                left.pop(tensor, None)
+                yield tensor, self._cut(name, whole, whole.shape, tensor, rows.get(tensor))
+        for tensor, own in left.items():
+            if key := next(filter(None, map(conversions.keys.get, self._spellings(own))), None):
+                yield tensor, self.read(key, tensor, rows.get(tensor))
 
     def __contains__(self, key: str) -> bool:
         return key in self._homes

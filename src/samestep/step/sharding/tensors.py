@@ -74,7 +74,7 @@ class Tensors:
         return installed
 
     def _read(self, files: Pretrained, in_blocks: set[Tensor]) -> None:
-        self._values = files.rows_of(self._names, self._rows)
+        self._values = dict(files.rows_of(self._names, self._rows))
         # Adapters are new by nature.
         lacking = {
             parameter: name
