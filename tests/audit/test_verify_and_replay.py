@@ -61,6 +61,7 @@ def train(*arguments):
     runpy.run_path(SCRIPT)
 
 
+@pytest.mark.slow
 def test_the_real_command_passes_a_sound_script_and_leaves_its_files_alone(tmp_path):
     run_on(2, train, "two parts", tmp_path)
     before = contents(tmp_path)

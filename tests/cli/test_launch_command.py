@@ -62,6 +62,7 @@ def unbroken_digest(folder):
     return outcomes_on(1, run_script, other)[0].output.split()[-1]
 
 
+@pytest.mark.slow
 def test_restarts_after_a_lost_process(tmp_path):
     with started(*LAUNCH, "-n", 2, "--max-restarts", 1, ENDLESS, tmp_path) as job:
         pids = training(tmp_path, 2, job)
@@ -142,6 +143,7 @@ def test_torchrun_elastic_grows_and_shrinks(tmp_path, monkeypatch):
     assert f"on 1, digest {unbroken_digest(tmp_path)}" in output
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills", "8", "--most-processes", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=500)

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.cluster
 SCRIPT = [sys.executable, ROOT / "tests/hf/script.py"]
 
 
+@pytest.mark.slow
 def test_a_trainer_script_under_srun(launcher, tmp_path):
     alone = output_of(*SCRIPT, tmp_path / "alone", 4)
     spread = output_of(*launcher("slurm", 2), *SCRIPT, tmp_path / "spread", 2)

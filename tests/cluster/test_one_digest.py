@@ -74,6 +74,7 @@ def test_doctor_under_mpich_on_two_hosts_shows_the_chosen_interface(hosts, ssh, 
     assert "Nothing found" in output
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_saves_and_the_run_resumes(launcher, digest, tmp_path):
     arguments = [*DIGITS, "--checkpoints", tmp_path, "--every", "1000"]
     with Launch(*launcher("torchrun", 2), *arguments) as launch:
@@ -103,6 +104,7 @@ def submit(slurm, folder, number):
     return job, log, reaches
 
 
+@pytest.mark.slow
 def test_the_documented_batch_file_for_torchrun_requeues_on_the_warning(slurm, digest, tmp_path):
     job, log, reaches = submit(slurm, tmp_path, 1)
     until(lambda: "step 0 loss" in log.read_text())
@@ -115,6 +117,7 @@ def test_the_documented_batch_file_for_torchrun_requeues_on_the_warning(slurm, d
     assert digest_in(log.read_text()) == digest
 
 
+@pytest.mark.slow
 def test_the_documented_batch_file_survives_a_requeue_and_a_time_limits_warning(slurm, digest, tmp_path):
     job, log, reaches = submit(slurm, tmp_path, 0)
     until(lambda: "step 0 loss" in log.read_text())

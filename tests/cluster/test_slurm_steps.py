@@ -47,6 +47,7 @@ def components(command):
     return ["-w", "node2", "-N1", "-n1", *command, ":", "-w", "node1", "-N1", "-n2", *command]
 
 
+@pytest.mark.slow
 def test_a_heterogeneous_job_names_rank_0s_node(slurm, tmp_path):
     output = output_of(*slurm, "srun", *components(python(DETECT, tmp_path)))
     assert found_in(output) == ["slurm 0 3 1 node2", "slurm 1 3 2 node2", "slurm 2 3 2 node2"]

@@ -131,6 +131,7 @@ def own_barrier():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_warned_of_once_and_the_run_goes_on():
     outcomes = outcomes_on(3, faults.train, "pause", warn_after=2)
     assert [outcome.status for outcome in outcomes] == [0, 0, 0]
@@ -259,6 +260,7 @@ def test_sigterm_to_every_rank_ends_them_as_usual_and_names_none():
             assert "The job ends" not in outcome.output
 
 
+@pytest.mark.slow
 def test_a_job_that_is_suspended_whole_goes_on_afterwards():
     with Job(2, faults.train, "pause", timeout=TIMEOUT) as job:
         while "fault" not in job.output(1):

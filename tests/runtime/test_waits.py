@@ -78,6 +78,7 @@ def stopped_after(words, size, *arguments, to=None, number=signal.SIGTERM, **opt
         return job.wait(TIMEOUT + 15)
 
 
+@pytest.mark.slow
 def test_a_job_that_blocks_as_a_whole_is_reported_and_ends_only_on_request(tmp_path):
     nap, napping, native = faults.a_long_nap, "in a_long_nap", "in blocked_in_native_code"
     # What to wait for before the signal, the processes, the options, and the phase.

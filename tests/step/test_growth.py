@@ -102,6 +102,7 @@ def test_freed_memory_is_kept_for_reuse_until_holes_pile_up():
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_two_hosts_of_two_use_the_link_no_more_than_ddp():
     from steps import link_bytes
 

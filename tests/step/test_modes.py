@@ -24,6 +24,7 @@ def train_in(mode, **options):
     return ss.digest(model), {result.metrics["compiled"] for result in results}, graphs
 
 
+@pytest.mark.slow
 def test_graph_mode_compiles_each_shape_and_keeps_the_bits(tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     digest, compiled, graphs = agreed_on(1, train_in, "graph", env=env)

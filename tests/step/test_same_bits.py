@@ -57,6 +57,7 @@ def test_bf16_autocast():
     assert agreed_on(3, train, "vision", "language", precision="bf16") == alone(precision="bf16") != alone()
 
 
+@pytest.mark.slow
 def test_32_processes():
     assert agreed_on(32, train, "mlp", micro_batches=32) == agreed_on(1, train, "mlp", micro_batches=32)
 
