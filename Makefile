@@ -21,12 +21,12 @@ lint: $(VENV)/.dev
 # timm asks for torchvision, which its optimizers do not need.
 test-slow: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32 pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not cluster'
 
-# Needs root, on Debian or Ubuntu.
+# Needs root, on Debian or Ubuntu. QUICK=1 leaves out the long ones.
 test-cluster: $(VENV)/.dev
 	tests/cluster/install
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m 'cluster$(if $(QUICK), and not slow)'
 
 test-vendor: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(PYTHON) tests/launchers/install-vendors

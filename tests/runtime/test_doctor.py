@@ -19,6 +19,7 @@ def doctor(trouble=False):
     app(["doctor", "--device=cpu", f"--threads={os.cpu_count() + 1 if trouble else 1}"])
 
 
+@pytest.mark.slow
 def test_doctor_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "samestep", "doctor"]

@@ -90,7 +90,7 @@ def unsharded():
     return found
 
 
-@pytest.mark.parametrize("processes", [1, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4))])
 def test_sharded_runs_have_the_unsharded_bits(unsharded, processes):
     for name, found in agreed_on(processes, courses, True).items():
         assert found == unsharded[name], name

@@ -22,7 +22,7 @@ def alone(**options):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("env", [{}, BACKEND], ids=["shared memory", "backend"])
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("size", [1, 2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
 def test_any_processes_workers_and_exchange(size, env, workers):
     assert agreed_on(size, train, "vision", "language", workers=workers, env=env) == alone()
 
@@ -34,7 +34,9 @@ def train_in_buckets(*workloads, **options):
 
 
 @pytest.mark.parametrize("env", [{}, STRICT], ids=["shared memory", "strict"])
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "abab", "abbca", "aaa"])
+@pytest.mark.parametrize(
+    "hosts", ["ab", "aabb", "abab", pytest.param("abbca", marks=pytest.mark.slow), "aaa"]
+)
 def test_any_hosts_and_small_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
     assert agreed_on(len(hosts), train_in_buckets, "vision", "language", hosts=hosts, env=env) == alone()
