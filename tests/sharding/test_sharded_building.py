@@ -1,7 +1,6 @@
 """Models that no process holds whole, other people's models, and what `shard` refuses."""
 
 import copy
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -193,6 +192,19 @@ def test_a_tensor_that_feeds_several_blocks_is_told_once(run, caplog):
     assert "feeds both blocks.0 and blocks.1" in message
 
 
+@pytest.mark.filterwarnings("error:FSDP2")
+def test_logits_may_be_a_view_and_be_changed_in_place(run):
+    class Viewing(Decoder):
+        def forward(self, tokens):
+            return super().forward(tokens).view(*tokens.shape, -1)
+
+    def loss_fn(model, micro_batch):
+        return token_loss(lambda tokens: model(tokens).div_(2), micro_batch)
+
+    sharded, whole = (trained(each, 2, model=Viewing, loss_fn=loss_fn) for each in (True, False))
+    assert sharded == whole
+
+
 def transformer(kind):
     import transformers as t
 
@@ -225,7 +237,6 @@ def logits_loss(model, micro_batch):
 
 
 def transformers_courses(folder, sharded):
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     found = {}
     with ss.init(seed=5, device="cpu", strict=True):
         for kind in ("gpt2", "llama", "lora", "t5"):

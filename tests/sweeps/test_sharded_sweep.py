@@ -1,7 +1,6 @@
 """Other people's models, sharded: built whole, and from the meta device and their own files."""
 
 import traceback
-import warnings
 
 import pytest
 import torch
@@ -51,7 +50,6 @@ def train(name, how, folder):
 
 
 def train_all(ways, folder):
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     dist.init_process_group("gloo")
     found = {}
     for name in ARCHITECTURES:

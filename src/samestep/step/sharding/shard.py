@@ -1,6 +1,9 @@
 """`shard`: divides a model's weights among the processes."""
 
 import os
+import re
+import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain
@@ -71,6 +74,7 @@ def shard(
         with watch.around_sharding(unit) if name else nullcontext():
             _hand_to_fsdp(unit, mesh, kept)
         units.append(unit)
+    _allow_views(model, chosen.values())
     Sharded(lockstep, units[-1], units[:-1], watch, partial(_declare_root, model))
     return model
 
@@ -96,6 +100,12 @@ def _named_like(sharded: type, original: type) -> type:
     """FSDP2 renames a module's class, and checkpoints and transformers know modules by that name."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, sharded.__bases__, {**names, "__deepcopy__": refusals.refuse_copy})
+
+
+def _allow_views(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+    """FSDP2 warns that an edit to logits could skip a gather. The root stays gathered, and so needs none."""
+    if (name := type(model).__name__) not in {type(block).__name__ for block in blocks}:
+        warnings.filterwarnings("ignore", re.escape(f"FSDP2-wrapped module ({name}) returned a view"))
 
 
 def _declare_root(model: nn.Module) -> None:

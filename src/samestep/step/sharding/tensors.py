@@ -88,9 +88,7 @@ class Tensors:
                 "configuration that was saved with those weights."
             )
         if lacking and self._context.group.rank == 0:
-            warnings.warn(
-                f"{files.location} lacks {shown}, which start from the model's own values.", stacklevel=5
-            )
+            warnings.warn(f"{files.location} lacks {shown}, which start from initial values.", stacklevel=5)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         path, _, key = name.rpartition(".")
