@@ -1,7 +1,10 @@
 """State that is carried from call to call is told from caches, tallies and values kept for a look."""
 
 import itertools
+import os
 import random
+import subprocess
+import sys
 from collections import deque
 
 import numpy as np
@@ -244,3 +247,14 @@ def test_a_checksum_sees_one_bit_and_a_swap(dtype, size):
             variants[-1].view(torch.uint8)[place] ^= bit
     assert len(set(checksums(variants))) == len(variants)
     assert checksums([values.clone(), values[:0]]) == [*checksums([values]), 0]
+
+
+def test_libraries_on_the_path_are_not_the_users_code(tmp_path):
+    folders = [tmp_path / "torch-2/lib/site-packages", tmp_path / "project"]
+    check = "from samestep.runtime.hidden.reach import is_users, sys; print(*map(is_users, sys.argv[1:]))"
+    command = [sys.executable, "-c", check, *(folder / "model.py" for folder in folders)]
+    path = os.pathsep.join(map(str, folders))
+    assert subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}).split() == [
+        b"False",
+        b"True",
+    ]

@@ -98,9 +98,9 @@ class Job:
         return "\n".join(f"rank {rank}:\n{self.output(rank)}" for rank in range(len(self.processes)))
 
 
-def outcomes_on(size, function, *args, **kwargs):
+def outcomes_on(size, function, *args, patience=PATIENCE, **kwargs):
     with Job(size, function, *args, **kwargs) as job:
-        return job.wait()
+        return job.wait(patience)
 
 
 def run_on(size, function, *args, **kwargs):

@@ -11,7 +11,7 @@ import samestep as ss
 from support.processes import run_on
 from sweeps.architectures import ARCHITECTURES, build
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 # Reformer's own backward uses a block's weights outside its forward.
 NAMED = {
     "reformer": "DTensor",
@@ -64,7 +64,8 @@ def train_all(ways, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return run_on(1, train_all, ["whole", "sharded"], folder)[0], run_on(3, train_all, ["from files"], folder)
+    (alone,) = run_on(1, train_all, ["whole", "sharded"], folder, patience=1000)
+    return alone, run_on(3, train_all, ["from files"], folder, patience=1000)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

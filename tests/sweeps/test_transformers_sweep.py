@@ -10,7 +10,7 @@ from torch import optim
 
 import samestep as ss
 from samestep.runtime.streams import Streams
-from support.processes import Job
+from support.processes import run_on
 from support.warned import promise_warnings
 from sweeps.architectures import ARCHITECTURES, build
 
@@ -73,10 +73,7 @@ def train_all(names, steps, folder):
 
 
 def on(size, *arguments):
-    with Job(size, train_all, *arguments) as job:
-        outcomes = job.wait(1000)
-    assert not any(outcome.status for outcome in outcomes), [outcome.error for outcome in outcomes]
-    return [outcome.value for outcome in outcomes]
+    return run_on(size, train_all, *arguments, patience=1000)
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,8 @@ _LIBRARIES = tuple(
         *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         site.getusersitepackages(),
+        # A cluster's environment modules put each library's own on the path.
+        *(folder for folder in sys.path if os.path.basename(os.path.normpath(folder)) == "site-packages"),
     )
 )
 
