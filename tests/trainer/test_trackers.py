@@ -7,7 +7,7 @@ import psutil
 import torch
 
 import samestep as ss
-from support.processes import outcomes_on, run_on
+from support.processes import agreed_on, outcomes_on, run_on
 
 QUIET = {
     "WANDB_MODE": "offline",
@@ -32,12 +32,22 @@ class Kill(ss.Hook):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def fit(hooks):
+    model, data = torch.nn.Linear(2, 1), torch.randn(20, 2)
+    step = ss.Step(model, torch.optim.SGD(model.parameters(), lr=0.01), lambda m, x: m(x).square().mean())
+    loader, val = (ss.Loader(data, batch_size=4, micro_batches=2) for _ in range(2))
+    ss.Trainer(step, loader, val_loader=val, hooks=hooks, progress=False).fit(steps=STEPS)
+    return ss.digest(model)
+
+
+def untracked():
+    with ss.init(device="cpu"):
+        return fit([])
+
+
 def train(folder, kill_at=None):
     settings = {"x_disable_stats": True, "x_disable_meta": True, "console": "off"}
     with ss.init(device="cpu"):
-        model, data = torch.nn.Linear(2, 1), torch.randn(20, 2)
-        step = ss.Step(model, torch.optim.SGD(model.parameters(), lr=0.01), lambda m, x: m(x).square().mean())
-        loader, val = (ss.Loader(data, batch_size=4, micro_batches=2) for _ in range(2))
         mlflow = ss.hooks.MLflowHook("tests", 1, tracking_uri=(folder / "mlruns").as_uri(), params={"lr": 1})
         hooks = [
             {"type": "WandbHook", "project": "tests", "interval": 1, "dir": folder, "settings": settings},
@@ -45,7 +55,7 @@ def train(folder, kill_at=None):
             ss.hooks.CheckpointHook(folder / "checkpoints", interval=20, by_epoch=False),
             Kill(kill_at, mlflow),
         ]
-        ss.Trainer(step, loader, val_loader=val, hooks=hooks, progress=False).fit(steps=STEPS)
+        return fit(hooks)
 
 
 def logged(folder):
@@ -70,14 +80,14 @@ def logged(folder):
 
 
 def finish(folder):
-    train(folder)
-    return logged(folder) if os.environ["RANK"] == "0" else None
+    return train(folder), logged(folder) if os.environ["RANK"] == "0" else None
 
 
 def test_one_run_has_every_step_once_through_a_kill(tmp_path):
     (killed,) = outcomes_on(1, train, tmp_path, 137, env=QUIET)
     assert killed.status == -signal.SIGKILL, killed.output
-    found, _ = run_on(2, finish, tmp_path, env=QUIET)
+    (digest, found), (other_digest, _) = run_on(2, finish, tmp_path, env=QUIET)
+    assert digest == other_digest == agreed_on(1, untracked)
     assert (found["runs"], found["files"], found["status"]) == (1, 2, "FINISHED")
     for name, steps in [("train/loss", range(STEPS)), ("val/loss", range(4, STEPS, 5))]:
         assert [step for step, _ in found["mlflow", name]] == list(steps)
