@@ -23,6 +23,7 @@ _HOMES = {
     "Packed": "loading.packed",
     "Plan": "order.plan",
     "Priority": "trainer.hook",
+    "PromiseError": "runtime.promise",
     "PromiseWarning": "runtime.promise",
     "RepeatingLoader": "loading.repeating",
     "Run": "runtime.run",
@@ -42,7 +43,7 @@ _HOMES = {
     "init": "runtime.start",
     "predict": "trainer.predict",
     "register_hook": "trainer.registry",
-    "seed_everything": "runtime.streams",
+    "seed_everything": "runtime.seeding",
     "shard": "step.sharding.shard",
 }
 __all__ = list(_HOMES)
@@ -65,10 +66,11 @@ if TYPE_CHECKING:
     from samestep.order.plan import Plan as Plan
     from samestep.order.schedule import Schedule as Schedule
     from samestep.runtime.disagreement import JobError as JobError
+    from samestep.runtime.promise import PromiseError as PromiseError
     from samestep.runtime.promise import PromiseWarning as PromiseWarning
     from samestep.runtime.run import Run as Run
+    from samestep.runtime.seeding import seed_everything as seed_everything
     from samestep.runtime.start import init as init
-    from samestep.runtime.streams import seed_everything as seed_everything
     from samestep.scaler.scaler import Scaler as Scaler
     from samestep.shards.dataset import TarShards as TarShards
     from samestep.shards.tokens import TokenWindows as TokenWindows

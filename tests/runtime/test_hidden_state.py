@@ -10,10 +10,10 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from samestep.runtime.hidden.reach import reachable
 from torch import nn
 
 from samestep.runtime.checksum import checksums
-from samestep.runtime.hidden.reach import reachable
 from samestep.runtime.hidden.watch import StateWatch
 
 

@@ -133,7 +133,7 @@ def _tell_changes(run: Run, breaches: Iterator[str]) -> None:
     context = context_of(run)
     messages = context.group.gather("resume", list(breaches) if run.is_main else [])[0]
     if messages:
-        context.promise.breach(f"resume: {messages}", "\n".join(messages))
+        context.promise.breach("changed-schedule", "\n".join(messages))
 
 
 def _list(descriptions: list[str]) -> str:

@@ -62,7 +62,7 @@ class TrainerProgress:
         then, now = state["precision"], trainer.accelerator.mixed_precision
         if then != now and "schedule" not in trainer.allow_changes:
             require_context("Trainer").promise.note(
-                "mixed precision",
+                "changed-schedule",
                 f"Mixed precision was {then!r} and is now {now!r}, so this is another run. Undo that, or "
                 'confirm it with Trainer(..., allow_changes=["schedule"]).',
             )

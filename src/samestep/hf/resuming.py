@@ -82,7 +82,7 @@ def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
     all_or_none(CheckpointError, partial(context.group.gather, "resume"), doing, load)
     if missing := [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if name not in present]:
         context.promise.breach(
-            f"resume: {path}",
+            "lost-state",
             f"{path} has no {' and no '.join(missing)}, so that state starts afresh. A run can go on only "
             "from a checkpoint that was saved without save_only_model, FSDP and DeepSpeed.",
         )

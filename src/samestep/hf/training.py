@@ -203,7 +203,7 @@ class Training:
         idle = (name for name, p in trainer.model.named_parameters() if p.requires_grad and p not in trained)
         if (trainer.args.max_grad_norm or 0) > 0 and (name := next(idle, None)):
             self._context.promise.note(
-                "clipping what no optimizer has",
+                "clipping",
                 f"{name} requires a gradient, but is not in the optimizer. The stock Trainer counts such "
                 "gradients in the norm that it clips, and samestep does not. Freeze it, or let it train.",
             )
@@ -219,7 +219,7 @@ class Training:
         is_sized = steps_per_epoch != state.max_steps
         if is_sized and not math.isclose(state.epoch or 0, now, rel_tol=0.05):
             self._context.promise.breach(
-                f"position in {path}",
+                "changed-data",
                 f"The run that wrote {path} was at epoch {state.epoch:.3g} by step {state.global_step}, and "
                 f"this one would be at {now:.3g}, so its batch or its data is another. Pass micro_batches= "
                 "that run's gradient_accumulation_steps times its processes.",

@@ -41,7 +41,7 @@ class Epochs:
 
 def _resized(dataset: Any, length: int) -> tuple[str, str]:
     return (
-        "set_epoch changes the length",
+        "data-state",
         f"set_epoch changed the length of the {type(dataset).__name__} from {length} to {len(dataset)}, and "
         "the loader keeps the one that it was built with. Keep the length, and choose each epoch's samples "
         "with sampler=.",

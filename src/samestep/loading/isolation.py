@@ -11,13 +11,13 @@ from samestep.runtime.streams import Streams
 
 CPU = torch.device("cpu")
 NEEDS_WORKER = (
-    "worker info",
+    "worker-info",
     "The data code uses get_worker_info() without checking for None, so it runs only in a worker, and "
     "whatever it takes from the worker's id or seed changes with num_workers. Remove the call: the loader "
     "shares out the samples and seeds the global generators.",
 )
 OTHER_THREAD = (
-    "loading on a thread",
+    "data-thread",
     "The loader is read on another thread than the one that built it. Its data code then shares the global "
     "generators with whatever runs meanwhile, so random draws in either follow the timing. Read ahead with "
     "num_workers, or build the loader on the thread that trains.",

@@ -61,7 +61,7 @@ class SampledOrder:
                 f"before the resume at step {position.step}, so samples may be repeated or missed. Build it "
                 "as before, seed any generator that it owns, and let nothing else change either."
             )
-            self._around.promise.breach("another sampler", problem)
+            self._around.promise.breach("sampler-state", problem)
         if position.step >= epoch.stop:
             raise ValueError(
                 f"The loader is at step {position.step}, but the {self._sampling.name} now ends epoch "

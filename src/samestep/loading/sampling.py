@@ -16,7 +16,7 @@ from samestep.loading.isolation import isolated
 from samestep.order.permutation import Indices
 from samestep.order.seeds import fingerprint
 from samestep.runtime.hidden.marks import mark
-from samestep.runtime.hidden.reach import attributes, reachable, variables
+from samestep.runtime.reach import attributes, reachable, variables
 
 # An epoch may be this many times the dataset, or this many samples, or what the sampler's `len` says.
 _MOST_PASSES, _ALWAYS_ALLOWED, _MOST_SAMPLES = 16, 2**22, 2**32

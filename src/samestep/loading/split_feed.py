@@ -94,7 +94,7 @@ class SplitFeed:
         step, epoch = position.step, position.epoch
         if others:
             self._around.promise.breach(
-                "another stream",
+                "changed-data",
                 f"The stream goes on with other samples than it had next before the resume at step {step}, "
                 "so samples may be repeated or missed. Resume on the same data, and seed any shuffle.",
             )

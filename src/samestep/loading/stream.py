@@ -137,7 +137,7 @@ class StreamFeed:
             self._around.promise.breach(*NEEDS_WORKER)
         if position.mark and found.mark != position.mark and found.mark[:8] == position.mark[:8]:
             self._around.promise.breach(
-                "another stream",
+                "changed-data",
                 f"The stream begins epoch {position.epoch} with other samples than it did before the resume "
                 f"at step {position.step}, so samples may be repeated or missed. Resume on the same data, "
                 "seed any shuffle, and let the order depend on nothing but the epoch given to set_epoch.",

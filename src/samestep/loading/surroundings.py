@@ -33,10 +33,10 @@ def current_surroundings() -> Surroundings:
             torch.device("cpu"),
             Activity(),
             _gather,
-            Promise(None, strict=False),
+            Promise(None),
         )
     if active_context() is None and detect(os.environ).world_size == 1:
-        return Surroundings(0, 0, 1, torch.device("cpu"), Activity(), _gather, Promise(None, strict=False))
+        return Surroundings(0, 0, 1, torch.device("cpu"), Activity(), _gather, Promise(None))
     context = require_context("Loader")
     group = context.group
     return Surroundings(

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.runtime.hidden.reach import attributes, is_users, reachable
 from samestep.runtime.hidden.watch import StateWatch
+from samestep.runtime.reach import attributes, is_users, reachable
 
 T = TypeVar("T")
 Notes = tuple[tuple[str, str], ...]
@@ -49,7 +49,7 @@ class DataWatch:
     def _notes(self) -> Iterator[tuple[str, str]]:
         for path in self._state.generators:
             yield (
-                f"data generator {path}",
+                "data-state",
                 f"The data code draws from a generator of its own, {path}, {_FOLLOWS}. Draw from the global "
                 "generators of torch, NumPy or random, which the loader seeds (for a Hugging Face collator, "
                 "leave out seed=), or seed it anew for each sample.",
@@ -60,7 +60,7 @@ class DataWatch:
             is_array = path in settled and settled[path].size != ()
             if not is_array and path.rpartition(".")[0] not in self._caching:
                 yield (
-                    f"data state {path}",
+                    "data-state",
                     f"The data code carries {path} from one micro-batch to the next, {_FOLLOWS}. Let a "
                     "sample depend on its index alone, or on set_epoch or the step that post_process gets.",
                 )
@@ -141,7 +141,7 @@ def _caller(frame: FrameType) -> FrameType | None:
 def _asked(question: tuple[str, str]) -> tuple[str, str]:
     what, place = question
     return (
-        f"data placement {place}",
+        "rank-in-data",
         f"The data code uses {what} at {place}. Whatever that decides changes with the number of processes. "
         "The loader shares out the samples and seeds the global generators, so leave the rank out of it.",
     )

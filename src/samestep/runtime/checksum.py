@@ -10,6 +10,16 @@ _COLUMNS = 1024
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
+def is_plain_tensor(value: object) -> bool:
+    """One whose bits can be read as they lie."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """For one wait on each device. Any one changed value changes a tensor's, and so does moving values."""
     return read_checksums(list(map(checksum, tensors)))

@@ -35,7 +35,7 @@ class Settings:
     debug: bool
     threads: int
     deterministic: bool
-    strict: bool
+    allow: tuple[str, ...]
     monitor: bool
     tune_heap: bool
 
@@ -88,9 +88,7 @@ class Run:
         self.seed = settings.seed
         self.rank_seed = derive_seed(settings.seed, "rank", self.rank)
         self.log = RankLog(self.rank)
-        self._context = Context(
-            self, device, settings, group, Promise(group, strict=settings.strict), cleanup
-        )
+        self._context = Context(self, device, settings, group, Promise(group, settings.allow), cleanup)
         self._group = group
         self._monitor = monitor
         self._cleanup = cleanup

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, replace
 from numbers import Real
@@ -19,9 +20,10 @@ from samestep.runtime.determinism import make_deterministic
 from samestep.runtime.device import claim_device, device_kind
 from samestep.runtime.group import Group
 from samestep.runtime.log import RankLog
+from samestep.runtime.promise import allowed_causes
 from samestep.runtime.rendezvous import Rendezvous, own_address
 from samestep.runtime.run import Run, Settings, active_context
-from samestep.runtime.streams import seed_everything
+from samestep.runtime.seeding import choose_seed, chosen_seed, current_seed, seed_generators
 from samestep.runtime.watch.deadlines import bounded
 from samestep.runtime.watch.monitor import Monitor
 from samestep.runtime.watch.standstill import watching_for_standstill
@@ -31,7 +33,7 @@ _SAME_CALL = "Pass the same value to init() on every process, whatever its rank.
 
 
 def init(
-    seed: int = 0,
+    seed: int | None = None,
     *,
     device: str | torch.device = "auto",
     launcher: str = "auto",
@@ -42,7 +44,8 @@ def init(
     warn_after: float = 60,
     deterministic: bool = True,
     backend: str = "auto",
-    strict: bool = False,
+    strict: bool = True,
+    allow: Iterable[str] = (),
     monitor: bool = True,
     tune_heap: bool = True,
 ) -> Run:
@@ -51,7 +54,8 @@ def init(
     A process group that the script has already made is adopted.
 
     Args:
-        seed: Decides the initial weights, the sample order and all randomness in a step.
+        seed: Decides the initial weights, the sample order and all randomness in a step. The default is
+            that of an earlier `seed_everything`, or else 0.
         device: "auto" takes the accelerator at the local rank, or else the CPU.
         launcher: Forces one launcher's variables to be read. See `detect`.
         mode: "eager", or "graph" to compile each `Step`'s loss function.
@@ -63,7 +67,8 @@ def init(
         deterministic: False allows nondeterministic kernels, and gives up the promise where they run.
         backend: "auto" is the device's own, such as NCCL. "gloo" goes through the CPU, and lets several
             processes share one device.
-        strict: Raise each `PromiseWarning` as an error, on every process.
+        strict: False allows every cause.
+        allow: The causes of a `PromiseError` that only warn, by the names that its message gives.
         monitor: False leaves out the threads that report stalls and deaths, and their SIGTERM handler. A
             wait for another process still ends at `timeout`.
         tune_heap: False leaves glibc's allocator alone. No bit depends on it.
@@ -77,15 +82,16 @@ def init(
         warnings.warn("debug=True runs eagerly, so mode='graph' is ignored.", stacklevel=2)
         mode = "eager"
     settings = Settings(
-        seed=whole_number("seed", seed),
+        seed=0 if seed is None else whole_number("seed", seed),
         mode=mode,
         debug=debug,
         threads=whole_number("threads", threads, 1),
         deterministic=flag("deterministic", deterministic),
-        strict=flag("strict", strict),
+        allow=allowed_causes(allow, strict=flag("strict", strict)),
         monitor=flag("monitor", monitor),
         tune_heap=flag("tune_heap", tune_heap),
     )
+    earlier_seed = chosen_seed() if seed is None else None
     if (earlier := active_context()) is not None:
         earlier.run.close()  # A notebook cell that runs again.
     clear_abandoned(timeout)
@@ -96,6 +102,7 @@ def init(
         raise SystemExit(0)
 
     with ExitStack() as cleanup:
+        cleanup.callback(choose_seed, None)
         if debug:
             _start_debugging(cleanup)
         kind = device_kind(device)
@@ -141,7 +148,8 @@ def init(
             cleanup.enter_context(watching_for_standstill(group))
         run = Run(placement, chosen, settings, group, heartbeat, cleanup.pop_all())
     _announce(run, placement, len(group.hosts))
-    seed_everything(settings.seed)
+    choose_seed(earlier_seed)
+    seed_generators(current_seed(settings.seed))
     return run
 
 

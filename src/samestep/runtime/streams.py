@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from samestep.arguments import whole_number
 from samestep.order.seeds import derive_bytes
+from samestep.runtime.generators import OwnGenerators
 
 _CPU = torch.device("cpu")
 _WORD = np.dtype("<u4")
@@ -24,19 +24,16 @@ _TWISTER_OFFSET = 24
 _NUMPY_TWISTER_BYTES = 4 * (_TWISTER_WORDS + 1)
 
 
-def seed_everything(seed: int) -> None:
-    """Seed Python, NumPy and torch, on every device, as their own seeding functions would."""
-    seed = whole_number("seed", seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
-
-
 class Streams:
-    """Lends the global generators to a `with` block, and puts the user's own streams back after it."""
+    """Lends the global generators to a `with` block, and puts the user's own streams back after it.
 
-    def __init__(self, seed: int, device: torch.device = _CPU) -> None:
-        self._seed = seed
+    Attributes:
+        seed: What every stream is derived from.
+        own: Generators of the user's code, which are lent and keyed too. Set it outside the block.
+    """
+
+    def __init__(self, seed: int, device: torch.device = _CPU, own: OwnGenerators | None = None) -> None:
+        self.seed, self.own = seed, own
         self._device_generator = _default_generator(device)
         self._generators = [torch.default_generator]
         if self._device_generator is not None:
@@ -48,11 +45,15 @@ class Streams:
         self._saved_python = random.getstate()
         self._restore_numpy = _save_numpy()
         self._saved_torch = [generator.get_state() for generator in self._generators]
+        if self.own is not None:
+            self.own.__enter__()
         return self
 
     def key(self, purpose: str, *position: int) -> None:
         """Start every generator on the stream for this purpose and position."""
-        material = derive_bytes(4 * (_TWISTER_WORDS + 10), self._seed, purpose, *position)
+        if self.own is not None:
+            self.own.key(self.seed, purpose, *position)
+        material = derive_bytes(4 * (_TWISTER_WORDS + 10), self.seed, purpose, *position)
         words = np.frombuffer(material, _WORD)
         random.seed(int.from_bytes(material[:16], "little"))
         np.random.seed(words[4:8])
@@ -68,6 +69,8 @@ class Streams:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if self.own is not None:
+            self.own.__exit__()
         random.setstate(self._saved_python)
         self._restore_numpy()
         for generator, state in zip(self._generators, self._saved_torch, strict=True):

@@ -134,7 +134,7 @@ class Attempt:
     def _record(self, part: MicroBatch, loss: Term, metrics: dict[str, Term]) -> None:
         passes = self.passes
         if part.doubt and loss.is_mean:
-            passes.setting.context.promise.note("collated rows", part.doubt)
+            passes.setting.context.promise.note("collated-rows", part.doubt)
         if passes.watch is not None:
             passes.watch.after_forward(part, loss)
             if isinstance(self.reduction, ExactReduction):  # DDP adds up in `grad`.

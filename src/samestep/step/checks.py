@@ -71,7 +71,7 @@ def check_model(model: object, reduction: str) -> None:
 def warn_if_compiled(promise: Promise, model: nn.Module, functions: Iterable[object]) -> None:
     if any(map(is_compiled, (*functions, *model.modules()))):
         promise.breach(
-            "torch.compile",
+            "compile",
             "torch.compile chooses kernels by the order in which a process meets shapes, so the bits may "
             "follow the number of processes. Leave compiling to samestep.init(mode='graph').",
         )

@@ -9,7 +9,7 @@ from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
-from samestep.runtime.hidden.reach import reachable
+from samestep.runtime.reach import reachable
 from samestep.runtime.run import require_context
 from samestep.runtime.streams import Streams
 from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
@@ -79,7 +79,7 @@ class Evaluation:
         for part, output in self.outputs(batch, fn):
             metrics = read_metrics(output, part.count)
             if part.doubt and any(term.is_mean for term in metrics.values()):
-                self._context.promise.note("collated rows", part.doubt)
+                self._context.promise.note("collated-rows", part.doubt)
             self._metrics.append(((batch.step, part.number), to_host(metrics)))
 
     def means(self) -> dict[str, float]:

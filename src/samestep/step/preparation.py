@@ -43,7 +43,7 @@ class Preparation:
         if portion.identity != self._agreed_loader:
             group.agree("a loader's first step", portion.identity, SAME_SCRIPT.format("dataset and Loader"))
             if self._parts.ddp is not None and (message := partial_batch(batch, group.size)) is not None:
-                self._parts.context.promise.breach("ddp", message)
+                self._parts.context.promise.breach("ddp-partial-batch", message)
             self._agreed_loader = portion.identity
         optimizers.refresh()
         if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):

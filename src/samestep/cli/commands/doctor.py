@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
-    from samestep.audit.trial import Trial
+    from samestep.diagnose.trial import Trial
     from samestep.runtime.checkup import Checkup
 
 
@@ -41,8 +41,8 @@ def doctor(
         run.barrier()  # A launcher ends rank 0 as soon as another exits with 1.
     agrees = True
     if train:
-        from samestep.audit.trial import try_training
         from samestep.checkpoint.errors import CheckpointError
+        from samestep.diagnose.trial import try_training
 
         with reporting(CheckpointError, JobError):
             agrees = try_training(start, run.device, run.world_size, folder, _show_trial).agrees
@@ -50,7 +50,7 @@ def doctor(
 
 
 def _show_trial(trial: "Trial") -> None:
-    from samestep.audit.trial import RESUMED_AT, STEPS
+    from samestep.diagnose.trial import RESUMED_AT, STEPS
     from samestep.runtime.disagreement import who_has_what
 
     def shown(digests: list[str]) -> str:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from samestep.audit import replay as audit
-from samestep.audit.script_run import AuditError, Event
 from samestep.cli.display import TAKES_A_SCRIPT, reporting, say, show_table
+from samestep.diagnose import replay as audit
+from samestep.diagnose.script_run import AuditError, Event
 
 
 def replay(

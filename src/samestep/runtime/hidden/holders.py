@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.runtime.hidden.reach import attributes, is_users, variables, variables_of_frame
 from samestep.runtime.hidden.reads import Uses, instructions
+from samestep.runtime.reach import attributes, is_users, variables, variables_of_frame
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from samestep.runtime.hidden.entropy import noticing_entropy
 from samestep.runtime.hidden.generators import OwnedGenerators
 from samestep.runtime.hidden.holders import Holder, holders_among
 from samestep.runtime.hidden.marks import NOTHING, Mark, mark
-from samestep.runtime.hidden.reach import MAX_ITEMS
 from samestep.runtime.hidden.reads import tracing
+from samestep.runtime.reach import MAX_ITEMS
 
 # A change that a cache would hardly make is worth 1, and a count that only keeps rising a quarter.
 _ENOUGH = 2.0

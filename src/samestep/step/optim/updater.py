@@ -133,7 +133,7 @@ class Updater(ABC):
 
 def note(cause: str, message: str) -> None:
     if (context := active_context()) is not None:
-        context.promise.note(f"optimizer: {cause}", message)
+        context.promise.note("optimizer", message)
 
 
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:

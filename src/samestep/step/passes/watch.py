@@ -15,8 +15,8 @@ from samestep.loading.transfer import map_tensors
 from samestep.runtime.checksum import checksums
 from samestep.runtime.hidden.holders import Holder, holders_among, loop_body
 from samestep.runtime.hidden.marks import is_plain_tensor
-from samestep.runtime.hidden.reach import reachable, variables_of_frame
 from samestep.runtime.hidden.watch import StateWatch
+from samestep.runtime.reach import reachable, variables_of_frame
 from samestep.runtime.run import Context
 from samestep.runtime.streams import generator_states
 from samestep.step.passes import breaches, lost_writes
@@ -213,7 +213,7 @@ class PassWatch:
     def _tell(self, wording: Wording, names: Sequence[str]) -> None:
         cause = breaches.carried if wording is breaches.differing else wording  # One follows from the other.
         if new := [name for name in dict.fromkeys(names) if (cause, name) not in self._told]:
-            self._context.promise.breach(f"{wording.__name__} {new}", wording(new))
+            self._context.promise.breach("pass-state", wording(new))
             self._told.update((cause, name) for name in new)
 
     def _put_away(self) -> None:

@@ -7,9 +7,9 @@ from itertools import count
 from pathlib import Path
 from shutil import rmtree
 
-from samestep.audit.causes import Varied, likely_cause
-from samestep.audit.compare import Call, Difference, Key, first_difference, merge
-from samestep.audit.script_run import AuditError, Event, observe
+from samestep.diagnose.causes import Varied, likely_cause
+from samestep.diagnose.compare import Call, Difference, Key, first_difference, merge
+from samestep.diagnose.script_run import AuditError, Event, observe
 
 DEFAULT_SIZES = (1, 2, 3)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.audit.script_run import Event
+from samestep.diagnose.script_run import Event
 
 Key = tuple[int, int, int]  # The step, which Step took it, and which time.
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.audit.probe import Probe
 from samestep.checkpoint import redirect
 from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.options import Options
+from samestep.diagnose.probe import Probe
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.step.digest import digest_tensors
 from samestep.step.passes.loss import Term

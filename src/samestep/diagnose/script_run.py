@@ -32,7 +32,7 @@ def observe(
     orders: Mapping[str, object],
     on_start: Callable[[Event], None] | None = None,
 ) -> list[list[Event]]:
-    """Each rank's events. `folder` is new, and takes the logs; `orders` go to `audit.child`.
+    """Each rank's events. `folder` is new, and takes the logs; `orders` go to `diagnose.child`.
 
     `on_start` gets rank 0's first event while the script still runs.
     """
@@ -59,7 +59,7 @@ def observe(
             own_orders = json.dumps({**orders, "trace": str(trace)})
             process = subprocess.Popen(
                 dying_with_parent(
-                    sys.executable, "-u", "-P", "-m", "samestep.audit.child", own_orders, *command
+                    sys.executable, "-u", "-P", "-m", "samestep.diagnose.child", own_orders, *command
                 ),
                 env={"OMP_NUM_THREADS": "1", **inherited, **placement},
                 stdin=subprocess.DEVNULL,

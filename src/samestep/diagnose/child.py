@@ -1,12 +1,12 @@
-"""`python -m samestep.audit.child ORDERS SCRIPT [ARGUMENTS]`: the script, with an observer in every Step."""
+"""`python -m samestep.diagnose.child ORDERS SCRIPT [ARGUMENTS]`: the script, with every Step observed."""
 
 import json
 import os
 import runpy
 import sys
 
-from samestep.audit.replayer import Replayer
-from samestep.audit.tracer import Tracer
+from samestep.diagnose.replayer import Replayer
+from samestep.diagnose.tracer import Tracer
 
 
 def main() -> None:

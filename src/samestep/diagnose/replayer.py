@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from samestep.audit.probe import Probe
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.record import read_record
+from samestep.diagnose.probe import Probe
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.step.exchange.layout import as_real
 from samestep.step.passes.loss import mean

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.audit.script_run import AuditError, Event, observe
+from samestep.diagnose.script_run import AuditError, Event, observe
 
 
 @dataclass
@@ -13,7 +13,7 @@ class Replay:
     folder: str
     # None if the run was repeated from its start.
     resumed_from: int | None
-    # Every call of a Step on the way, as `audit.replayer` describes them. The last are the step asked for.
+    # Every call of a Step on the way, as `diagnose.replayer` describes them. The last are the step asked for.
     calls: list[Event]
 
     @property

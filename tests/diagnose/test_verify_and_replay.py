@@ -12,15 +12,15 @@ import pytest
 from typer.testing import CliRunner
 
 import samestep as ss
-from samestep.audit import child, replay, verify
 from samestep.cli.main import app
+from samestep.diagnose import child, replay, verify
 from support.processes import outcomes_on, run_on, samestep
 
 SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
 def observe_in_forks(command, processes, folder, orders, on_start=None):
-    """`audit.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
+    """`diagnose.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)
     statuses = {outcome.status for outcome in outcomes}

@@ -1,1 +1,0 @@
-"""Runs a user's unmodified script under observation, for `verify` and `replay`."""

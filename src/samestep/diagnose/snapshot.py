@@ -1,0 +1,214 @@
+"""What users' objects hold at one moment, so that a rerun can start from there and leave no trace."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from operator import is_, itemgetter
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samestep.runtime import generators, reach
+from samestep.runtime.checksum import is_plain_tensor
+
+# A longer dict or set is taken for data. Of a longer list, only growth is seen.
+MOST_ITEMS = 2**16
+# Of arrays and tensors together, the smallest first.
+MOST_BYTES = 32 * 2**20
+ABSENT: Any = object()
+
+
+class Change(NamedTuple):
+    """Of one variable, attribute, item, container, array or generator."""
+
+    name: str
+    # The id of what holds it, and its key there. The same in every snapshot, while this change is kept.
+    place: tuple[int, Any]
+    then: Any
+    now: Any
+    put: Callable[[Any], None]
+
+
+Changes = Callable[[], Iterator[Change]]
+
+
+class Snapshot:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        """`objects` come from `reachable`. Parameters are left out."""
+        self._parts: list[Changes] = []
+        self._arrays: dict[int, tuple[int, str, Any]] = {}
+        for path, value in objects.items():
+            self._take(path, value)
+        total = 0
+        for size, path, array in sorted(self._arrays.values(), key=itemgetter(0)):
+            if (total := total + size) <= MOST_BYTES:
+                self._parts.append(_whole(path, array, _copy_array, _same_array, _put_array))
+
+    def changes(self) -> list[Change]:
+        return list({change.place: change for part in self._parts for change in part()}.values())
+
+    def restore(self) -> None:
+        for change in self.changes():
+            change.put(change.then)
+
+    def _take(self, path: str, value: Any) -> None:
+        kind = type(value)
+        if kind is FunctionType:
+            self._take_variables(value)
+        elif generators.is_generator(value):
+            self._parts.append(_whole(path, value, generators.get_state, _equal, generators.set_state))
+        elif issubclass(kind, dict) and len(value) <= MOST_ITEMS:
+            self._take_items(f"{path}[{{!r}}]".format if "{" not in path else str, value)
+        elif issubclass(kind, list | deque | set) and len(value) <= MOST_ITEMS:
+            self._parts.append(_whole(path, value, list, _same_items, _put_items))
+            self._note_arrays((f"{path}[{at}]", item) for at, item in enumerate(value))
+        elif issubclass(kind, list):
+            self._parts.append(_whole(path, value, len, _equal, _truncate))
+        elif kind is tuple:
+            self._note_arrays((f"{path}[{at}]", item) for at, item in enumerate(value[:MOST_ITEMS]))
+        elif issubclass(kind, type):
+            for base in reach.users_classes(value):
+                self._take_table(f"{base.__name__}.".__add__, base, partial(_vars, base), _put_attribute)
+        elif reach.is_open(value):
+            own = object.__getattribute__(value, "__dict__")
+            self._take_items(f"{path}.".__add__, own)
+            for table in reach.MODULE_TABLES if issubclass(kind, nn.Module) else ():
+                if isinstance(own.get(table), dict):
+                    self._take_items(lambda key: f"{path}.{key}", own[table])
+
+    def _take_variables(self, function: FunctionType) -> None:
+        for name, cell in reach.cells(function).items():
+            self._take_table(str, cell, partial(_contents, cell, name), _put_contents)
+        for table, names in reach.globals_of(function):
+            self._take_table(str, table, partial(_some_items, table, names), _put_item)
+
+    def _take_items(self, name: Callable[[Any], str], table: dict[Any, Any]) -> None:
+        self._take_table(name, table, partial(_items, table), _put_item)
+
+    def _take_table(
+        self, name: Callable[[Any], str], holder: Any, read: Callable[[], dict[Any, Any]], put: Any
+    ) -> None:
+        earlier = read()
+        self._note_arrays((name(key), item) for key, item in earlier.items() if _is_array(item))
+
+        def changes() -> Iterator[Change]:
+            later = read()
+            for key in earlier | later:
+                if (then := earlier.get(key, ABSENT)) is not (now := later.get(key, ABSENT)):
+                    yield Change(name(key), (id(holder), key), then, now, partial(put, holder, key))
+
+        self._parts.append(changes)
+
+    def _note_arrays(self, values: Iterable[tuple[str, Any]]) -> None:
+        for path, value in values:
+            if _is_array(value):
+                self._arrays.setdefault(id(value), (value.nbytes, path, value))
+
+
+@contextmanager
+def undoing(objects: Mapping[str, Any]) -> Iterator[Snapshot]:
+    """Whatever the block changes in these objects goes back after it."""
+    snapshot = Snapshot(objects)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
+
+
+def _whole(path: str, value: Any, read: Any, same: Callable[[Any, Any], bool], put: Any) -> Changes:
+    then = read(value)
+
+    def changes() -> Iterator[Change]:
+        if not same(then, now := read(value)):
+            yield Change(path, (id(value), ABSENT), then, now, partial(put, value))
+
+    return changes
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return bool(one == other)
+
+
+def _items(table: dict[Any, Any]) -> dict[Any, Any]:
+    return dict(dict.items(table))
+
+
+def _some_items(table: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: table[name] for name in names if name in table}
+
+
+def _put_item(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is ABSENT:
+        table.pop(key, None)
+    else:
+        table[key] = value
+
+
+def _vars(kind: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(kind).items() if not name.startswith("__")}
+
+
+def _put_attribute(kind: type, name: str, value: Any) -> None:
+    if value is not ABSENT:
+        setattr(kind, name, value)
+    elif name in vars(kind):
+        delattr(kind, name)
+
+
+def _contents(cell: CellType, name: str) -> dict[str, Any]:
+    try:
+        return {name: cell.cell_contents}
+    except ValueError:  # Not assigned yet.
+        return {}
+
+
+def _put_contents(cell: CellType, _: str, value: Any) -> None:
+    if value is ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _same_items(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(is_, one, other))
+
+
+def _put_items(container: Any, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _truncate(items: list[Any], length: int) -> None:
+    del items[length:]
+
+
+def _is_array(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return bool(value.flags.writeable) and not value.dtype.hasobject
+    return type(value) is Tensor and is_plain_tensor(value) and not value.is_inference()
+
+
+def _copy_array(array: Any) -> Any:
+    return array.detach().to("cpu", copy=True) if isinstance(array, Tensor) else array.copy()
+
+
+def _same_array(one: Any, other: Any) -> bool:
+    """By bits, since NaN equals nothing."""
+    if one.shape != other.shape:
+        return False
+    if isinstance(one, Tensor):
+        return torch.equal(*(t.resolve_conj().flatten().clone().view(torch.uint8) for t in (one, other)))
+    return bool(one.tobytes() == other.tobytes())
+
+
+def _put_array(array: Any, values: Any) -> None:
+    if not isinstance(array, Tensor):
+        array[...] = values
+    elif array.shape == values.shape and 0 not in array.stride():
+        array.data.copy_(values)
+    else:
+        array.data = values.to(array.device, copy=True)
