@@ -130,5 +130,5 @@ def test_code_that_runs_only_in_a_worker_still_runs_and_is_told():
         return torch.tensor(samples) + get_worker_info().id
 
     for dataset, options in ((NeedsWorker(), {}), (range(6), {"collate_fn": collate, "shuffle": False})):
-        with pytest.warns(ss.PromiseWarning, match="get_worker_info"):
+        with pytest.raises(ss.PromiseError, match="get_worker_info"):
             assert contents(loader_over(dataset, num_workers=1, **options)) == [(0, 0, list(range(6)))]

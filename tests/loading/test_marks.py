@@ -104,5 +104,5 @@ def test_a_stream_is_compared_as_it_is_read_again():
     list(loader.repeat(steps=2))
     other = ss.Loader(Stream(1), batch_size=2, micro_batches=1)
     other.load_state_dict(loader.state_dict())
-    with pytest.warns(ss.PromiseWarning, match="other samples than it did before the resume at step 2"):
+    with pytest.raises(ss.PromiseError, match="other samples than it did before the resume at step 2"):
         next(iter(other))

@@ -149,7 +149,7 @@ def test_a_resume_with_another_sampler_is_told():
     loader, other = (loader_with(sampler=WeightedRandomSampler(w, 15)) for w in (LENGTHS, LENGTHS[::-1]))
     next(iter(loader))
     other.load_state_dict(loader.state_dict())
-    with pytest.warns(ss.PromiseWarning, match="gives other samples for epoch 0"):
+    with pytest.raises(ss.PromiseError, match="gives other samples for epoch 0"):
         next(iter(other))
 
 

@@ -84,5 +84,5 @@ def test_a_change_of_length_is_told():
         def __len__(self):
             return 7 + max(0, self.epoch)
 
-    with pytest.warns(ss.PromiseWarning, match="length of the Growing from 7 to 8"):
+    with pytest.raises(ss.PromiseError, match="length of the Growing from 7 to 8"):
         list(ss.Loader(Growing(), batch_size=7, micro_batches=1).repeat(epochs=2))

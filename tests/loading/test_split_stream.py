@@ -97,7 +97,7 @@ def test_a_resume_on_other_samples_is_told():
     loader, other = loader_over(Seeking), loader_over(uneven)
     next(iter(loader))
     other.load_state_dict(loader.state_dict())
-    with pytest.warns(ss.PromiseWarning, match="other samples than it had next"):
+    with pytest.raises(ss.PromiseError, match="other samples than it had next"):
         next(iter(other))
     with pytest.raises(ValueError, match="Keep micro_batches=3"):
         loader_over(Seeking, micro_batches=2).load_state_dict(loader.state_dict())

@@ -11,7 +11,14 @@ from samestep.loading.trail import Bookmark
 class Progress:
     """With one loader, `step` is its position. With several, it moves with the fastest at each look."""
 
-    def __init__(self, loaders: Mapping[str, Loader], step: int | None, *, has_step: bool) -> None:
+    def __init__(
+        self,
+        loaders: Mapping[str, Loader],
+        step: int | None,
+        *,
+        has_step: bool,
+        objects: Mapping[str, Any] | None = None,
+    ) -> None:
         self._loaders = loaders
         self._positions = {name: loader.step for name, loader in loaders.items()}
         self.step = max(self._positions.values(), default=0) if step is None else step
@@ -30,7 +37,7 @@ class Progress:
                 if loader.step > after.position.step:
                     self._read_ahead.add(name)
 
-    def look(self) -> Mapping[str, dict[str, Any]]:
+    def look(self, *, in_loop: bool = False) -> Mapping[str, dict[str, Any]]:
         """Bring `step` up to date. Returns the state to save for each loader that is ahead of training.
 
         A loop that reads ahead, or ends with `break` or in a `zip`, has drawn batches that it never trained

@@ -1,6 +1,6 @@
 """One step's data, as this process sees it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class Portion:
     uses: int = 0
     # Where the loader stood once it had given this batch. None in evaluation.
     after: Bookmark | None = None
+    # The loader's, which a short batch falls below. None with a batch sampler.
+    batch_size: int | None = None
+    # A joint call before each step on this batch. The first refuses processes that hold different data.
+    agree: Callable[[], None] = lambda: None
 
 
 @dataclass

@@ -4,7 +4,6 @@ import copy
 import logging
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +21,8 @@ from samestep.loading.isolation import (
     misses_worker,
     show_worker,
 )
-from samestep.loading.members import outermost
-from samestep.loading.packed import Packed
 from samestep.loading.stages import Stage, truncate
 from samestep.loading.transfer import map_tensors, pinnable
-from samestep.loading.watch import DataWatch
 from samestep.order.permutation import Indices
 from samestep.shards.errors import DecodeError, blames_sample
 
@@ -61,11 +57,6 @@ class Fetcher:
     def __init__(self, dataset: Any, recipe: Recipe) -> None:
         self._dataset, self._recipe = dataset, recipe
         self._in_memory = recipe.collate_fn is None and _is_in_memory(dataset)
-        roots = {"collate_fn": recipe.collate_fn, "post_process": recipe.post_process}
-        # The watch does not look inside the loader's own objects.
-        packed = outermost(dataset, lambda each: isinstance(each, Packed))
-        roots |= {f"the documents of Packed {n}": each.dataset for n, each in enumerate(packed)}
-        self._watch = DataWatch(roots if self._in_memory else {"dataset": dataset, **roots})
         self.epochs = Epochs(dataset, recipe.seed)
 
     def __getitem__(self, task: Task) -> MicroBatch:
@@ -82,8 +73,7 @@ class Fetcher:
 
     def build(self, task: Task, samples: Any = None) -> MicroBatch:
         """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
-        part, notes = self._watch.run(partial(self._make, task, samples))
-        notes += self.epochs.notes
+        part, notes = self._make(task, samples), self.epochs.notes
         if self._recipe.thread not in (None, threading.get_ident()):
             notes += (OTHER_THREAD,)
         return part._replace(notes=notes) if notes else part

@@ -216,7 +216,8 @@ class Loader:
         activity.phase = "user code"
         activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
-        batch = Batch(position.step, epoch, size, Portion(parts, self.micro_batches, self._identity))
+        portion = Portion(parts, self.micro_batches, self._identity, batch_size=self.batch_size)
+        batch = Batch(position.step, epoch, size, portion)
         batch.difficulties = course.stages.difficulties(position.step)
         for cause, message in (note for part in fetched for note in part.notes):
             self._around.promise.note(cause, message)

@@ -88,10 +88,12 @@ class SampledOrder:
         return Draw(parts[numbers.start : numbers.stop], len(batch), start.epoch, consumed, after)
 
     def save(self, position: Position) -> dict[str, Any]:
-        return position.saved()
+        has_state = self._sampling.has_state and position.epoch > 0
+        return position.saved() | ({"sampler_has_state": True} if has_state else {})
 
     def restore(self, state: Mapping[str, Any]) -> Position:
         position = Position.restored(state)
+        self._sampling.has_state |= bool(state.get("sampler_has_state"))
         # From a step alone, the epochs before it must be drawn to learn their lengths.
         while "epoch" not in state and position.step >= (epoch := self._open(position)).stop:
             samples = position.epoch_samples + len(epoch.samples)

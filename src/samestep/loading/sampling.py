@@ -1,27 +1,24 @@
 """Runs a PyTorch sampler or batch sampler, an epoch at a time."""
 
 import operator
-import pickle
-import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from samestep.loading.epochs import Epochs
 from samestep.loading.isolation import isolated
+from samestep.loading.sampler_state import SamplerState
 from samestep.order.permutation import Indices
 from samestep.order.seeds import fingerprint
-from samestep.runtime.hidden.marks import mark
-from samestep.runtime.reach import attributes, reachable, variables
 
 # An epoch may be this many times the dataset, or this many samples, or what the sampler's `len` says.
 _MOST_PASSES, _ALWAYS_ALLOWED, _MOST_SAMPLES = 16, 2**22, 2**32
 # Earlier epochs of a sampler with state are kept up to this size, since it cannot draw them again.
 _KEPT_SAMPLES = 2**23
+# Some samplers sort their first epoch, and shuffle in place from the second.
+_TRIAL_EPOCHS = 2
 _RANKS = ("rank", "global_rank", "process_index")
 _SPLITS = ("num_replicas", "world_size", "num_processes")
 
@@ -52,6 +49,9 @@ class Sampling:
     """Gives each epoch as a plain loop would have drawn it, under global generators keyed by the epoch.
 
     A sampler that changes as it draws, as one with its own generator does, is taken through every epoch.
+
+    Attributes:
+        has_state: Whether it has been seen to change so. A checkpoint keeps this.
     """
 
     def __init__(self, sampler: Any, dataset: Any, seed: int, *, batched: bool) -> None:
@@ -61,11 +61,14 @@ class Sampling:
         self._sampler, self._batched, self._seed, self._length = sampler, batched, seed, len(dataset)
         self._layers = list(_layers(sampler))
         self._check()
-        self._epochs = Epochs(dataset, seed)
+        self._dataset, self._epochs = dataset, Epochs(dataset, seed)
         self._passes: dict[int, Pass] = {}
-        self._next, self._has_state = 0, False
+        self._next = self._kept = 0
+        self.has_state = False
         # The latest epoch drawn, unless it has begun, and the sampler's state after it.
-        self._early: tuple[int, dict[str, object]] | None = None
+        self._early: tuple[int, SamplerState] | None = None
+        # Before the first epoch was drawn, until one has begun.
+        self._unused: SamplerState | None = None
 
     @property
     def replaces(self) -> bool:
@@ -74,36 +77,46 @@ class Sampling:
         stated = any(getattr(layer, "replacement", None) is True for layer in self._layers)
         return stated or len(np.unique(samples)) < len(samples)
 
+    def reseed(self, seed: int) -> None:
+        """Forgets a first epoch that was drawn early, if the sampler can be taken back to before it."""
+        self._seed, self._epochs = seed, Epochs(self._dataset, seed)
+        if self._unused is not None and self._unused.is_whole:
+            if self.has_state:
+                self._unused.restore()
+            self._passes, self._next, self._kept, self._early = {}, 0, 0, None
+
     def begin(self, number: int) -> None:
         """An epoch drawn early, as for `len(loader)`, is drawn again if the sampler has changed since."""
         early = self._early
-        if early is not None and early[0] == number and early[1] != _state(self._sampler):
+        if early is not None and early[0] == number and early[1].has_changed():
             self._draw(number)
         self.epoch(number)
-        self._early = None
+        self._early = self._unused = None
 
     def epoch(self, number: int) -> Pass:
         while number not in self._passes:
-            # The first epoch shows whether those between can be left out.
-            following = self._next if self._has_state or not self._next else number
+            # The first epochs show whether those between can be left out.
+            following = self._next if self.has_state or self._next < _TRIAL_EPOCHS else number
             self._draw(min(following, number))
         return self._passes[number]
 
     def _draw(self, number: int) -> None:
         self._epochs.tell(number)
-        before = _state(self._sampler)
+        before, told = SamplerState(self._sampler, self._dataset), None
         with isolated(self._seed) as streams:
             streams.key("sampler", number)
             for layer in self._layers:
                 if callable(getattr(layer, "set_epoch", None)):
-                    layer.set_epoch(number)
+                    layer.set_epoch(told := number)
                     break
             drawn = self._read(number)
-        self._early = number, _state(self._sampler)
-        self._has_state |= self._early[1] != before and not number
-        if not self._has_state or sum(len(kept.samples) for kept in self._passes.values()) > _KEPT_SAMPLES:
-            self._passes = {0: self._passes[0]} if self._passes else {}
+        after = SamplerState(self._sampler, self._dataset)
+        self.has_state = self.has_state or not after.is_whole or before.has_changed(told=told)
+        self._early, self._unused = (number, after), self._unused if self._next else before
+        if not self.has_state or self._kept > _KEPT_SAMPLES:
+            self._passes, self._kept = {0: self._passes[0]} if self._passes else {}, 0
         self._passes[number], self._next = drawn, max(self._next, number + 1)
+        self._kept += len(drawn.samples)
 
     def _read(self, number: int) -> Pass:
         sizes: list[int] = []
@@ -175,16 +188,3 @@ def _layers(sampler: Any) -> Iterator[Any]:
         yield sampler
         own = getattr(sampler, "__dict__", {})
         sampler = own.get("batch_sampler", own.get("sampler"))
-
-
-def _state(sampler: Any) -> dict[str, object]:
-    state: dict[str, object] = {}
-    for path, value in reachable({"sampler": sampler}).items():
-        if isinstance(value, torch.Generator):
-            state[path] = value.get_state().numpy().tobytes()
-        elif type(value) in (random.Random, np.random.Generator, np.random.RandomState):
-            state[path] = pickle.dumps(value)
-        else:
-            held = variables(value) if isinstance(value, FunctionType) else attributes(value)
-            state[path] = {name: mark(item) for name, item in held.items()}
-    return state
