@@ -9,10 +9,13 @@ from typing import BinaryIO
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def whole_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Write inside the block. The file has a hidden name until it is on the disk."""
-    with replacing(path, path.with_name(f".{path.name}.partial")) as partial, partial.open("wb") as file:
-        yield file
+    with replacing(path, path.with_name(f".{path.name}.partial")) as partial:
+        partial.unlink(missing_ok=True)
+        partial.touch(mode)
+        with partial.open("wb") as file:
+            yield file
 
 
 @contextmanager

@@ -5,17 +5,18 @@ import json
 import os
 import subprocess
 import tarfile
-import warnings
 
 import pytest
 from braceexpand import braceexpand
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from typer.testing import CliRunner
 
 import samestep as ss
+from samestep.cli.main import app
 from samestep.shards import braces
-from samestep.shards.dataset import catalog_of, contents_mark, recount_note
+from samestep.shards.dataset import catalog_of, contents_mark, deep_mark, recount_note
 from samestep.shards.errors import ShardError
 from samestep.shards.index import Index, Summary
 from support.limits import output_under_caps
@@ -44,19 +45,16 @@ def test_any_zeroed_page_is_refused(tmp_path, name):
     whole = tar_of(tmp_path, range(200))
     for start in range(0, 200 * 1024 - 4096, 4096):
         stored(tmp_path / name, whole[:start] + bytes(4096) + whole[start + 4096 :])
-        with pytest.raises(ShardError, match=r"s\.tar.* is (truncated|damaged)"):
+        with pytest.raises(ShardError, match=r"s\.tar.* (is truncated|zeros have replaced)"):
             ss.TarShards(tmp_path / name)
 
 
 @pytest.mark.parametrize("length", [512, 1024, 4096])
-def test_zeros_in_place_of_any_header_are_never_silent(tmp_path, length):
+def test_zeros_in_place_of_any_header_are_refused(tmp_path, length):
     whole = tar_of(tmp_path, range(45))
     for start in range(0, 40 * 1024, 1024):
         stored(tmp_path / "s.tar", whole[:start] + bytes(length) + whole[start + length :])
-        with (
-            pytest.raises((ShardError, UserWarning), match=r"s\.tar"),
-            warnings.catch_warnings(action="error"),
-        ):
+        with pytest.raises(ShardError, match=r"s\.tar"):
             ss.TarShards(tmp_path / "s.tar")
 
 
@@ -68,17 +66,28 @@ def test_a_zeroed_tail_is_refused(tmp_path, name, kept):
         ss.TarShards(stored(tmp_path / name, whole[:kept].ljust(len(whole), b"\0")))
 
 
-def test_large_records_are_read_with_a_warning(tmp_path):
+def test_the_counts_beside_a_shard_show_that_its_last_members_are_lost(tmp_path):
+    whole = tar_of(tmp_path, range(18))
+    (tmp_path / "counts.json").write_text('{"s.tar": 18}')
+    assert len(ss.TarShards(stored(tmp_path / "s.tar", whole))) == 18
+    with pytest.raises(ShardError, match=r"holds 16 samples, and the counts\.json beside it says 18"):
+        ss.TarShards(stored(tmp_path / "s.tar", whole[: 16 * 1024] + bytes(4096)))
+
+
+def test_large_records_are_read_on_the_users_word(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     subprocess.run(["tar", "-b", "128", "-cf", "s.tar", "a.txt"], cwd=tmp_path, check=True)
-    with pytest.warns(UserWarning, match="written in large records, or its end is lost"):
-        assert len(ss.TarShards(tmp_path / "s.tar")) == 1
+    with pytest.raises(ShardError, match="written in large records, or its end is lost"):
+        ss.TarShards(tmp_path / "s.tar")
+    command = ["shards", "index", str(tmp_path), "--write-counts", str(tmp_path / "counts.json")]
+    assert [CliRunner().invoke(app, command + more).exit_code for more in ([], ["--accept"])] == [1, 0]
+    assert len(ss.TarShards(tmp_path / "s.tar")) == 1
 
 
-def test_bytes_after_the_end_are_refused_if_they_could_be_members(tmp_path):
+def test_bytes_after_the_end_are_refused(tmp_path):
     whole = tar_of(tmp_path, range(3))
-    with pytest.warns(UserWarning, match="has 1 bytes after its end"):
-        assert len(ss.TarShards(stored(tmp_path / "s.tar", whole + b"\n"))) == 3
+    with pytest.raises(ShardError, match="has 1 bytes after its end"):
+        ss.TarShards(stored(tmp_path / "s.tar", whole + b"\n"))
     with pytest.raises(ShardError, match=r"damaged after the member '000002\.txt'"):
         ss.TarShards(stored(tmp_path / "s.tar", whole + b"X" + whole[1:]))
 
@@ -91,12 +100,9 @@ def test_concatenated_archives_all_count(tmp_path, form):
     path = tmp_path / "s.tar"
     joined = b"".join(map(gzip.compress, halves) if form == "gzipped apart" else halves)
     path.write_bytes(gzip.compress(joined) if form == "gzipped" else joined)
-    with pytest.warns(UserWarning, match="is read as 2 concatenated archives"):
-        shards = ss.TarShards(path)
-    assert [int(each["txt"]) for each in shards] == list(range(200))
-    assert recount_note(shards).startswith("100 of the samples")
-    with warnings.catch_warnings(action="error"):
-        assert ss.TarShards(path, counts=[200])[199]["txt"] == b"199"
+    with pytest.raises(ShardError, match="is read as 2 concatenated archives"):
+        ss.TarShards(path)
+    assert [int(each["txt"]) for each in ss.TarShards(path, counts=[200])] == list(range(200))
     with pytest.raises(ShardError, match=r"its count is 100\. 100 of the samples .* concatenated"):
         ss.TarShards(path, counts=[100])[0]
 
@@ -127,7 +133,8 @@ def test_a_run_begun_on_fewer_samples_hears_why_it_cannot_resume(tmp_path, run):
     resume()
     stored(tmp_path / "s.tar", first + tar_of(tmp_path, range(10, 15)))
     refusal = r"length was 10 and is now 15 \(5 of the samples .* concatenated archive\. samestep 0\.1\.0"
-    with pytest.warns(UserWarning, match="concatenated"), pytest.raises(RuntimeError, match=refusal):
+    (tmp_path / "counts.json").write_text('{"s.tar": 15}')
+    with pytest.raises((RuntimeError, ss.PromiseError), match=refusal):
         resume()
 
 
@@ -192,6 +199,17 @@ def test_the_contents_mark_follows_the_data_and_not_its_wrapping(tmp_path):
     assert mark("a/s.tar", b"1") == contents_mark(ss.TarShards(tmp_path / "a")) != mark("c/s.tar", b"2")
     assert mark("d/s.tar", b"1" * 10**6) == mark("e/s.tgz", b"1" * 10**6) is not None
     assert contents_mark(ss.TarShards(tmp_path / "absent.tar", counts=[3])) is None
+
+
+def test_the_deep_mark_sees_one_label_at_the_end_of_any_shard(tmp_path):
+    def marks(folder, label, suffix=".tar", **options):
+        for shard in range(40):
+            members = [(f"{n}.cls", label if (shard, n) == (4, 69) else b"0") for n in range(70)]
+            write_tar(tmp_path / folder / f"{shard:02}{suffix}", members, **options)
+        return {deep_mark(ss.TarShards(tmp_path / folder, counts=counts)) for counts in ([70] * 40, None)}
+
+    (mark,) = marks("a", b"0") | marks("b", b"0", ".tgz", format=tarfile.PAX_FORMAT, mtime=1.5)
+    assert marks("a", b"1").isdisjoint([mark, None])
 
 
 HUGE_PATTERNS = """

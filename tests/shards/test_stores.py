@@ -4,16 +4,20 @@ import errno
 import fcntl
 import json
 import socket
+import tempfile
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import samestep as ss
-from samestep.shards import disk
+from samestep.shards import disk, origin
 from samestep.shards.dataset import contents_mark
-from samestep.shards.urls import folder_of, unsigned
+from samestep.shards.errors import ShardError
+from samestep.shards.urls import folder_of, public, unsigned
 from support.processes import Job
 from support.servers import FileServer, s3  # noqa: F401
 from support.shards import sample, write_shards, write_tar
@@ -85,12 +89,61 @@ def test_only_signatures_are_left_out_of_a_shards_identity():
     assert folder_of("https://h/d/counts.json?X-Amz-Signature=1") == "https://h/d"
 
 
-def test_a_remote_mark_is_the_local_one_and_never_worth_a_download(server):
-    assert contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar", counts=[2, 4])) is None
-    assert not server.requests
-    assert contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar")) == contents_mark(
-        ss.TarShards(server.folder)
-    )
+def test_a_remote_mark_is_the_local_one_and_stages_nothing(server, tmp_path):
+    def mark(**options):
+        return contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar", **options))
+
+    counted = mark(counts=[2, 4])
+    assert not list(tmp_path.glob("cache/staged/*"))
+    assert counted == mark() == contents_mark(ss.TarShards(server.folder))
+    write_shards(server.folder, [2, 4], size=65)
+    assert mark(counts=[2, 4]) not in (counted, None)
+
+
+@pytest.mark.parametrize(
+    ("url", "loops"),
+    [
+        ("http://{host}/00.tar?X-Amz-Credential=a%2Fb&X-Amz-Signature=hunter%32", True),
+        ("http://{host}/00.tar", True),
+        ("simplecache::http://me:hunter2@{host}/absent.tar", False),
+        ("simplecache::http://me:hunter2@{host}/00.tar?sig=hunter2", True),
+        ("http://hunter2@{host}/absent.tar", False),
+        ("unheard-of://me:hunter2@{host}/00.tar", False),
+        ("ftp://me:hunter2/hunter2@{host}/00.tar{{", False),
+    ],
+)
+def test_no_secret_is_in_a_log_or_an_error(server, monkeypatch, caplog, url, loops):
+    monkeypatch.setattr(origin, "_PAUSES", (0,))
+    server.redirect = loops and "/00.tar?Signature=hunter2"
+    with pytest.raises(ShardError, match=r"(00|absent)\.tar") as caught:
+        ss.TarShards(url.format(host=server.url.removeprefix("http://")))
+    assert ("Trying again" in caplog.text) == loops
+    assert "hunter" not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+def test_only_secrets_are_left_out_of_a_url():
+    for url in ("abfs://box@account/a.tar", "http://h:80/@me/a.tar", "http://[::1]:80/@me", "s3://b/a?.tar"):
+        assert public(url) == url
+    assert public("zip://a.tar::s3://key:se/c@ret@bucket/b@2.zip") == "zip://a.tar::s3://key@bucket/b@2.zip"
+
+
+def test_the_cache_is_no_more_open_than_its_sources(server, tmp_path):
+    def modes(source, cache):
+        assert ss.TarShards(source, cache=tmp_path / cache)[0] == SAMPLES[0]
+        files = [*tmp_path.glob(f"{cache}/index/*"), *tmp_path.glob(f"{cache}/staged/*")]
+        return [path.stat().st_mode & 0o777 for path in files]
+
+    usual = (server.folder / "00.tar").stat().st_mode & 0o777
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        (path,) = write_shards(Path(folder), [2], ".tgz")
+        assert modes(path, "closed folder") == [0o600] * 2
+        path.parent.chmod(0o755)
+        path.chmod(0o644)
+        assert modes(path, "open") == modes(f"{server.url}/00.tar", "open store") == [usual] * 2
+        path.chmod(0o600)
+        assert modes(path, "open") == modes(f"{server.url}/00.tar?sig=1", "signed") == [0o600] * 2
+    for password in "ab":  # Not part of the copy's name, from which it could be guessed.
+        assert modes(server.url.replace("//", f"//me:{password}@") + "/00.tar", "login") == [0o600] * 2
 
 
 def test_s3_folders_need_no_slash_and_presigned_urls_work(s3, tmp_path, monkeypatch):  # noqa: F811

@@ -56,8 +56,9 @@ def test_what_the_tar_command_wrote_reads_as_in_webdataset(tmp_path, format):
     (tmp_path / "d/link.jpg").symlink_to("a.jpg")
     command = ["tar", f"--format={format}", "--sort=name", "-cf", "s.tar", "d", "__meta__"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    with pytest.warns(UserWarning, match=r"s\.tar has 1 symbolic link.*'d/link\.jpg'"):
-        samples = list(ss.TarShards(tmp_path / "s.tar"))
+    with pytest.raises(ValueError, match=r"s\.tar has 1 symbolic link.*'d/link\.jpg'"):
+        ss.TarShards(tmp_path / "s.tar")
+    samples = list(ss.TarShards(tmp_path / "s.tar", counts=[2]))
     assert len(samples) == 2
     assert samples == read_by_webdataset([tmp_path / "s.tar"])
 

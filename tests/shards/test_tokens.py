@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import samestep as ss
+from samestep.shards.dataset import deep_mark
 
 
 def test_windows_follow_the_stride_and_never_cross_files(tmp_path):
@@ -22,6 +23,15 @@ def test_a_huge_raw_file_is_mapped_and_not_pickled(tmp_path):
     windows = ss.TokenWindows(tmp_path / "t.bin", 100, dtype="uint16", header=1024)
     assert (len(windows), windows[-1][-3:].tolist()) == (10**8, [0, 65535, 7])
     assert len(pickle.dumps(windows)) < 1000
+
+
+def test_the_deep_mark_sees_one_token_among_ten_million(tmp_path):
+    tokens, marks = np.zeros(10**7, np.uint16), []
+    for name, token in ("a", 0), ("moved", 0), ("a", 1):
+        tokens[5_000_001] = token
+        tokens.tofile(tmp_path / name)
+        marks.append(deep_mark(ss.TokenWindows(tmp_path / name, 8, dtype="uint16")))
+    assert marks[0] == marks[1] != marks[2]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ class FileServer(ThreadingHTTPServer):
         stall: File names whose next download stops halfway, until the server closes.
         validators: Whether it sends an ETag.
         queries: The queries that it accepts, or None for any.
+        redirect: Where every request is sent instead, if anywhere.
     """
 
     daemon_threads = True
@@ -93,6 +94,7 @@ class FileServer(ThreadingHTTPServer):
         self.stall = set()
         self.validators = True
         self.queries = None
+        self.redirect = None
         self.stalled = threading.Event()
         self.closing = threading.Event()
 
@@ -141,6 +143,12 @@ class _Handler(BaseHTTPRequestHandler):
         self._path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, self._path))
         file = self.server.folder.joinpath(*(p for p in self._path.split("/") if not p.startswith("@")))
+        if self.server.redirect:
+            self.send_response(302)
+            self.send_header("Location", self.server.redirect)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return None
         if self.server.queries is not None and urlsplit(self.path).query not in self.server.queries:
             self.send_error(403)
             return None

@@ -16,11 +16,12 @@ from samestep.shards.disk import Disk
 from samestep.shards.errors import RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Index, Summary, scan
-from samestep.shards.marks import GZIP_MAGIC, mark_of
+from samestep.shards.marks import GZIP_MAGIC, deep_mark_of, mark_of
 from samestep.shards.origin import Origin, Version, retried
-from samestep.shards.urls import is_remote, shown, split_query, unsigned
+from samestep.shards.urls import is_remote, shown, split_query, unsigned, without_password
 
 _CHUNK_BYTES = 2**20
+_PRIVATE = 0o600
 
 _log = logging.getLogger("samestep")
 
@@ -94,7 +95,7 @@ class Cache:
         try:
             if found := ready():
                 return found
-            with self._disk.lock(_name(url)):
+            with self._disk.lock(self._name(url)):
                 return ready() or self._build(url, version, urgent)
         except ShardError:
             raise
@@ -107,6 +108,16 @@ class Cache:
     def _summary(self, url: str, version: Version) -> Summary | None:
         if (summary := Summary.read(self._index_path(url))) is None:
             return None
+        if summary.deep_mark is None:  # From an earlier release, which left its files open to all.
+            if not is_remote(url):
+                return None
+            for path in (
+                ()
+                if self.origin.is_public(url)
+                else (self._index_path(url), self._staged_path(url, summary.stamp))
+            ):
+                with suppress(OSError):
+                    path.chmod(_PRIVATE)
         if version.stamp is not None:
             return summary if summary.stamp == version.stamp else None
         # Nothing tells whether the shard has changed, so only this run's own copy will do.
@@ -140,7 +151,8 @@ class Cache:
         stamp = version.stamp or f"fetched/{time.time_ns()}"
         if (earlier := Summary.read(index_path)) is not None and earlier.stamp != stamp:
             self._staged_path(url, earlier.stamp).unlink(missing_ok=True)
-        partial = self._disk.folder / f"{_name(url)}.partial"
+        partial = self._disk.folder / f"{self._name(url)}.partial"
+        mode = 0o666 if self.origin.is_public(url) else _PRIVATE
         with ExitStack() as undo:
             compressed = False
             if not is_remote(url):
@@ -150,26 +162,29 @@ class Cache:
                 undo.close()
                 undo.callback(partial.unlink, missing_ok=True)
                 self._disk.folder.mkdir(exist_ok=True)
-                compressed = retried(url, lambda: self._download(url, version.size, partial, urgent))
+                compressed = retried(url, lambda: self._download(url, version.size, partial, mode, urgent))
                 file = undo.enter_context(partial.open("rb", BUFFER_BYTES))
             index, summary = scan(file, shown(url))
+            file.seek(0)
             summary = summary._replace(
                 stamp=stamp,
                 indexed_at=time.time(),
                 compressed=compressed,
                 size=os.fstat(file.fileno()).st_size,
                 mark=mark_of(file) if is_remote(url) else None,
+                deep_mark=deep_mark_of(file, index),
             )
-            index.write(index_path, summary)
+            index.write(index_path, summary, mode)
             if staging:
                 self._disk.publish(partial, self._staged_path(url, stamp))
             undo.pop_all()
         return file, summary
 
-    def _download(self, url: str, size: int | None, partial: Path, urgent: bool) -> bool:
+    def _download(self, url: str, size: int | None, partial: Path, mode: int, urgent: bool) -> bool:
         """Write the uncompressed tar to `partial`, and say whether the shard was compressed."""
         name, written = shown(url), 0
         partial.unlink(missing_ok=True)
+        partial.touch(mode)
         room = self._disk.reserve(partial, size or 1, size or 1, name, urgent=urgent)
         with self.origin.open(url) as remote, partial.open("r+b") as copy:
             source = io.BufferedReader(_Whole(remote, size), _CHUNK_BYTES)
@@ -198,10 +213,18 @@ class Cache:
         return compressed
 
     def _index_path(self, url: str) -> Path:
-        return self.folder / "index" / f"{_name(url)}.safetensors"
+        return self.folder / "index" / f"{self._name(url)}.safetensors"
 
     def _staged_path(self, url: str, stamp: str) -> Path:
-        return self._disk.folder / f"{_name(url)}-{fingerprint(stamp.encode())}.tar"
+        return self._disk.folder / f"{self._name(url)}-{fingerprint(stamp.encode())}.tar"
+
+    def _name(self, url: str) -> str:
+        """Nothing that a shard holds or is called ever becomes a path, and no secret goes into one."""
+        name = fingerprint(os.fsencode(without_password(unsigned(url))))
+        index = f"{self.folder}/index/{name}.safetensors"
+        # Another user's private copy. This one gets its own.
+        is_anothers = os.path.exists(index) and not os.access(index, os.R_OK)
+        return f"{name}-{os.getuid()}" if is_anothers else name
 
 
 class _Whole(io.RawIOBase):
@@ -220,8 +243,3 @@ class _Whole(io.RawIOBase):
         if not chunk and self._size not in (None, self._received):
             raise ConnectionError(f"received {self._received:,} of {self._size:,} bytes")
         return len(chunk)
-
-
-def _name(url: str) -> str:
-    """Nothing that a shard holds or is called ever becomes a path."""
-    return fingerprint(os.fsencode(unsigned(url)))

@@ -1,7 +1,7 @@
 """A dataset's shards: where they are, and how many samples each holds."""
 
 import os
-import warnings
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 
@@ -10,28 +10,37 @@ import numpy as np
 from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
 from samestep.shards.errors import ShardError
+from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Summary
+from samestep.shards.listing import counts_beside
 from samestep.shards.marks import mark_of
+from samestep.shards.origin import retried
 from samestep.shards.parallel import on_processes, on_threads
 from samestep.shards.urls import is_remote, public, shown
 
 _MOST_MARKED = 32
+# Shards with counts are indexed for a mark's sake only if they are local, and this small in all.
+_MOST_INDEXED_BYTES = 2**28
 
 
 class Catalog:
-    """Without `counts`, building it indexes every shard.
+    """Without `counts`, building it indexes every shard, and refuses one that may have lost samples.
 
     Attributes:
         starts: The number of each shard's first sample, and then the number of samples.
         needs_staging: Whether reading a shard may first take a download, an unpacking or an indexing.
     """
 
-    def __init__(self, urls: list[str], counts: list[int] | None, cache: Cache) -> None:
+    def __init__(
+        self, urls: list[str], counts: list[int] | None, cache: Cache, *, accept: bool = False
+    ) -> None:
         self.urls, self.cache = urls, cache
         self.needs_staging = counts is not None or any(map(is_remote, urls))
         self._summaries: list[Summary] = []
         self.counts = [summary.samples for summary in self.index()] if counts is None else counts
         self.starts = [0, *accumulate(self.counts)]
+        if counts is None and not accept:
+            self._refuse_short_shards()
 
     def index(self) -> list[Summary]:
         """Look at every shard, whatever the counts say."""
@@ -45,14 +54,23 @@ class Catalog:
             )
             self.needs_staging |= any(summary.compressed for summary in found.values())
             self._summaries = [found[url] for url in self.urls]
-            if doubted := [url for url in dict.fromkeys(self.urls) if found[url].doubt]:
-                more = f" {len(doubted) - 1} more shards are in doubt." if doubted[1:] else ""
-                warnings.warn(
-                    f"The shard {shown(doubted[0])} {found[doubted[0]].doubt}{more} Counts from the data's "
-                    "maker, passed as counts=, settle whether samples are missing.",
-                    stacklevel=4,
-                )
         return self._summaries
+
+    def _refuse_short_shards(self) -> None:
+        """A tar that zeros have shortened can be a valid one, byte for byte. Only a count tells."""
+        known = counts_beside(self.urls, self.cache.origin)
+        for url, found in zip(self.urls, self._summaries, strict=True):
+            if found.samples < known.get(url, 0):
+                fault = f"holds {found.samples} samples, and the counts.json beside it says {known[url]}."
+            elif found.doubt and found.samples != known.get(url):
+                fault = found.doubt
+            else:
+                continue
+            raise ShardError(
+                f"The shard {shown(url)} {fault} If samples are missing, copy it again. If it is whole, say "
+                "so with counts: pass counts=, or write counts.json beside the shards with `samestep shards "
+                "index --accept --write-counts`."
+            )
 
     def check_count(self, shard: int, found: Summary, detail: str = "") -> None:
         if found.samples == self.counts[shard]:
@@ -79,16 +97,33 @@ class Catalog:
     def mark(self) -> str | None:
         """Of the first members of shards from all over the list."""
         spread = np.linspace(0, len(self.urls) - 1, min(len(self.urls), _MOST_MARKED)).astype(int)
-        marks = list(map(self._mark_of, spread.tolist()))
+        marks = on_threads(self._mark_of, spread.tolist())
         return fingerprint(repr(marks).encode()) if all(marks) else None
 
+    @cached_property
+    def deep_mark(self) -> str | None:
+        """Of every shard, from the indexes, which later starts find in the cache."""
+        summaries = self._summaries
+        if not summaries and not any(map(is_remote, self.urls)):
+            with suppress(OSError, ShardError):  # A host may hold only the shards that it reads.
+                if all(size <= _MOST_INDEXED_BYTES for size in accumulate(map(os.path.getsize, self.urls))):
+                    summaries = list(map(self.cache.prepare, self.urls))
+        marks = [summary.deep_mark for summary in summaries]
+        return fingerprint(repr(marks).encode()) if marks and all(marks) else None
+
     def _mark_of(self, shard: int) -> str | None:
-        if is_remote(url := self.urls[shard]):
-            return self._summaries[shard].mark if self._summaries else None
-        try:
-            with self.cache.origin.open(url) as file:
+        url = self.urls[shard]
+
+        def read() -> str | None:
+            with self.cache.origin.open(url, BUFFER_BYTES) as file:
                 return mark_of(file)
-        except OSError:  # A host may hold only the shards that it reads.
+
+        try:
+            known = is_remote(url) and (
+                self._summaries[shard] if self._summaries else self.cache.summary(url)
+            )
+            return known.mark if known else retried(url, read)
+        except ShardError:  # A host may hold only the shards that it reads.
             return None
 
 

@@ -17,6 +17,7 @@ from samestep.shards.errors import DecodeError, blames_sample
 from samestep.shards.listing import Counts, Location, list_shards
 from samestep.shards.reader import Reader
 from samestep.shards.sizes import byte_count
+from samestep.shards.tokens import TokenWindows, deep_mark_tokens
 from samestep.shards.urls import shown
 
 # Well inside the usual limit of 1,024 open files.
@@ -63,12 +64,7 @@ class TarShards:
         self.transform = transform
         self._window = None if window is None else whole_number("window", window, 1)
         self._sticky = flag("sticky", sticky)
-        opened = Cache(
-            Path(default_cache() if cache is None else location("cache", cache)).expanduser().absolute(),
-            None if budget is None else byte_count("budget", budget),
-            byte_count("max_unpacked", max_unpacked),
-            storage_options,
-        )
+        opened = open_cache(cache, budget, max_unpacked, storage_options)
         self._catalog = Catalog(*list_shards(urls, counts, opened.origin), opened)
         self._starts = self._catalog.starts
         self._readers: dict[int, Reader] = {}
@@ -114,6 +110,20 @@ class TarShards:
         return reader
 
 
+def open_cache(
+    folder: Location | None,
+    budget: int | str | None,
+    max_unpacked: int | str,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Cache:
+    return Cache(
+        Path(default_cache() if folder is None else location("cache", folder)).expanduser().absolute(),
+        None if budget is None else byte_count("budget", budget),
+        byte_count("max_unpacked", max_unpacked),
+        storage_options,
+    )
+
+
 def catalog_of(dataset: TarShards) -> Catalog:
     return dataset._catalog
 
@@ -136,8 +146,15 @@ def describe_shards(dataset: TarShards) -> str:
 
 
 def contents_mark(dataset: object) -> str | None:
-    """Differs for other data, and not for moved or recompressed data. None if it would take a download."""
+    """Differs for other data, and not for moved or recompressed data. None if a shard is out of reach."""
     return dataset._catalog.mark if isinstance(dataset, TarShards) else None
+
+
+def deep_mark(dataset: object) -> str | None:
+    """Of far more of the data than `contents_mark` or `mark_tokens`, whose values checkpoints hold."""
+    if isinstance(dataset, TokenWindows):
+        return deep_mark_tokens(dataset)
+    return dataset._catalog.deep_mark if isinstance(dataset, TarShards) else None
 
 
 def recount_note(dataset: object) -> str | None:

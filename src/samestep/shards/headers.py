@@ -100,12 +100,6 @@ def any_members(file: IO[bytes], size: int, shard: str) -> Listing:
         if size - following < _BLOCK:
             walk.listing.doubt = f"has {size - following} bytes after its end, which are not read."
             break
-        if padding.are_whole_pages(file, end, following):
-            raise ShardError(
-                f"The shard {shard} is damaged after the member {walk.last!r}, or two archives were joined "
-                f"there: {zeros:,} bytes are zeros, and could be either. Copy it again. If it is joined, "
-                "unpack it with `tar --ignore-zeros` and pack it as one archive."
-            )
         start, archives = following, archives + 1
         walk.listing.doubt = (
             f"is read as {archives} concatenated archives. If it was written as one, zeros have replaced "

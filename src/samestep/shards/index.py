@@ -42,6 +42,8 @@ class Summary(NamedTuple):
     size: int = 0
     # Only for a remote shard, since a local one is at hand.
     mark: str | None = None
+    # Of all its samples. An index from an earlier release has none.
+    deep_mark: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -51,7 +53,7 @@ class Summary(NamedTuple):
                 facts = _checked_facts(file)
         except _UNREADABLE:
             return None
-        return cls(*json.loads(facts["summary"]))
+        return cls(*json.loads(facts["summary"]))._replace(deep_mark=facts.get("deep_mark"))
 
 
 class Index(NamedTuple):
@@ -75,11 +77,13 @@ class Index(NamedTuple):
         same_shard = Summary(*json.loads(facts["summary"])).stamp == summary.stamp
         return index if same_shard and facts["tables"] == index._checksums() else None
 
-    def write(self, path: Path, summary: Summary) -> None:
-        facts = {"version": VERSION, "summary": json.dumps(summary), "fields": json.dumps(self.fields)}
+    def write(self, path: Path, summary: Summary, mode: int) -> None:
+        # Earlier releases, which may share the cache, take no longer summary.
+        facts = {"version": VERSION, "summary": json.dumps(summary[:-1]), "fields": json.dumps(self.fields)}
+        facts["deep_mark"] = summary.deep_mark or ""
         facts["tables"] = self._checksums()
         tables: dict[str, Any] = dict(zip(self._fields[1:], self[1:], strict=True))
-        with whole_file(path) as file:
+        with whole_file(path, mode) as file:
             file.write(save(tables, facts | {"checksum": _checksum(facts)}))
 
     def _checksums(self) -> str:

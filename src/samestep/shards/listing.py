@@ -5,6 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from samestep.arguments import location, whole
@@ -58,6 +59,16 @@ def names_for_counts(shards: list[str]) -> list[str]:
     if len(set(names)) < len(names):
         raise ShardError(f"The shard {Counter(paths).most_common(1)[0][0]} is listed twice.")
     return names
+
+
+def counts_beside(shards: list[str], origin: Origin) -> dict[str, int]:
+    """What the `counts.json` in a local shard's own folder says of it, as `pack` leaves one."""
+    found: dict[str, int] = {}
+    for folder in {os.path.dirname(shard) for shard in shards if not is_remote(shard)}:
+        with suppress(ValueError, TypeError):  # There is none, or it is about something else.
+            if isinstance(counts := _read_json(f"{folder}/counts.json", origin), dict):
+                found |= {f"{folder}/{name}": count for name, count in _by_name(counts).items()}
+    return found
 
 
 def _normal(place: Location) -> str:
@@ -129,7 +140,10 @@ def _by_name(counts: Mapping[str, Any]) -> dict[str, int]:
             )
     if not flat:
         raise ShardError("The counts list no shard.")
-    return {name: whole(f"The count of the shard {name!r}", count, 0) for name, count in flat.items()}
+    # A name may carry its own signature.
+    return {
+        name: whole(f"The count of the shard {name.partition('?')[0]!r}", n, 0) for name, n in flat.items()
+    }
 
 
 def _count_of(shard: str, counts: Mapping[str, int]) -> int:

@@ -4,11 +4,13 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from stat import S_IROTH, S_IXOTH
 from typing import IO, Any, NamedTuple, TypeVar
 
 from samestep.shards.errors import MissingShardError, RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
-from samestep.shards.urls import is_http, is_remote, shown, unsigned
+from samestep.shards.urls import ends_in_http, is_http, is_remote, public, scrubbed, shown, unsigned
 from samestep.text import printable
 
 T = TypeVar("T")
@@ -40,23 +42,32 @@ class Origin:
     def filesystem(self, url: str) -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
-        options = self._options if is_remote(url) else {}
-        try:
-            if is_http(url):
-                from aiohttp import ClientTimeout
+        def connect() -> tuple[Any, str]:
+            options = self._options if is_remote(url) else {}
+            try:
+                if is_http(url):
+                    from aiohttp import ClientTimeout
 
-                # aiohttp's default ends any download after five minutes, and no stalled one sooner.
-                timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-                options = {
-                    **options,
-                    "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})},
-                }
-            found: tuple[Any, str] = url_to_fs(url, **options)
-        except (ImportError, ValueError) as error:
+                    # aiohttp's default ends any download after five minutes, and no stalled one sooner.
+                    timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+                    client = {"timeout": timeout, **options.get("client_kwargs", {})}
+                    options = {**options, "client_kwargs": client}
+                found: tuple[Any, str] = url_to_fs(url, **options)
+                return found
+            except (ImportError, ValueError) as error:
+                reason = scrubbed(error, url)
             raise ShardError(
-                f"Cannot open {shown(url)}: {error}. HTTP needs the package aiohttp, and S3 needs s3fs."
-            ) from error
-        return found
+                f"Cannot open {shown(url)}: {reason}. HTTP needs the package aiohttp, and S3 needs s3fs."
+            )
+
+        return retried(url, connect)
+
+    def is_public(self, url: str) -> bool:
+        """Whether every user of this host could read it."""
+        if is_remote(url):
+            return is_http(url) and public(url) == url and not self._options
+        path = Path(url).resolve()
+        return bool(path.stat().st_mode & S_IROTH) and all(p.stat().st_mode & S_IXOTH for p in path.parents)
 
     def version(self, url: str) -> Version:
         if not is_remote(url):
@@ -81,13 +92,13 @@ class Origin:
         filesystem, path = self.filesystem(url)
         return bool(retried(url, lambda: filesystem.isdir(path)))
 
-    def open(self, url: str) -> IO[bytes]:
-        """For one read from start to end."""
+    def open(self, url: str, block: int = _BLOCK_BYTES) -> IO[bytes]:
+        """For one read from the start. A store is asked for `block` bytes at a time."""
         if not is_remote(url):
             return open(url, "rb", BUFFER_BYTES)
         filesystem, path = self.filesystem(url)
         # 0 makes HTTP one request, which needs no support for ranges.
-        file: IO[bytes] = filesystem.open(path, "rb", block_size=0 if is_http(url) else _BLOCK_BYTES)
+        file: IO[bytes] = filesystem.open(path, "rb", block_size=0 if is_http(url) else block)
         return file
 
 
@@ -101,18 +112,20 @@ def retried(url: str, action: Callable[[], T]) -> T:
             raise
         except Exception as error:
             # fsspec reports every HTTP failure, even a refused connection, as a missing file.
-            hidden = is_http(url) and isinstance(error, FileNotFoundError) and error.__cause__
+            hidden = ends_in_http(url) and isinstance(error, FileNotFoundError) and error.__cause__
             cause = hidden or error
-            status = getattr(cause, "status", None)
-            signed = unsigned(url) != url
-            if isinstance(cause, FileNotFoundError) or status == 404 or (status == 410 and not signed):
-                raise MissingShardError(f"There is no file {shown(url)}. Check the path.") from None
-            reason = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}"
-            reason = printable(reason.replace(url, shown(url)))
-            failure = f"Could not read {shown(url)} ({reason})."
-            if isinstance(cause, PermissionError) or status in (400, 401, 403, 410):
-                raise RefusedError(failure + signed * " Its signature may have expired.") from None
-            if (pause := next(pauses, None)) is None:
-                raise ShardError(failure) from None
-            _log.warning("samestep: reading %s failed (%s). Trying again.", shown(url), reason)
-            time.sleep(pause)
+        # Outside the handler, since the library's error holds the whole URL, and must not be chained.
+        status = getattr(cause, "status", None)
+        signed = unsigned(url) != url
+        if isinstance(cause, FileNotFoundError) or status == 404 or (status == 410 and not signed):
+            raise MissingShardError(f"There is no file {shown(url)}. Check the path.")
+        reason = printable(
+            f"HTTP status {status}" if status else f"{type(cause).__name__}: {scrubbed(cause, url)}"
+        )
+        failure = f"Could not read {shown(url)} ({reason})."
+        if isinstance(cause, PermissionError) or status in (400, 401, 403, 410):
+            raise RefusedError(failure + signed * " Its signature may have expired.")
+        if (pause := next(pauses, None)) is None:
+            raise ShardError(failure)
+        _log.warning("samestep: reading %s failed (%s). Trying again.", shown(url), reason)
+        time.sleep(pause)

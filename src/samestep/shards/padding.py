@@ -9,7 +9,6 @@ from typing import IO
 _MARKER = 2 * tarfile.BLOCKSIZE
 # More zeros than this are not from a writer's default settings.
 USUAL_ZEROS = _MARKER + tarfile.RECORDSIZE - 1
-_PAGE = 4096
 
 
 def end_of_zeros(file: IO[bytes], start: int) -> int:
@@ -31,8 +30,3 @@ def is_usual(length: int, zeros: int) -> bool:
 def fills_a_large_record(length: int, zeros: int) -> bool:
     """As `tar -b 128` leaves it, and other powers of two."""
     return zeros < _MARKER + (length & -length)
-
-
-def are_whole_pages(file: IO[bytes], start: int, end: int) -> bool:
-    """Whether a disk that had lost some of its pages would leave the same zeros."""
-    return end % _PAGE == 0 and end_of_zeros(file, start - start % _PAGE) == end

@@ -4,8 +4,10 @@ import glob
 import hashlib
 import operator
 import os
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -19,6 +21,8 @@ from samestep.text import printable
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
 # Files of up to this size in all are marked by every byte, and larger ones by blocks spread over them.
 _MARKED_BYTES, _MARKED_BLOCKS, _BLOCK = 16 * 2**20, 256, 4096
+# The same for the deep mark.
+_DEEP_BYTES, _DEEP_BLOCK = 256 * 2**20, 2**18
 
 
 class _File(NamedTuple):
@@ -70,6 +74,7 @@ class TokenWindows:
         start = (index - self._starts[number]) * self._stride
         return self._map(number)[start : start + self._length].astype(np.int64)
 
+    @cached_property
     def _mark(self) -> str:
         sizes = [file.tokens * file.dtype.itemsize for file in self._files]
         whole, blocks = sum(sizes) <= _MARKED_BYTES, max(2, _MARKED_BLOCKS // len(sizes))
@@ -80,6 +85,19 @@ class TokenWindows:
                 for start in [0] if whole else (n * last // (blocks - 1) for n in range(blocks)):
                     hashed.update(os.pread(opened.fileno(), size if whole else _BLOCK, file.offset + start))
         return hashed.hexdigest()
+
+    @cached_property
+    def _deep_mark(self) -> str:
+        sizes = [file.tokens * file.dtype.itemsize for file in self._files]
+        every, checksums = -(-sum(sizes) // _DEEP_BYTES), []
+        for file, size in zip(self._files, sizes, strict=True):
+            checksum = 0
+            with open(file.path, "rb", buffering=0) as opened:
+                for start in range(0, size, every * _DEEP_BLOCK):
+                    block = os.pread(opened.fileno(), min(_DEEP_BLOCK, size - start), file.offset + start)
+                    checksum = zlib.crc32(block, checksum)
+            checksums.append(checksum)
+        return fingerprint(repr(checksums).encode())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_maps": {}}  # A map would be pickled with all its tokens.
@@ -138,4 +156,8 @@ def describe_tokens(dataset: TokenWindows) -> str:
 
 def mark_tokens(dataset: TokenWindows) -> str:
     """A short name for the tokens, which is the same wherever the files lie and quick to work out."""
-    return dataset._mark()
+    return dataset._mark
+
+
+def deep_mark_tokens(dataset: TokenWindows) -> str:
+    return dataset._deep_mark

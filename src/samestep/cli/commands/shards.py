@@ -53,17 +53,22 @@ def pack(
 def index(
     urls: _Urls,
     write_counts: Annotated[Path | None, typer.Option(help="Write each shard's count to this file.")] = None,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Take shards that may have lost samples as whole.")
+    ] = False,
     cache: _Cache = None,
     budget: _Budget = None,
     max_unpacked: _MaxUnpacked = "16GiB",
 ) -> None:
     """Check and index shards. Remote and compressed ones are staged on the way."""
-    from samestep.shards.dataset import TarShards, catalog_of
-    from samestep.shards.listing import names_for_counts
+    from samestep.shards.catalog import Catalog
+    from samestep.shards.dataset import open_cache
+    from samestep.shards.listing import list_shards, names_for_counts
     from samestep.shards.pack import write_json
 
     with reporting(ValueError, TypeError, OSError):
-        catalog = catalog_of(TarShards(urls, cache=cache, budget=budget, max_unpacked=max_unpacked))
+        opened = open_cache(cache, budget, max_unpacked)
+        catalog = Catalog(*list_shards(urls, None, opened.origin), opened, accept=accept)
         counts = [summary.samples for summary in catalog.index()]
         if write_counts is not None:
             write_json(write_counts, dict(zip(names_for_counts(catalog.urls), counts, strict=True)))
