@@ -18,7 +18,7 @@ from samestep.step.step import parts_of
 from support import optimizers as kinds
 from support.optimizers import Slopes, ones, quarters, slope_loss, use_small_chunks
 from support.processes import agreed_on, run_on
-from support.warned import promise_warnings
+from support.warned import promise_warnings, refusal_of
 
 CUT, STEPS = 3, 7
 SIZES = (150, 2, 1)  # The first is cut into chunks.
@@ -174,10 +174,10 @@ def plain_loop(name, dtype):
     return model.to(dtype).values()
 
 
-def train(folder, *ends, **options):
+def train(folder, *ends, allow=(), **options):
     use_small_chunks()
     found = {}
-    with promise_warnings() as told, ss.init(device="cpu"):
+    with promise_warnings() as told, ss.init(device="cpu", allow=allow):
         for until, (name, (make, edit)), dtype in itertools.product(ends, CASES.items(), DTYPES):
             model, loader = Slopes(dtype, SIZES), quarters()
             step = ss.Step(model, optimizer := make(model.parameters()), slope_loss, **options)
@@ -210,7 +210,7 @@ def test_it_ends_so_on_any_processes(tmp_path, legs):
 def under_ddp(folder):
     for name in set(CASES) - {"wrapper", "lookahead", "schedule-free", "subclass, clamp", "sealed"}:
         del CASES[name]
-    return train(folder, CUT, STEPS, reduction="ddp")[0]
+    return train(folder, CUT, STEPS, allow=["ddp-partial-batch"], reduction="ddp")[0]
 
 
 def test_unknown_optimizers_under_ddp(tmp_path):
@@ -328,36 +328,45 @@ class Resetting(kinds.Momentum):
             parameter.data.add_(state["momentum_buffer"])
 
 
+def resize(optimizer, weight):
+    weight.data = torch.zeros(200)
+
+
 def what_cannot_be_right(folder):
+    """By the words of each refusal: the refusal, and the steps that were saved."""
+    use_small_chunks()
     slips = {
         "holds a count at optimizer.counter": (Opaque, {}, nothing),
         "Syncing calls a torch.distributed collective": (Syncing, {}, nothing),
         "undo() changed weights": (Resetting, {"shard_optimizer": True}, lambda o, _: o.undo()),
-        "got a step hook after the first step": (sgd, {}, lambda o, _: o.register_step_pre_hook(nothing)),
         "that another process holds": (sgd, {}, lambda o, w: o.state[w]["momentum_buffer"].sum().item()),
         "A copy of the optimizer holds only": (sgd, {}, lambda optimizer, _: copy.deepcopy(optimizer)),
+        "has changed its size": (sgd, {}, resize),
+        "got a step hook after the first step": (sgd, {}, lambda o, _: o.register_step_pre_hook(nothing)),
     }
+
+    def train(folder, make, options, slip):
+        model, loader = Slopes(sizes=SIZES), ones()
+        step = ss.Step(model, optimizer := make(model.parameters()), slope_loss, **options)
+        with ss.Checkpoints(folder, step, loader, every=1) as saves:
+            for batch in loader.repeat(steps=3):
+                step(batch)
+                if batch.step == 0:
+                    slip(optimizer, model.weights[0])
+                saves.maybe_save()
+
     found = {}
     with ss.init(device="cpu"):
-        for number, (words, (make, options, slip)) in enumerate(slips.items()):
-            model, loader = Slopes(), ones()
-            step = ss.Step(model, optimizer := make(model.parameters()), slope_loss, **options)
-            with (
-                promise_warnings() as told,
-                ss.Checkpoints(folder / str(number), step, loader, every=1) as saves,
-            ):
-                for batch in loader.repeat(steps=3):
-                    step(batch)
-                    if batch.step == 0:
-                        slip(optimizer, model.weights[0])
-                    saves.maybe_save()
-            found[words] = told
+        for number, (words, case) in enumerate(slips.items()):
+            refusal = refusal_of(train, folder / str(number), *case)
+            found[words] = refusal, len(list(folder.glob(f"{number}/step-*")))
     return found
 
 
-def test_what_cannot_be_made_right_names_its_cause(tmp_path):
-    for words, told in run_on(2, what_cannot_be_right, tmp_path)[0].items():
-        assert sum(words in text for text in told) == 1, (words, told)
+def test_what_cannot_be_made_right_is_refused_before_it_is_saved(tmp_path):
+    for words, (refusal, saves) in agreed_on(2, what_cannot_be_right, tmp_path).items():
+        assert words in refusal
+        assert saves == ("step hook" in words)  # Which does its harm only in the next update.
 
 
 def vouched_for(folder, until):

@@ -1,7 +1,8 @@
 """Owner-only updates with the user's own optimizers."""
 
 import copy
-import warnings
+import io
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import samestep as ss
 from samestep.step.optim import pieces
 from support.optimizers import use_small_chunks
 from support.processes import agreed_on, run_on
+from support.warned import refusal_of
 from support.workloads import build, classification_loss, course, mlp, points, sentences, token_loss
 
 
@@ -207,17 +209,24 @@ def test_state_from_an_ordinary_checkpoint_is_divided():
     assert agreed_on(2, continue_from_plain_pytorch, False) == expected
 
 
-def warning_of_state_dict():
-    with ss.init(device="cpu"), warnings.catch_warnings(record=True) as caught:
+def save_the_optimizer():
+    """What rank 0 alone gets of it."""
+    with ss.init(device="cpu") as run:
         step, loader = build("mlp")
+        optimizer = step.optimizer
+        assert not optimizer.state_dict()["state"]
         course(step, loader, 1)
-        step.optimizer.state_dict()
-        return [str(warning.message) for warning in caught]
+        if run.is_main:
+            assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.01 * 0.9
+            uses = (lambda state: len(state["state"]), copy.deepcopy, partial(torch.save, f=io.BytesIO()))
+            return [refusal_of(use, optimizer.state_dict()) for use in uses]
+        return None
 
 
-def test_a_partial_optimizer_state_dict_says_so():
-    assert agreed_on(1, warning_of_state_dict) == []
-    assert "only this process's share" in agreed_on(2, warning_of_state_dict)[0]
+def test_one_processs_share_of_the_state_does_not_pass_for_the_whole():
+    assert save_the_optimizer() == [None] * 3
+    for refusal in run_on(2, save_the_optimizer)[0]:
+        assert refusal.startswith("[optimizer] optimizer.state_dict() holds only this process's share")
 
 
 def change_memory_format_midway():

@@ -5,7 +5,8 @@ import torch
 from torch import nn, optim
 
 import samestep as ss
-from support.processes import errors_on
+from support.optimizers import timm_schedulers
+from support.processes import agreed_on, errors_on
 from support.workloads import classification_loss, course, mlp, points
 
 
@@ -33,7 +34,6 @@ REFUSED = {
     "finite and not negative": lambda: one_step(loss_fn=lambda m, b: ss.Loss(m(b[0]).sum(), -1)),
     "a mean for some micro-batches": lambda: one_step(loss_fn=mean_or_total),
     "function of .model, micro_batch.": lambda: one_step(loss_fn=nn.CrossEntropyLoss()),
-    '0 is a SyncBatchNorm.*reduction="ddp"': lambda: one_step(nn.Sequential(nn.SyncBatchNorm(8))),
     "has max_norm.*renorm_": lambda: one_step(nn.Embedding(8, 4, max_norm=1)),
     "no values yet": lambda: one_step(nn.LazyLinear(4)),
     "wrapped in DataParallel": lambda: one_step(nn.DataParallel(mlp())),
@@ -42,6 +42,9 @@ REFUSED = {
     "that the model lacks": lambda: one_step(optimizer=lambda _: optim.SGD(mlp().parameters())),
     "listed twice": lambda: one_step(optimizer=lambda p: [optim.SGD(p := list(p)), optim.Adam(p)]),
     "ReduceLROnPlateau needs a metric": lambda: one_step(scheduler=plateau()),
+    "PlateauLRScheduler needs a metric": lambda: one_step(
+        scheduler=timm_schedulers().PlateauLRScheduler(optim.SGD(mlp().parameters()))
+    ),
     "clip_norm must be positive": lambda: one_step(clip_norm=0),
     "no argument 'clipnorm'.*clip_norm": lambda: one_step(clipnorm=1),
     "precision.*'fp8'": lambda: one_step(precision="fp8"),
@@ -57,14 +60,16 @@ def test_refused(run, message):
         REFUSED[message]()
 
 
-@pytest.mark.parametrize("compiled", ["model", "part", "loss_fn"])
-def test_the_users_own_compile_gets_a_warning(run, compiled):
-    model = torch.compile(mlp()) if compiled == "model" else mlp()
-    loss_fn = torch.compile(classification_loss) if compiled == "loss_fn" else classification_loss
-    if compiled == "part":
-        model[0].compile()
-    with pytest.warns(UserWarning, match="mode='graph'"):
-        ss.Step(model, optim.SGD(model.parameters()), loss_fn)
+def with_frozen_norm(kind):
+    with ss.init(device="cpu"):
+        model = nn.Sequential(kind(8), mlp())
+        step = ss.Step(model, optim.SGD(model.parameters(), lr=0.1), classification_loss)
+        model[0].eval()
+        return course(step, loader(), 2)[0]
+
+
+def test_a_sync_batch_norm_in_eval_mode_trains_as_a_batch_norm():
+    assert agreed_on(2, with_frozen_norm, nn.SyncBatchNorm) == with_frozen_norm(nn.BatchNorm1d)
 
 
 def test_a_batch_from_another_loader(run):

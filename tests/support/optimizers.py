@@ -1,7 +1,10 @@
 """Optimizers of the kinds that people write, and a loop in which all arithmetic is exact."""
 
+import importlib.util
 import random
+import sys
 from collections import defaultdict
+from functools import cache
 
 import torch
 from torch import nn, optim
@@ -29,6 +32,18 @@ def use_small_chunks():
 
     pieces.CHUNK = accumulate.CHUNK = 64
     pieces._WHOLE_UP_TO = 100
+
+
+@cache
+def timm_schedulers():
+    """Without timm's own `__init__`, which imports torchvision."""
+    if "timm" in sys.modules:
+        return importlib.import_module("timm.scheduler")
+    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    try:
+        return importlib.import_module("timm.scheduler")
+    finally:
+        del sys.modules["timm"]
 
 
 def slope_loss(model, x):

@@ -15,6 +15,7 @@ from samestep.runtime.promise import Promise
 from samestep.scaler.scaler import Scaler
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.schedulers import needs_metric
 from samestep.step.passes.graph import is_compiled
 from samestep.step.sharding.model import sharded_of
 from samestep.step.sharding.rows import is_sharded
@@ -43,11 +44,6 @@ def check_model(model: object, reduction: str) -> None:
             raise TypeError(
                 f"The model is wrapped in {type(module).__name__}, but Step sums gradients itself. Pass the "
                 'bare model, with reduction="ddp" if you need DDP.'
-            )
-        if isinstance(module, nn.SyncBatchNorm) and reduction != "ddp":
-            raise ValueError(
-                f"{name or 'The model'} is a SyncBatchNorm, whose statistics follow the number of processes. "
-                'Use BatchNorm or GroupNorm, or pass reduction="ddp", which does not promise equal bits.'
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise ValueError(
@@ -96,10 +92,10 @@ def check_optimizers(optimizers: Sequence[object]) -> None:
 
 def check_schedulers(schedulers: Sequence[object]) -> None:
     for scheduler in schedulers:
-        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+        if needs_metric(scheduler):
             raise ValueError(
-                "ReduceLROnPlateau needs a metric, but Step advances its scheduler after every update. Call "
-                "its step(metric) yourself after evaluating, and list it in Checkpoints."
+                f"{type(scheduler).__name__} needs a metric, but Step advances its scheduler after every "
+                "update. Call its step yourself after evaluating, and list it in Checkpoints."
             )
         if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
             raise TypeError(

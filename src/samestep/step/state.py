@@ -10,7 +10,9 @@ from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
 from samestep.scaler.scaler import advance
 from samestep.step.exchange.broadcast import is_writable
+from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.schedulers import after_update, counts_epochs
 from samestep.step.optim.settings import (
     optimizer_settings,
     scaler_settings,
@@ -35,6 +37,8 @@ class StepState:
         self._model, self._optimizers, self._schedulers, self._scaler = model, optimizers, schedulers, scaler
         self.updates = 0
         self.skips_in_a_row = 0
+        # The schedulers that follow epochs, and the epoch that they were last told.
+        self._by_epoch, self._epoch = list(filter(counts_epochs, schedulers)), 0
         settings = optimizer_settings(optimizers.optimizers) | scaler_settings(scaler)
         settings |= scheduler_settings(schedulers)
         # For a `Checkpoints` that is built only after training has changed them.
@@ -44,6 +48,13 @@ class StepState:
             if setting.is_argument or label.endswith("init_scale")
         }
 
+    def begin(self, epoch: int) -> None:
+        """Before a step on a batch of this epoch."""
+        if epoch != self._epoch:
+            self._epoch = epoch
+            for scheduler in self._by_epoch:
+                scheduler.step(epoch)
+
     def advance(self, *, overflowed: bool) -> None:
         """The scaler follows attempted updates, and schedulers follow applied ones."""
         if self._scaler is not None:
@@ -52,7 +63,7 @@ class StepState:
         if not overflowed:
             self.updates += 1
             for scheduler in self._schedulers:
-                scheduler.step()
+                after_update(scheduler, self.updates)
 
     def shared(self) -> dict[str, Any]:
         """Its tensors are the live ones."""
@@ -63,7 +74,8 @@ class StepState:
                 name: tensor for name, tensor in self._model.named_buffers() if name not in model
             },
             **self._optimizers.shared_state(),
-            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            "schedulers": [plain(scheduler.state_dict()) for scheduler in self._schedulers],
+            **({"epoch": self._epoch} if self._by_epoch else {}),
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
             "updates": self.updates,
             "skips_in_a_row": self.skips_in_a_row,
@@ -102,7 +114,8 @@ class StepState:
         if self._attributes is not None and "attributes" in shared:
             self._attributes.load_state_dict(shared["attributes"])
         for scheduler, state in zip(self._schedulers, shared["schedulers"] or (), strict=False):
-            scheduler.load_state_dict(copy.deepcopy(state))
+            scheduler.load_state_dict(with_configs(copy.deepcopy(state), scheduler.state_dict()))
+        self._epoch = 0 if shared["schedulers"] is None else shared.get("epoch", 0)
         if shared["param_groups"] is not None:
             self._optimizers.load_members(shared)
             self._optimizers.load(shared, owned, fresh)

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import Dataset
+
+from samestep.step.optim.classes import classes_named_by
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, tuple, set, frozenset, deque)
@@ -81,13 +84,21 @@ class Belongings:
             return True
         if isinstance(value, (type, Dataset, Tensor, dict, *SEQUENCES)):
             return False
-        if not self.may_build(type(value)) and is_installed(type(value).__module__):
+        if not self._is_of_package(type(value)) and is_installed(type(value).__module__):
             return False
         # One that holds a Step or a Loader runs the training, and is no part of the optimizer.
         return not any(_package(type(item)) == "samestep" for item in attributes(value).values())
 
-    def may_build(self, kind: type) -> bool:
-        """Whether a checkpoint may name this class: only one of the optimizer's own package."""
+    @cached_property
+    def classes(self) -> dict[tuple[str, str], type]:
+        """By module and name, those whose objects the optimizer would make by itself.
+
+        The script and the optimizer's code decide them. A checkpoint can only choose among them.
+        """
+        found = classes_named_by(self._as_built.values(), self._packages) | {SimpleNamespace}
+        return {(kind.__module__, kind.__qualname__): kind for kind in found if self._is_of_package(kind)}
+
+    def _is_of_package(self, kind: type) -> bool:
         return (kind is SimpleNamespace or _package(kind) in self._packages) and not hasattr(kind, "__del__")
 
     def was_built(self, value: object) -> bool:

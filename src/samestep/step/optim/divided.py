@@ -12,7 +12,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from samestep.runtime.promise import Promise
 from samestep.step.optim.pieces import Piece, sum_dtype
+from samestep.step.optim.share import refuse_share
 from samestep.step.optim.updater import note
 
 _READS = {
@@ -23,7 +25,7 @@ _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv
 
 
 class Partial(Tensor):
-    """In a parameter's shape, with NaN for what other processes hold. Editing is right, and reading warns."""
+    """In a parameter's shape, with NaN for what other processes hold. It may be edited, but not read."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,7 +38,6 @@ class Partial(Tensor):
 
 def note_read() -> None:
     note(
-        "state read",
         "The script read values from optimizer.state[parameter] that another process holds, and got NaN. "
         "Read them from step.state_dict() on every process, or pass Step(shard_optimizer=False).",
     )
@@ -61,6 +62,11 @@ class _Elsewhere(dict[str, Any]):
 class Shares(Protocol):
     """Who knows how the state is divided."""
 
+    promise: Promise
+
+    @property
+    def is_divided(self) -> bool: ...
+
     def assemble(self, parameter: object) -> None:
         """Put the state of the parameter's chunks together, under the parameter itself."""
 
@@ -69,7 +75,7 @@ class Shares(Protocol):
 
     def is_elsewhere(self, parameter: object) -> bool: ...
 
-    def whole_states(self, what: str) -> dict[Any, Any]:
+    def whole_states(self) -> dict[Any, Any]:
         """Those that are all here, by parameter."""
 
 
@@ -139,7 +145,9 @@ class DividedState(defaultdict[Any, Any]):
     __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        states: Iterator[Any] = iter(self._shares.whole_states("A copy of the optimizer").items())
+        if self._shares.is_divided:
+            refuse_share(self._shares.promise, "A copy of the optimizer")
+        states: Iterator[Any] = iter(self._shares.whole_states().items())
         return defaultdict, (dict,), None, None, states
 
 

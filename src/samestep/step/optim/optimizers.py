@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
+from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.hooks import has_step_hooks, refusing_steps
 from samestep.step.optim.membership import Membership, members_of, restore_members
 from samestep.step.optim.owned import OwnedOptimizer
@@ -112,7 +113,7 @@ class Optimizers:
             for updater in self._updaters
         ]
         return {
-            "param_groups": list(groups),
+            "param_groups": plain(list(groups)),
             "optimizers": list(rest),
             "members": {"now": self.members(), "as_built": self._as_built, "ever": trained},
         }
@@ -158,11 +159,12 @@ class Optimizers:
 
         rests = shared.get("optimizers", [None] * len(now))
         for updater, groups, rest in zip(self._updaters, shared["param_groups"], rests, strict=True):
+            updater.may_have_state |= bool(keys)
             # Names go with the members, which may be the script's.
             settings = [
                 {key: value for key, value in group.items() if key != "param_names"} for group in groups
             ]
-            updater.load(settings, saved, rest, fresh)
+            updater.load(with_configs(settings, updater.optimizer.param_groups), saved, rest, fresh)
 
     def follow_settings(self) -> None:
         """After a change of settings that decide what state there is, and where."""
@@ -214,7 +216,7 @@ class Optimizers:
 
     def _cut_again(self, parameter: Tensor, earlier: Updater, updater: Updater) -> list[Piece]:
         """For one with another optimizer, shape or type. Returns the pieces that need an owner."""
-        old = earlier.pieces[parameter]
+        old, had_state = earlier.pieces[parameter], earlier.holds_state(parameter)
         earlier.uncut(parameter)
         if earlier is not updater:
             earlier.drop_state(parameter)
@@ -224,11 +226,11 @@ class Optimizers:
                 piece.owner = before.owner  # Who holds the state that the script may have carried over.
             return []
         updater.drop_state(parameter)
-        if earlier is updater:
+        if earlier is updater and had_state:
             note(
-                f"resized {self.names[parameter]}",
                 f"The large parameter {self.names[parameter]!r} has changed its size, so its optimizer "
-                "state, kept in chunks, starts afresh. Resize it before you build the optimizer.",
+                "state, kept in chunks, would start afresh. Resize it before you build the optimizer, or "
+                "first `del optimizer.state[parameter]`.",
             )
         return new
 
@@ -242,7 +244,6 @@ class Optimizers:
         if divided and any(each.settled for each in owned):
             if hooked:
                 note(
-                    "late hook",
                     "The optimizer got a step hook after the first step, when its work was already divided, "
                     "so the hook sees only this process's share of the gradients and of the new weights. "
                     "Register it before the first step, or pass Step(shard_optimizer=False). If it looks at "

@@ -166,8 +166,11 @@ class OwnedOptimizer(Updater):
     def is_elsewhere(self, parameter: Any) -> bool:
         return parameter in self.pieces and not any(map(self.updates, self.pieces[parameter]))
 
-    def whole_states(self, what: str) -> dict[Any, Any]:
-        self.warn_of_share(what)
+    def holds_state(self, parameter: Tensor) -> bool:
+        keys = parameter, *(self._targets.get(piece) for piece in self.pieces[parameter])
+        return any(dict.get(self._state, key) for key in keys)
+
+    def whole_states(self) -> dict[Any, Any]:
         self._follow_state()
         chunks = {target for piece, target in self._targets.items() if piece.chunk is not None}
         whole = {key: state for key, state in dict.items(self._state) if key not in chunks}
@@ -256,10 +259,11 @@ class OwnedOptimizer(Updater):
             self._put(piece, state)
 
     def _show_whole_states(self, optimizer: optim.Optimizer) -> None:
-        optimizer.state = defaultdict(dict, self.whole_states("optimizer.state_dict()"))
+        optimizer.state = defaultdict(dict, self.whole_states())
 
-    def _show_divided_state(self, optimizer: optim.Optimizer, _: object) -> None:
+    def _show_divided_state(self, optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> Any:
         optimizer.state = self._state
+        return self.guarded(state_dict)
 
     def _keep_loaded(self, _: optim.Optimizer, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
@@ -267,6 +271,7 @@ class OwnedOptimizer(Updater):
     def _take_loaded(self, optimizer: optim.Optimizer) -> None:
         """torch has rounded the state of half-precision parameters, which their masters keep in fp32."""
         loaded = vars(self).pop("_loaded")
+        self.may_have_state |= bool(loaded["state"])
         numbers = [number for group in loaded["param_groups"] for number in group["params"]]
         for number, parameter in zip(numbers, self.parameters(), strict=False):
             if sum_dtype(parameter.dtype) != parameter.dtype and parameter in optimizer.state:

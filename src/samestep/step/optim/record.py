@@ -43,9 +43,9 @@ class Record:
         if unsaved:
             way_out = "Drop shard_optimizer=True" if divided else "Return it from state_dict, as plain values"
             note(
-                f"unsaved {unsaved[0]}",
                 f"{type(optimizer).__name__} holds {unsaved[0]}, which no checkpoint can hold, so a resumed "
                 f"run may differ. {way_out}, or keep it in optimizer.state as tensors and numbers.",
+                "lost-state",
             )
         return groups, rest
 

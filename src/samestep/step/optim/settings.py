@@ -14,7 +14,9 @@ import numpy as np
 from torch import Tensor, optim
 
 from samestep.step.optim.belongings import Belongings, attributes, is_constant, is_installed
+from samestep.step.optim.configs import plain
 from samestep.step.optim.functions import CODE, SHOWN, is_function, parts_of_function
+from samestep.step.optim.schedulers import needs_metric, takes_count
 from samestep.step.optim.updater import is_known_to_shard
 
 SCHEDULE, CURRENT_LR, SCALER = "the schedule", "the current lr", "the scaler's"
@@ -112,10 +114,8 @@ def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str,
 
 
 def can_replay(scheduler: Any) -> bool:
-    """Whether calling its `step` so many times brings it to where it would be."""
-    return hasattr(scheduler, "last_epoch") and not isinstance(
-        scheduler, optim.lr_scheduler.ReduceLROnPlateau
-    )
+    """Whether calling its `step` brings it to where it would be."""
+    return takes_count(scheduler) or (hasattr(scheduler, "last_epoch") and not needs_metric(scheduler))
 
 
 def scaler_settings(scaler: Any) -> dict[str, Setting]:
@@ -135,6 +135,7 @@ def with_nested(schedulers: Sequence[Any]) -> Iterator[Any]:
 
 def text_of(value: Any) -> str | None:
     """None for what is no plain value. A long text is cut short, after its digest."""
+    value = plain(value)
     if isinstance(value, Tensor | np.ndarray | np.generic):
         is_weights = isinstance(value, Tensor) and (value.requires_grad or value.numel() > 2**20)
         return None if is_weights else text_of(value.tolist())

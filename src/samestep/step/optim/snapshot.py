@@ -6,11 +6,9 @@ the kind's fields. docs/checkpoint-format.md lists them.
 
 import copy
 import random
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from enum import Enum
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -125,7 +123,7 @@ class Describer:
         return is_atom(key) or isinstance(key, Tensor | Enum) or id(key) in self._marks
 
     def _can_build(self, kind: type) -> bool:
-        return _find_class(self._belongings, *_name_of(kind)) is kind
+        return self._belongings.classes.get(_name_of(kind)) is kind
 
     def _leave_out(self, value: object, path: Path, *, lost: bool) -> Any:
         if lost:
@@ -171,6 +169,8 @@ class Restorer:
     def attributes(self, saved: dict[str, Any], holder: object, path: Path) -> None:
         live = attributes(holder)
         for name, described in saved.items():
+            if name in ("__class__", "__dict__"):
+                raise ValueError(f"The optimizer's state would replace an object's {name}.")
             if (value := self.restore(described, live.get(name, MISSING), (*path, name))) is not MISSING:
                 object.__setattr__(holder, name, value)
 
@@ -196,7 +196,7 @@ class Restorer:
                 return live if items is MISSING else tuple.__new__(self._class(module, name, live), items)
             case "object", module, name, described:
                 if not self._is_free(live, object) or type(live).__qualname__ != name:
-                    if live is not MISSING and _find_class(self._belongings, module, name) is None:
+                    if live is not MISSING and (module, name) not in self._belongings.classes:
                         return live  # The script now builds something else there.
                     cls = self._class(module, name, live)
                     live = cls() if cls.__module__ == "types" else object.__new__(cls)
@@ -204,11 +204,11 @@ class Restorer:
         return live
 
     def _class(self, module: str, name: str, live: object) -> Any:
-        kind = type(live) if type(live).__qualname__ == name else _find_class(self._belongings, module, name)
+        kind = type(live) if type(live).__qualname__ == name else self._belongings.classes.get((module, name))
         if kind is None:
             raise ValueError(
-                f"The optimizer's state holds a {module}.{name}, which is not a class of the optimizer's own "
-                "package. Use the version of that package which wrote the checkpoint."
+                f"The optimizer's state holds a {module}.{name}, which the optimizer's code does not make. "
+                "Use the version of its package which wrote the checkpoint."
             )
         return kind
 
@@ -281,14 +281,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _name_of(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
-
-
-def _find_class(belongings: Belongings, module: str, name: str) -> type | None:
-    """It imports nothing, and its caller runs no constructor."""
-    found = reduce(
-        lambda at, part: getattr(at, "__dict__", {}).get(part), name.split("."), sys.modules.get(module)
-    )
-    return found if isinstance(found, type) and belongings.may_build(found) else None
 
 
 def _memory(tensor: Tensor) -> int:

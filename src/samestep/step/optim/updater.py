@@ -1,6 +1,5 @@
 """What the two ways of running a user's optimizer have in common."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from samestep.runtime.promise import PromiseWarning
-from samestep.runtime.run import active_context
+from samestep.runtime.run import active_context, require_context
 from samestep.step.optim.pieces import Piece, cut, sum_dtype
+from samestep.step.optim.share import Share
 
 # Exact types: a subclass may well look across elements or parameters.
 _ELEMENTWISE = {
@@ -40,6 +39,7 @@ class Updater(ABC):
         pieces: Of the parameters that train, or ever did.
         rank: This process updates the pieces that this rank owns. None means all.
         settled: Whether a step has begun.
+        may_have_state: Whether any process may hold some, as far as this one can tell.
     """
 
     def __init__(self, optimizer: optim.Optimizer, processes: int) -> None:
@@ -48,6 +48,8 @@ class Updater(ABC):
         self._forms: dict[Tensor, tuple[torch.Size, torch.dtype]] = {}
         self.rank: int | None = None
         self.settled = False
+        self.promise = require_context("Step").promise  # A script may save after the run has closed.
+        self.may_have_state = bool(getattr(optimizer, "state", None))
         vars(optimizer)[_ATTRIBUTE] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,6 +77,11 @@ class Updater(ABC):
         return self.rank is None or self._processes == 1
 
     @property
+    def is_divided(self) -> bool:
+        """Whether other processes may hold state that this one lacks."""
+        return not self.is_whole and self.may_have_state
+
+    @property
     def can_shard(self) -> bool:
         return True
 
@@ -82,24 +89,22 @@ class Updater(ABC):
         state = getattr(self.optimizer, "state", {})
         return parameter in state and not (isinstance(state[parameter], Mapping) and not state[parameter])
 
+    def holds_state(self, parameter: Tensor) -> bool:
+        """As `has_state`, for one whose pieces may no longer fit it."""
+        return self.has_state(parameter)
+
     def begin_step(self) -> None:
-        self.settled = True
+        self.settled = self.may_have_state = True
 
     def shared_state(self) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
         """The parameter groups, and whatever else belongs to no one piece."""
         return list(map(group_settings, self.optimizer.param_groups)), None
 
-    def warn_of_share(self, what: str) -> None:
-        if self.is_whole:
-            return
-        message = (
-            f"{what} holds only this process's share of the state. Save with samestep.Checkpoints, call "
-            "step.state_dict() on every process, or pass Step(shard_optimizer=False)."
-        )
-        if (context := active_context()) is not None and context.settings.strict:
-            note(what, message)
-        else:  # At once, since no joint call may follow.
-            warnings.warn(message, PromiseWarning, stacklevel=4)
+    def guarded(self, state_dict: Any) -> Any:
+        """The result of `optimizer.state_dict()`. Its groups are whole on every process, and may be read."""
+        if not self.is_divided or not isinstance(state_dict, dict) or "state" not in state_dict:
+            return state_dict
+        return state_dict | {"state": Share(self.promise, state_dict["state"])}
 
     @abstractmethod
     def adopt(self) -> None:
@@ -131,9 +136,9 @@ class Updater(ABC):
         """Take back `shared_state` and `states`. The parameters named in `fresh` are not as they were."""
 
 
-def note(cause: str, message: str) -> None:
+def note(message: str, cause: str = "optimizer") -> None:
     if (context := active_context()) is not None:
-        context.promise.note("optimizer", message)
+        context.promise.note(cause, message)
 
 
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:

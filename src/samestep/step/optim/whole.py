@@ -158,7 +158,6 @@ class WholeOptimizer(Updater):
 
     def _note_collective(self, place: str) -> None:
         note(
-            f"collective {place}",
             f"{type(self.optimizer).__name__} calls a torch.distributed collective {place}, so its updates "
             "or its state may follow the number of processes. Step has summed the gradients already: use the "
             "optimizer's form for a single process.",
@@ -181,9 +180,9 @@ class WholeOptimizer(Updater):
                 live[parameter] = state | {name: state[name].to(dtype) for name, dtype in narrow.items()}
         if inner := [each for each in self._belongings.optimizers[1:] if _state(each) is not live]:
             note(
-                "older checkpoint",
                 f"The checkpoint is from a release that did not save the {type(inner[0]).__name__} inside "
                 f"{type(self.optimizer).__name__}, so its state starts afresh. Later checkpoints have it.",
+                "lost-state",
             )
 
     def _call(self, name: str, method: Callable[[], Any]) -> Any:
@@ -193,8 +192,9 @@ class WholeOptimizer(Updater):
         if name == "zero_grad":
             self._gradients = {}
         elif name == "state_dict":
-            self.warn_of_share("optimizer.state_dict()")
-        if name in ("zero_grad", "state_dict", "add_param_group"):
+            return self.guarded(method())
+        self.may_have_state |= name == "load_state_dict"
+        if name in ("zero_grad", "add_param_group"):
             return method()
         if not self.pieces and name == "load_state_dict":  # torch gives the state its parameter's type.
             self.masters.cover(parameter for parameter in self.parameters() if parameter.requires_grad)
@@ -204,7 +204,6 @@ class WholeOptimizer(Updater):
             result = method()
         if not all(map(torch.equal, before, before.values())):
             note(
-                name,
                 f"{type(self.optimizer).__name__}.{name}() changed weights from this process's share of the "
                 "state, so the processes' models now differ. Drop shard_optimizer=True.",
             )

@@ -1,0 +1,38 @@
+"""Keeps one process's share of an optimizer's state from passing for the whole."""
+
+from collections import OrderedDict
+from typing import Any
+
+from samestep.runtime.promise import Promise
+
+
+def refuse_share(promise: Promise, what: str) -> None:
+    """At once and on this process alone, since a script saves under `if run.is_main`."""
+    promise.breach(
+        "optimizer",
+        f"{what} holds only this process's share of the state. Save with samestep.Checkpoints, call "
+        "step.state_dict() on every process, or pass Step(shard_optimizer=False).",
+    )
+
+
+def _refusing(method: Any) -> Any:
+    def read(self: "Share", *arguments: Any) -> Any:
+        refuse_share(self._promise, "optimizer.state_dict()")
+        return method(self, *arguments)
+
+    return read
+
+
+class Share(dict[Any, Any]):
+    """The `"state"` of a `state_dict`. To read, copy or save it is refused."""
+
+    def __init__(self, promise: Promise, entries: dict[Any, Any]) -> None:
+        super().__init__(dict.items(entries))
+        self._promise = promise
+
+    __getitem__, __contains__, get = map(_refusing, (dict.__getitem__, dict.__contains__, dict.get))
+    __iter__, __len__, __repr__ = map(_refusing, (dict.__iter__, dict.__len__, dict.__repr__))
+    keys, values, items, copy = map(_refusing, (dict.keys, dict.values, dict.items, dict.copy))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # Which `weights_only` loads.
