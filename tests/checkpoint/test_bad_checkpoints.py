@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -154,7 +155,7 @@ def test_a_changed_model_keeps_what_still_fits(tmp_path, run):
     head = model[2].weight.clone()
     new = ss.Step(model, optimizer := torch.optim.AdamW(model.parameters()), classification_loss,
                   scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))  # fmt: skip
-    ss.Checkpoints(tmp_path, new, loader, allow_changes="model").close()
+    ss.Checkpoints(tmp_path, new, loader, allow_changes=["model", "schedule"]).close()
     assert torch.equal(model[0].weight, old.model[0].weight)
     assert torch.equal(model[2].weight, head)
     assert list(new.state_dict()["optimizer_state"]) == ["0.bias", "0.weight"]
@@ -205,12 +206,35 @@ def test_a_second_job_is_turned_away_until_the_first_dies(tmp_path, monkeypatch)
 
 
 def test_two_checkpoints_of_one_process_cannot_share_a_folder(tmp_path, run):
-    with ss.Checkpoints(tmp_path, nn.Linear(1, 1)), pytest.raises(CheckpointError, match="Another job"):
+    with ss.Checkpoints(tmp_path, nn.Linear(1, 1)), pytest.raises(CheckpointError, match="This script"):
         ss.Checkpoints(tmp_path / ".", nn.Linear(1, 1))
 
 
+def test_checkpoints_that_gave_way_do_not_pretend_to_save(tmp_path, run):
+    earlier, _ = (ss.Checkpoints(tmp_path, nn.Linear(1, 1)) for _ in range(2))
+    with pytest.raises(CheckpointError, match="build no other on the same folder"):
+        earlier.close()
+
+
+def run_a_cell(folder, *ends):
+    found = []
+    with ss.init(device="cpu"):
+        for until in ends:
+            step, loader = build("mlp")
+            checkpoints = ss.Checkpoints(folder, step, loader, every=2)
+            for batch in loader.repeat(steps=until):
+                step(batch)
+                checkpoints.maybe_save()
+            found.append(checkpoints.resumed_from)
+        return found, ss.digest(step.model)
+
+
+def test_a_notebooks_cell_that_runs_again_resumes(tmp_path):
+    assert agreed_on(2, run_a_cell, tmp_path / "a", 3, 5) == ([None, 2], run_a_cell(tmp_path / "b", 5)[1])
+
+
 def train_on_local_disks(root):
-    claim.PATIENCE = 0.1
+    claim.PATIENCE = 0.01
     (disk := root / os.environ["SAMESTEP_HOST"]).mkdir(exist_ok=True)
     os.chdir(disk)
     train("run", 2)
@@ -219,6 +243,26 @@ def train_on_local_disks(root):
 def test_a_folder_that_only_some_hosts_see(tmp_path):
     for outcome in outcomes_on(3, train_on_local_disks, tmp_path, hosts="aab"):
         assert "Not every process sees the same run: rank 2 (on b) cannot read" in outcome.error
+
+
+def see_the_folder_late(root):
+    """As under NFS's cache: host b learns of the folder only after more than one host's patience."""
+    claim.PATIENCE = 0.5
+    if os.environ["SAMESTEP_HOST"] == "a":
+        return train(root / "run", 2)
+
+    def show():
+        while not (root / "run/.samestep-owner").exists():
+            time.sleep(0.02)
+        time.sleep(1)
+        (root / "view").symlink_to(root / "run")
+
+    threading.Thread(target=show, daemon=True).start()
+    return train(root / "view", 2)
+
+
+def test_another_host_gets_time_to_see_the_folder(tmp_path):
+    assert agreed_on(2, see_the_folder_late, tmp_path, hosts="ab")[0] is None
 
 
 def test_pruning_deletes_only_what_was_written(tmp_path):
@@ -321,8 +365,7 @@ def test_bad_arguments(tmp_path, run):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match=r"Cannot use .*file"):
         ss.Checkpoints(tmp_path / "file", step, loader)
-    with pytest.warns(UserWarning, match="a Step but no Loader"):
-        checkpoints = ss.Checkpoints(tmp_path, step)
+    checkpoints = ss.Checkpoints(tmp_path, step)
     checkpoints.close()
     with pytest.raises(CheckpointError, match="are closed"):
         checkpoints.maybe_save()

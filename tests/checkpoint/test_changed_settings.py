@@ -16,7 +16,7 @@ from samestep.checkpoint.manifest import Manifest
 from support import optimizers as kinds
 from support.optimizers import Slopes, ones, slope_loss
 from support.processes import agreed_on, errors_on
-from support.warned import promise_warnings
+from support.warned import promise_warnings, refusal_of
 
 ALLOW = {"allow": ["schedule"]}
 
@@ -24,7 +24,7 @@ ALLOW = {"allow": ["schedule"]}
 def train(folder, until, *, rate=0.1, make=None, schedule=None, listed=None, loop=None, allow=(), **options):
     """Each step's rate, and the warnings. The loop steps the scheduler `listed` at every other step."""
     rates = []
-    with promise_warnings() as told, ss.init(device="cpu", strict=options.pop("strict", False)):
+    with promise_warnings() as told, ss.init(device="cpu", strict=options.pop("strict", True)):
         model, loader = options.pop("model", Slopes)(), options.pop("loader", ones)()
         optimizer = make(model) if make else optim.SGD(model.parameters(), lr=rate, momentum=0.5)
         step = ss.Step(model, optimizer, slope_loss, scheduler=schedule and schedule(optimizer), **options)
@@ -48,6 +48,7 @@ def as_released(folder):
             saved.pop("settings", None), saved.pop("marks", None)
             for key in ("members", "optimizers", "attributes") if "owned" in saved else ():
                 saved["state"].pop(key, None)
+        document["unlisted"] = {}
         path.write_bytes(Manifest(**{key: document[key] for key in Manifest.__annotations__}).to_bytes())
 
 
@@ -99,7 +100,7 @@ CONSTANT = by(lambda step: 1.0)
 HALVING = by(lambda step: 0.5**step)
 STEP_LR = partial(lr.StepLR, step_size=1, gamma=0.1)
 EXPONENTIAL = partial(lr.ExponentialLR, gamma=0.5)
-# The first script, the second, and what the warning must say.
+# The first script, the second, and what the refusal must say.
 CHANGES = {
     "lr": ({}, {"rate": 0.01}, "lr of parameter group 0 was 0.1 and is now 0.01"),
     "lr under LambdaLR": (
@@ -145,12 +146,13 @@ def script(options):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_warns_with_both_values(tmp_path, name):
+def test_a_change_is_refused_with_both_values(tmp_path, name):
     first, second, words = CHANGES[name]
     train(tmp_path, 4, **script(first))
-    (told,) = train(tmp_path, 6, **script(second)).told
-    assert words in told
-    assert 'allow_changes=["schedule"]' in told
+    with pytest.raises(ss.PromiseError, match=r'allow_changes=\["schedule"\]') as refusal:
+        train(tmp_path, 6, **script(second))
+    assert words in str(refusal.value)
+    assert refusal.value.causes == ("changed-schedule",)
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -176,10 +178,10 @@ def test_the_moments_are_kept(tmp_path):
     assert train(tmp_path, 3, rate=1.0, **ALLOW).values[2] == [0.25 * (1 + 1.5) + 1.75]
 
 
-def test_a_change_that_was_ignored_warns_until_it_is_allowed_or_undone(tmp_path):
+def test_a_change_that_was_waived_warns_until_it_is_allowed_or_undone(tmp_path):
     train(tmp_path, 1, schedule=CONSTANT)
     legs = [
-        train(tmp_path, until, schedule=CONSTANT, **options)
+        train(tmp_path, until, schedule=CONSTANT, strict=False, **options)
         for until, options in enumerate(
             [{"rate": 0.01}, {"rate": 0.01}, {}, {"rate": 0.01, **ALLOW}], start=2
         )
@@ -216,7 +218,7 @@ UNCHANGED = {
 
 @pytest.mark.parametrize("variant", ["plain", "allowed", "released"])
 @pytest.mark.parametrize("name", UNCHANGED)
-def test_an_unchanged_script_never_warns(tmp_path, name, variant):
+def test_an_unchanged_script_is_never_refused(tmp_path, name, variant):
     options = UNCHANGED[name] | (ALLOW if variant == "allowed" else {})
     unbroken = train(tmp_path / "unbroken", 8, **script(options))
     train(tmp_path / "cut", 4, **script(options))
@@ -247,7 +249,7 @@ def test_the_releases_checkpoints_are_compared_as_far_as_they_tell(tmp_path, cap
     first, second, words = CHANGES[name]
     train(tmp_path / "old", 4, **first)
     as_released(tmp_path / "old")
-    told = train(tmp_path / "old", 5, **second).told
+    told = train(tmp_path / "old", 5, strict=False, **second).told
     if name == "lr":  # Its own loop may have set it.
         assert (told, "is 0.1 in the checkpoint, which stays, and 0.01 in the script" in caplog.text) == (
             [],
@@ -276,7 +278,7 @@ def test_checkpoints_that_are_opened_late_or_again(tmp_path, run):
         ss.Checkpoints(tmp_path / "2", step, loader).close()
         ss.Checkpoints(tmp_path / "4", *start(0.1)).close()
     assert told == []
-    with pytest.warns(ss.PromiseWarning, match="was 0.1 and is now 0.2"):
+    with pytest.raises(ss.PromiseError, match=r"was 0\.1 and is now 0\.2"):
         ss.Checkpoints(tmp_path / "4", *start(0.2)).close()
 
 
@@ -294,9 +296,9 @@ def test_a_loop_with_no_step_is_compared_too(tmp_path):
         return found
 
     rates(2, 1.0)
-    with pytest.warns(ss.PromiseWarning, match="was 1.0 and is now 8.0"):
-        assert rates(3, 8.0) == [0.25]
-    assert rates(5, 8.0, allow_changes=["schedule"]) == [1.0, 0.5]
+    with pytest.raises(ss.PromiseError, match=r"was 1\.0 and is now 8\.0"):
+        rates(3, 8.0)
+    assert rates(5, 8.0, allow_changes=["schedule"]) == [2.0, 1.0, 0.5]
 
 
 def with_dropout(rate):
@@ -307,7 +309,8 @@ def with_dropout(rate):
 
 def test_a_modules_arguments_are_compared(tmp_path):
     train(tmp_path, 1, model=partial(with_dropout, 0.1))
-    (told,) = train(tmp_path, 2, model=partial(with_dropout, 0.2)).told
+    told = refusal_of(train, tmp_path, 2, model=partial(with_dropout, 0.2))
+    assert told.startswith("[changed-model]")
     assert "'dropout' was Dropout(p=0.1) and is now Dropout(p=0.2)" in told
     assert train(tmp_path, 3, model=partial(with_dropout, 0.3), allow=["model"]).told == []
 
@@ -330,13 +333,43 @@ def test_a_listed_scheduler_of_another_type_joins_at_the_same_epoch(tmp_path):
     ]
 
 
-def test_other_data_of_the_same_size_warns(tmp_path):
+def test_other_data_of_the_same_size_is_refused(tmp_path):
+    zeros = partial(ss.Loader, torch.zeros(64), batch_size=4, micro_batches=4)
     train(tmp_path, 1)
-    (told,) = train(
-        tmp_path, 2, loader=partial(ss.Loader, torch.zeros(64), batch_size=4, micro_batches=4)
-    ).told
-    assert 'allow_changes=["dataset"]' in told
-    assert train(tmp_path, 3, allow=["dataset"]).told == []
+    with pytest.raises(ss.PromiseError, match=r'\[changed-data\].*allow_changes=\["dataset"\]'):
+        train(tmp_path, 2, loader=zeros)
+    assert train(tmp_path, 2, loader=zeros, allow=["dataset"]).told == []
+
+
+def test_a_change_in_the_precision_of_fp32_is_refused(tmp_path):
+    train(tmp_path, 1)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with pytest.raises(ss.PromiseError, match=r"changed-environment.*was full for matmul.*now bf16 for"):
+            train(tmp_path, 2)
+        assert train(tmp_path, 2, allow=["environment"]).rates == [0.1]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_new_experiment_in_an_old_folder_changes_nothing_there(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.glob("[!.]*/*")}
+
+    for until in (1, 2, 3):
+        train(tmp_path, until, rate=1.0)
+    before = files()
+    with pytest.raises(ss.PromiseError, match=r"was 1\.0 and is now 0\.25.*use a new folder"):
+        train(tmp_path, 9, rate=0.25)
+    assert (files(), len(list(tmp_path.glob("step-*")))) == (before, 3)
+
+
+def test_a_second_trial_in_a_finished_folder_says_so(tmp_path, caplog):
+    for until in (2, 3):
+        first = train(tmp_path, until)
+    assert "no step was taken" not in caplog.text
+    assert train(tmp_path, 3).values == first.values
+    assert "no step was taken" in caplog.text
 
 
 def lengthened(folder, until, steps, **options):
@@ -347,7 +380,7 @@ def test_on_several_processes(tmp_path):
     for name, sizes in {"alone": (1, 1), "apart": (2, 3)}.items():
         agreed_on(sizes[0], lengthened, tmp_path / name, 3, 4)
         if name == "apart":
-            outputs = errors_on(2, lengthened, tmp_path / name, 6, 8, strict=True)
+            outputs = errors_on(2, lengthened, tmp_path / name, 6, 8)
             assert all("T_max was 4 and is now 8" in output for output in outputs)
     alone, apart = (
         agreed_on(n, lengthened, tmp_path / at, 6, 8, **ALLOW) for n, at in [(1, "alone"), (3, "apart")]

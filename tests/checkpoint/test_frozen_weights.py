@@ -10,7 +10,7 @@ from support.processes import agreed_on
 from support.workloads import Language, sentences, token_loss
 
 
-def adapt(folder, steps, *, base_shift=0.0, thawed=(), save_frozen=False):
+def adapt(folder, steps, *, base_shift=0.0, thawed=(), edited=(), save_frozen=False):
     """The tied embedding is frozen but for the steps in `thawed`. Plain SGD keeps no state that shows it."""
     with ss.init(seed=5, device="cpu"):
         model = Language()
@@ -21,15 +21,17 @@ def adapt(folder, steps, *, base_shift=0.0, thawed=(), save_frozen=False):
             for batch in loader.repeat(steps=steps):
                 model.embedding.requires_grad_(batch.step in thawed)
                 step(batch)
+                if batch.step in edited:
+                    model.embedding.weight.data.mul_(0.5)
         return ss.digest(model)
 
 
-@pytest.mark.parametrize("thawed", [(), (2,)])
-def test_resumes_to_the_same_bits(tmp_path, thawed):
-    expected = agreed_on(1, adapt, tmp_path / "whole", 8, thawed=thawed, save_frozen=True)
+@pytest.mark.parametrize("loop", [{}, {"thawed": [2]}, {"edited": [2]}], ids=str)
+def test_resumes_to_the_same_bits(tmp_path, loop):
+    expected = agreed_on(1, adapt, tmp_path / "whole", 8, **loop, save_frozen=True)
     for size, steps in [(2, 2), (3, 4), (1, 6)]:
-        agreed_on(size, adapt, tmp_path / "parts", steps, thawed=thawed)
-    assert agreed_on(2, adapt, tmp_path / "parts", 8, thawed=thawed, save_frozen=True) == expected
+        agreed_on(size, adapt, tmp_path / "parts", steps, **loop)
+    assert agreed_on(2, adapt, tmp_path / "parts", 8, **loop, save_frozen=True) == expected
 
 
 def test_the_base_is_left_out_and_must_not_change(tmp_path):

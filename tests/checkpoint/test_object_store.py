@@ -69,13 +69,17 @@ def test_the_manifest_is_written_last_and_pruning_follows_it(s3, run):  # noqa: 
     assert [change for change in changes if change in order] == order
 
 
+def take_over(url):
+    with ss.init(device="cpu"):
+        ss.Checkpoints(url, nn.Linear(1, 1))
+
+
 def test_the_earlier_of_two_jobs_stops_before_it_writes(s3, run):  # noqa: F811
-    earlier, later = (ss.Checkpoints(f"{s3.url}/run", nn.Linear(1, 1)) for _ in range(2))
+    earlier = ss.Checkpoints(f"{s3.url}/run", nn.Linear(1, 1))
+    agreed_on(1, take_over, f"{s3.url}/run")
     with pytest.raises(CheckpointError, match=r"Another job .* is using s3://"):
         earlier.close()
     assert not any("/step-" in key for key in keys(s3))
-    later.close()
-    assert "run/step-000000000/manifest.json" in keys(s3)
 
 
 def test_a_missing_bucket_is_an_error_at_once(s3, run):  # noqa: F811

@@ -109,10 +109,10 @@ def test_the_parts_of_a_step_may_be_listed_too(tmp_path, run):
     assert list(read_manifest(folder, folder.published()[0]).objects) == ["Step", "Loader"]
 
 
-def by_the_clock(folder):
+def by_the_clock(folder, **options):
     with ss.init(device="cpu") as run:
         step, loader = build("mlp")
-        with ss.Checkpoints(folder, step, loader, minutes=10) as checkpoints:
+        with ss.Checkpoints(folder, step, loader, **options) as checkpoints:
             saves = loop(step, loader, checkpoints, 3)
             if run.rank == 1:
                 monotonic = time.monotonic
@@ -120,8 +120,11 @@ def by_the_clock(folder):
             return saves + loop(step, loader, checkpoints, 9)
 
 
-def test_saves_by_minutes_on_all_processes_though_their_clocks_differ(tmp_path):
-    assert agreed_on(2, by_the_clock, tmp_path) == [5]
+@pytest.mark.parametrize(
+    ("options", "saves"), [({}, [5]), ({"every": 8, "minutes": 9}, [5, 8]), ({"every": 8}, [8])]
+)
+def test_saves_by_minutes_on_all_processes_though_their_clocks_differ(tmp_path, options, saves):
+    assert agreed_on(2, by_the_clock, tmp_path, **options) == saves
 
 
 def joint_calls(folder):

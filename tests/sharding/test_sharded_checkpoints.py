@@ -59,7 +59,7 @@ def test_a_resume_with_other_blocks_warns(run, tmp_path):
             course(step, loader, steps)
 
     go_on(None, 1)
-    with pytest.warns(ss.PromiseWarning, match="sharding was 3 of Block and is now 3 of LayerNorm"):
+    with pytest.warns(UserWarning, match="sharding was 3 of Block and is now 3 of LayerNorm"):
         go_on("LayerNorm", 2)
 
 

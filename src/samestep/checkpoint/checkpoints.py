@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Collection
 from contextlib import ExitStack
 from types import TracebackType
@@ -20,6 +19,10 @@ from samestep.checkpoint.saver import Saver
 from samestep.runtime.run import require_context
 from samestep.runtime.signals import STOP_SIGNALS, stop_signals
 
+# By folder.
+_open: dict[str, "Checkpoints"] = {}
+os.register_at_fork(after_in_child=_open.clear)
+
 
 class Checkpoints:
     """Saves a run, and resumes it to the same bits on any number of processes.
@@ -32,17 +35,17 @@ class Checkpoints:
 
     Args:
         folder: A path that every host sees, or an fsspec URL such as `s3://bucket/run`.
-        *stateful: `Step`s, `Loader`s and anything else with `state_dict` and `load_state_dict`. Of the
-            last kind, rank 0's state is saved and every process loads it.
+        *stateful: `Step`s, `Loader`s and anything else with `state_dict` and `load_state_dict`. A
+            loader or a scheduler that the loop uses is saved even if it is left out.
         every: Steps between saves.
-        minutes: The longest time between saves.
+        minutes: The longest time between saves. Without `every`, the default is 10.
         keep: How many checkpoints stay. None keeps all. If the run diverges, one from before that stays too.
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: What may differ from the checkpoint, such as `["batch_size"]`. The error that
             refuses a change gives its name. With `"schedule"`, the script's hyperparameters and schedulers
             apply from the resumed step, and the optimizer's state is kept.
         save_frozen: False leaves out a `Step`'s parameters that have never trained, such as the base model
-            under LoRA. The script must build them alike each time, and never change them.
+            under LoRA. The script must build them alike each time.
         signals: Those that stop the job, by number or name. The default is SIGTERM, SIGUSR1 and Ctrl-C's
             SIGINT. Handlers that the script has installed for them are called too.
 
@@ -79,13 +82,9 @@ class Checkpoints:
         facts = {"the objects to save": list(contents.objects), **vars(options), "folder": None}
         facts["save_frozen"] = save_frozen
         context.group.agree("Checkpoints()", facts, "Build the same Checkpoints on every process.")
-        if contents.steps and not contents.loaders and run.is_main:
-            warnings.warn(
-                "Checkpoints has a Step but no Loader, so a resumed run would start its data again. List the "
-                "loader too.",
-                stacklevel=2,
-            )
-        self._closed = False
+        if options.read_up_to is None and (earlier := _open.get(options.folder.key)) is not None:
+            earlier._give_way()
+        self._closed = self._entered = self._gave_way = False
         with ExitStack() as cleanup:
             cleanup.callback(self._forget)
             token, slots = open_folder(context.group, options, cleanup)
@@ -94,6 +93,9 @@ class Checkpoints:
             self.resumed_from = resumed.step if resumed else None
             # `replay` only reads, and has no token.
             self._saver = Saver(run, options, contents, token, slots, resumed, cleanup) if token else None
+            if token:
+                _open[options.folder.key] = self
+                cleanup.callback(_open.pop, options.folder.key, None)
             self._cleanup = cleanup.pop_all()
         context.cleanup.callback(self._cleanup.close)
         if redirect.on_open:
@@ -126,6 +128,7 @@ class Checkpoints:
         self._finish(sys.exception())
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(
@@ -139,13 +142,30 @@ class Checkpoints:
                 self._saver.break_off(error)
 
     def _finish(self, error: BaseException | None) -> None:
+        if self._gave_way:
+            self._check_open()  # Or the last step would go unsaved without a word.
         with self._cleanup:
             if self._saver:
                 self._saver.finish(error)
+
+    def _give_way(self) -> None:
+        """To a later one on the same folder, as when a notebook's cell runs again. It saves nothing more."""
+        if self._entered:
+            raise CheckpointError(
+                f"This script is already inside the `with` block of a Checkpoints on {self._options.folder}. "
+                "List all objects in that one, or give each a folder of its own."
+            )
+        self._gave_way = True
+        with self._cleanup:
+            if self._saver:
+                self._saver.leave()
 
     def _forget(self) -> None:
         self._closed, self._saver = True, None
 
     def _check_open(self) -> None:
         if self._closed:
-            raise CheckpointError("These Checkpoints are closed. Keep the loop inside their `with` block.")
+            raise CheckpointError(
+                "These Checkpoints are closed. Keep the loop inside their `with` block, and build no other "
+                "on the same folder meanwhile."
+            )

@@ -27,8 +27,10 @@ from samestep.runtime.group import Group
 from samestep.runtime.joint_work import all_or_none
 
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
-# For a killed job to let go, and for a network file system to show a new file.
+# Seconds for a killed job to let go, and for a file system to show a new file.
 PATIENCE = 5.0
+# So many times that between hosts. NFS caches a folder for 60 s, and keeps a dead host's lock for 90 s.
+_BETWEEN_HOSTS = 20
 _locked_here: dict[Path, IO[bytes]] = {}
 
 
@@ -45,8 +47,13 @@ def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[byt
     if token is None:
         return None, slots
     # Listing a folder makes an NFS client forget that a name was absent.
-    seen = jointly(lambda: _eventually(lambda: _OWNER in folder.names() and _owner(folder) == token))
-    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+    is_remote = 0 not in group.neighbours
+
+    def sees() -> bool:
+        return _OWNER in folder.names() and _owner(folder) == token
+
+    seen = jointly(lambda: _eventually(sees, between_hosts=is_remote))
+    if blind := [rank for rank, found in enumerate(seen) if not found]:
         hosts = ", ".join(dict.fromkeys(group.members[rank].host for rank in blind))
         raise CheckpointError(
             f"Not every process sees the same {folder}: {name_ranks(blind)} (on {hosts}) cannot read what "
@@ -91,8 +98,7 @@ def _claim(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slo
 
 def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
     path.mkdir(parents=True, exist_ok=True)
-    if (path := path.resolve()) in _locked_here:
-        raise _in_use(folder)
+    path = path.resolve()
     file = cleanup.enter_context((path / _LOCK).open("ab", buffering=0))
     _locked_here[path] = file
     cleanup.callback(_locked_here.pop, path, None)
@@ -104,7 +110,8 @@ def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
             return error.errno not in (errno.EACCES, errno.EAGAIN)
         return True
 
-    if not _eventually(acquire):
+    holder = {} if acquire() else _holder(folder)
+    if not _eventually(acquire, between_hosts=holder.get("host") not in (None, socket.gethostname())):
         raise _in_use(folder)
 
 
@@ -130,21 +137,27 @@ os.register_at_fork(after_in_child=_leave_locks_to_parent)
 def _owner(folder: Folder) -> bytes | None:
     try:
         return folder.read(_OWNER)
-    except FileNotFoundError:
+    except OSError as error:  # NFS may still know the file that a new owner has replaced.
+        if error.errno != errno.ESTALE and not isinstance(error, FileNotFoundError):
+            raise
         return None
 
 
+def _holder(folder: Folder) -> dict[str, object]:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(_owner(folder) or b""))
+    return {}
+
+
 def _in_use(folder: Folder) -> CheckpointError:
-    who = ""
-    with suppress(ValueError, LookupError):
-        who = " (process {pid!r} on {host!r})".format_map(json.loads(_owner(folder) or b""))
+    who = f" (process {held.get('pid')!r} on {held.get('host')!r})" if (held := _holder(folder)) else ""
     return CheckpointError(
         f"Another job{who} is using {folder}. Stop one of the two, or give each a folder of its own."
     )
 
 
-def _eventually(holds: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + PATIENCE
+def _eventually(holds: Callable[[], bool], *, between_hosts: bool) -> bool:
+    deadline = time.monotonic() + PATIENCE * (_BETWEEN_HOSTS if between_hosts else 1)
     while not holds():
         if time.monotonic() > deadline:
             return False

@@ -3,16 +3,16 @@
 import copy
 import logging
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import optim
 
-from samestep.checkpoint.steering import MODULE, OF_STEP, START, Steering
+from samestep.checkpoint.steering import MODULE, OF_STEP, START, Steering, arguments_of
 from samestep.runtime.run import require_context
 from samestep.step.optim import membership
+from samestep.step.optim.schedulers import after_update, counts_epochs, stepping_alone, takes_count
 from samestep.step.optim.settings import (
     SCALER,
     SCHEDULE,
@@ -35,11 +35,12 @@ _GROUPS = "the number of parameter groups"
 class Changes:
     """Descriptions with both values, by what they are about."""
 
-    # Settings in which the run goes on with the checkpoint's value, and with the script's.
-    kept: list[str] = field(default_factory=list)
-    applied: list[str] = field(default_factory=list)
+    of_schedule: list[str] = field(default_factory=list)
     of_model: list[str] = field(default_factory=list)
     of_data: list[str] = field(default_factory=list)
+    # Listed objects in which the saved run's ranks had come to differ, and schedulers that start afresh.
+    by_rank: list[str] = field(default_factory=list)
+    unplaced: list[str] = field(default_factory=list)
 
 
 class Comparison:
@@ -62,7 +63,7 @@ class Comparison:
         Args:
             record: The saved run's `Steering.record`, which older checkpoints lack.
             state: The Step's saved state, if there is a Step. It is edited to fit.
-            listed: The saved states of the listed schedulers.
+            listed: The saved states of the schedulers that the loop steps.
             allowed: Whether to take the script's settings.
         """
         self._steering, self._step, self._record, self._state = steering, steering.step, record or {}, state
@@ -122,8 +123,7 @@ class Comparison:
             if not applies:
                 self._now[label] = then  # For the next resume, the run is still the one that it was.
             if then != _UNKNOWN:
-                kind = changes.applied if applies else changes.kept
-                kind = changes.of_model if label.startswith(MODULE) else kind
+                kind = changes.of_model if label.startswith(MODULE) else changes.of_schedule
                 kind.append(f"{whose}{label} was {shown(then)} and is now {shown(now)}")
             elif not applies and require_context("Checkpoints").run.is_main:
                 _log.warning(
@@ -135,7 +135,16 @@ class Comparison:
             optimizers = parts_of(self._step).optimizers
             names = [each for each in optimizers.names.values() if each not in fresh]
             moved = membership.differences(self._state["members"]["now"], optimizers.members(), names)
-            changes.applied += [whose + text for text in moved]
+            changes.of_schedule += [whose + text for text in moved]
+
+    def tell_counts(self, updates: int, epoch: int) -> None:
+        """After `finish`, for the loop's replayed schedulers that keep no count of their own, as timm's."""
+        for scheduler in self.replayed:
+            if takes_count(scheduler) and all(scheduler is not each for each in self._steering.schedulers):
+                if counts_epochs(scheduler):
+                    scheduler.step(epoch)
+                else:
+                    after_update(scheduler, self._step.updates if self._step else updates)
 
     def _regroup(self, allowed: bool) -> bool:
         """If the script has another number of groups, give each what its first parameter's group had."""
@@ -164,18 +173,17 @@ class Comparison:
             for each in steering.optimizers
         ]
         self.replayed += steering.schedulers
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*`optimizer.step\(\)`")  # torch expects updates in between.
+        with stepping_alone():
             if self._step:
                 self._state["schedulers"] = None
-                for _ in range(self._state["updates"] - self._step.updates if steering.schedulers else 0):
+                for done in range(self._step.updates, self._state["updates"] if steering.schedulers else 0):
                     for scheduler in steering.schedulers:
-                        scheduler.step()
-            for name, scheduler in steering.listed.items():
+                        after_update(scheduler, done + 1)
+            for name, scheduler in (steering.listed | steering.unlisted).items():
                 if can_replay(scheduler):
                     self.replayed.append(scheduler)
                     epoch = listed.get(name, {}).get("last_epoch", self._record.get("epoch", 0))
-                    for _ in range(epoch - scheduler.last_epoch):
+                    for _ in range(0 if takes_count(scheduler) else epoch - scheduler.last_epoch):
                         scheduler.step()
         self._rates = [
             [
@@ -198,7 +206,7 @@ class Comparison:
         for name, module in self._step.model.named_modules():
             if f"{MODULE}{name!r}" not in self._changed:
                 edits = self._record["modules"].get(name, {})
-                vars(module).update({key: edits[key] for key in edits.keys() & vars(module).keys()})
+                vars(module).update({key: edits[key] for key in edits.keys() & arguments_of(module).keys()})
 
     def _take_the_scripts(self) -> None:
         steering = self._steering

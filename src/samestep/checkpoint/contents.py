@@ -9,25 +9,34 @@ import torch
 from torch import Tensor, optim
 
 from samestep.checkpoint.comparison import Changes, Comparison
+from samestep.checkpoint.environment import environment
 from samestep.checkpoint.frozen import Frozen, fill_in
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
+from samestep.checkpoint.ranks import RankStates
 from samestep.checkpoint.sharded import StandIns, decode_weights
-from samestep.checkpoint.steering import Steering, is_scheduler
+from samestep.checkpoint.steering import Steering
+from samestep.checkpoint.unlisted.loaders import UnlistedLoaders
+from samestep.checkpoint.unlisted.schedulers import UnlistedSchedulers, rates_of
+from samestep.checkpoint.unlisted.sight import in_sight
 from samestep.checkpoint.values import Encoder, decode
 from samestep.loading.loader import Loader, identity_of, marks_of
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.streams import global_states, restore_global_states
 from samestep.scaler.scaler import Scaler
 from samestep.step.checks import as_list
+from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.pieces import deal
+from samestep.step.optim.schedulers import is_scheduler
+from samestep.step.optim.share import Share as OptimizerShare
 from samestep.step.sharding.lockstep import has_sharded_a_model
-from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
 
 _CPU = torch.device("cpu")
 # How the facts about a model's tensors start, in a Step's identity.
 MODEL_FACT = "the model's "
+# No class has this name.
+_UNLISTED = "unlisted objects"
 
 
 @dataclass
@@ -36,6 +45,9 @@ class Share:
 
     # From rank 0 only.
     objects: dict[str, dict[str, Any]]
+    unlisted: dict[str, Any]
+    # From the others only.
+    patches: dict[str, Any]
     # Optimizer state, by Step and then by piece.
     owned: dict[str, dict[str, Any]]
     random: Any
@@ -72,9 +84,26 @@ class Contents:
         # Before anything is loaded or read.
         self._marks = {name: marks_of(loader) for name, loader in self.loaders.items()}
         self._schedulers = {name: item for name, item in self.objects.items() if is_scheduler(item)}
+        self._optimizers = [
+            optimizer
+            for item in self.objects.values()
+            for optimizer in (as_list(item.optimizer) if isinstance(item, Step) else [item])
+            if isinstance(optimizer, optim.Optimizer)
+        ]
+        sight = in_sight() if self._optimizers else []
+        advanced = [each for step in self.steps.values() for each in as_list(step.scheduler)]
+        self.unlisted_schedulers = UnlistedSchedulers(
+            self._optimizers, [*advanced, *self._schedulers.values()], sight
+        )
+        self.unlisted_loaders = UnlistedLoaders(self.loaders.values(), sight if self.steps else [])
+        # Those that the loop steps.
+        self.schedulers = self.unlisted_schedulers.found | self._schedulers
+        others = [name for name in self.objects if name not in self.steps and name not in self.loaders]
+        self.ranks = RankStates(others if run.world_size > 1 else [])
+        self.environment = environment(run, self.steps.values())
         position = max((loader.step for loader in self.loaders.values()), default=0)
         self._steering = {
-            name: Steering(item, self._schedulers, position)
+            name: Steering(item, self._schedulers, self.unlisted_schedulers.found, position)
             for name, item in self.objects.items()
             if isinstance(item, Step | optim.Optimizer | Scaler | torch.amp.GradScaler)
         }
@@ -90,32 +119,20 @@ class Contents:
             }
         return dict(identity_of(self.loaders[name])) if name in self.loaders else {}
 
-    def environment(self) -> dict[str, object]:
-        """What decides the bits besides the script."""
-        device = self._run.device
-        module = torch.get_device_module(device)
-        model = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
-        sharded = filter(None, (sharded_of(step.model) for step in self.steps.values()))
-        kinds = Counter(type(block.module).__name__ for each in sharded for block in each.blocks)
-        blocks = [f"{count} of {kind}" for kind, count in kinds.items()]
-        return {
-            "torch": str(torch.__version__),
-            "device": f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else model,
-            "threads": context_of(self._run).settings.threads,
-            "mode": context_of(self._run).settings.mode,
-            **({"sharding": ", ".join(blocks)} if blocks else {}),
-        }
-
-    def capture(self, instead: Mapping[str, Any]) -> tuple[Share, dict[str, Tensor]]:
-        """This process's share, and the live tensors that it must write. `instead` replaces states."""
-        rank, encoder = self._run.rank, Encoder()
-        # On every process, since a user's state_dict may be a joint call.
+    def states(self, instead: Mapping[str, Any]) -> dict[str, Any]:
+        """On every process, since a user's state_dict may be a joint call. `instead` replaces some."""
         states = {
-            name: parts_of(item).state.shared() if name in self.steps else item.state_dict()
+            name: parts_of(item).state.shared() if name in self.steps else _state_of(item)
             for name, item in self.objects.items()
         }
         states.update(instead)
         states.update({name: frozen.leave_out(states[name]) for name, frozen in self._frozen.items()})
+        schedulers, loaders = self.unlisted_schedulers, self.unlisted_loaders
+        return states | {_UNLISTED: {"schedulers": schedulers.state_dict(), "loaders": loaders.state_dict()}}
+
+    def capture(self, states: dict[str, Any], patches: dict[str, Any]) -> tuple[Share, dict[str, Tensor]]:
+        """This process's share, and the live tensors that it must write."""
+        rank, encoder = self._run.rank, Encoder()
         stand_ins = StandIns()
         if has_sharded_a_model(context_of(self._run)):
             states = stand_ins.within(states)
@@ -127,11 +144,13 @@ class Contents:
         objects = {
             name: {
                 "identity": encoder.encode(self.identity(name), f"{name}/identity"),
-                "state": encoder.encode(state, name),
+                "state": encoder.encode(states[name], name),
                 **{key: encoder.encode(value, f"{name}/{key}") for key, value in self._facts(name).items()},
             }
-            for name, state in (states.items() if rank == 0 else ())
+            for name in (self.objects if rank == 0 else ())
         }
+        unlisted = encoder.encode(states[_UNLISTED], "unlisted") if rank == 0 else {}
+        own = encoder.encode(patches, f"ranks/{rank}")
         owned = {
             name: {
                 key: encoder.encode(state, f"{name}/optimizer/{key}")
@@ -143,7 +162,7 @@ class Contents:
         tensors = {
             name: tensor for name, tensor in encoder.tensors.items() if writers.get(name, rank) == rank
         }
-        return Share(objects, owned, streams, list(writers)), tensors
+        return Share(objects, unlisted, own, owned, streams, list(writers)), tensors
 
     def restore(self, manifest: Manifest, parts: Parts, allowed: Collection[str]) -> Changes:
         """Load what the checkpoint has for each object. The caller has refused or allowed any change in
@@ -151,9 +170,11 @@ class Contents:
         """
         device, read = self._run.device, parts.read
         saved = {name: manifest.objects[name] for name in self.objects if name in manifest.objects}
-        schedulers = {
+        unlisted = decode(manifest.unlisted, read, device)
+        schedulers = (unlisted["schedulers"]["states"] if unlisted else {}) | {
             name: decode(saved[name]["state"], read, device) for name in saved.keys() & self._schedulers
         }
+        as_built = [list(map(rates_of, optimizer.param_groups)) for optimizer in self._optimizers]
         steps = {
             name: _fit_step(self.steps[name], saved[name], parts, device)
             for name in saved
@@ -171,17 +192,35 @@ class Contents:
             if name in self._steering
         }
         replayed = {id(scheduler) for each in comparisons.values() for scheduler in each.replayed}
+        changes, patches = Changes(), {}
+        if manifest.ranks and manifest.processes == self._run.world_size:
+            patches = decode(manifest.ranks[self._run.rank], read, device)
+        elif self.steps:  # A loop with no Step follows the number of processes in any case.
+            moved = {name for own in manifest.ranks for name, patch in own.items() if patch["moved"]}
+            changes.by_rank = sorted(moved.intersection(saved))
+        if unlisted:  # First, since a listed object may hold one and know better.
+            self.unlisted_schedulers.load(unlisted["schedulers"], replayed)
+            changes.of_data += self.unlisted_loaders.load(unlisted["loaders"], allowed)
         for name in saved:
             item = self.objects[name]
             if name in steps:
                 parts_of(item).state.load(*steps[name])
             elif id(item) not in replayed:
-                item.load_state_dict(decode(saved[name]["state"], read, device))
-        changes = Changes()
+                _load(item, self.ranks.patched(name, decode(saved[name]["state"], read, device), patches))
+        epoch = max((loader.epoch for loader in self.loaders.values()), default=0)
         for name, comparison in comparisons.items():
             comparison.finish(
                 changes, steps[name].fresh if name in steps else (), name if len(steps) > 1 else ""
             )
+            comparison.tell_counts(manifest.step, epoch)
+        if not unlisted:  # An older checkpoint.
+            updates = {step.updates for step in self.steps.values()}
+            changes.unplaced = self.unlisted_schedulers.catch_up(
+                as_built, {*updates, manifest.step, epoch} - {0}
+            )
+            if any(updates) and not any(name.partition("-")[0] == "Loader" for name in manifest.objects):
+                self.unlisted_loaders.lost()
+        self.unlisted_schedulers.resumed()
         for name, marks in self._marks.items():
             then = decode(saved[name].get("marks", {}), read, device) if name in saved else {}
             changes.of_data += [
@@ -196,7 +235,7 @@ class Contents:
         return changes
 
     def _facts(self, name: str) -> dict[str, object]:
-        """What a resume compares, and warns of."""
+        """What a resume compares, besides the identity."""
         if name in self._steering:
             return {"settings": self._steering[name].record()}
         return {"marks": self._marks[name]} if name in self._marks else {}
@@ -244,6 +283,19 @@ def _fit_step(step: Step, saved: Mapping[str, Any], parts: Parts, device: torch.
     if "optimizers" in changed:
         shared |= {"param_groups": None, "schedulers": None}
     return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, parts.read, device)), reshaped)
+
+
+def _state_of(item: Any) -> Any:
+    state = item.state_dict()
+    if type(state) is dict and isinstance(state.get("state"), OptimizerShare):
+        state["state"] = state["state"].copy()  # Which refuses: its Step has the rest.
+    return plain(state) if isinstance(item, optim.Optimizer) or is_scheduler(item) else state
+
+
+def _load(item: Any, state: Any) -> None:
+    if isinstance(item, optim.Optimizer):
+        state = with_configs(state, {"param_groups": item.param_groups})
+    item.load_state_dict(with_configs(state, item.state_dict()) if is_scheduler(item) else state)
 
 
 def _buffer_facts(step: Step) -> dict[str, object]:

@@ -63,6 +63,13 @@ class Folder:
             self._files, self._root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.location))
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
 
+    @property
+    def key(self) -> str:
+        """The same for any two names of one folder."""
+        return str(self.local.resolve() if self.local else self._files.unstrip_protocol(self._root)).rstrip(
+            "/"
+        )
+
     def __str__(self) -> str:
         return printable(self.location)
 

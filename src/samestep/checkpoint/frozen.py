@@ -8,30 +8,42 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint.errors import CheckpointError
+from samestep.runtime.checksum import checksums, is_plain_tensor
 from samestep.runtime.run import require_context
 from samestep.step.digest import digest_tensors
 from samestep.step.sharding.rows import is_sharded, local
 from samestep.step.step import Step, parts_of
 
 LEFT_OUT = "left_out"
-# Frozen now, but a checkpoint changed them. By Step, since that outlives any one `Checkpoints`.
-_loaded: WeakKeyDictionary[Step, set[str]] = WeakKeyDictionary()
+# Frozen now, but the loop or a checkpoint changed them. By Step, since that outlives any one `Checkpoints`.
+_changed: WeakKeyDictionary[Step, set[str]] = WeakKeyDictionary()
 
 
 class Frozen:
     def __init__(self, step: Step) -> None:
         self._step = step
         self._digests: dict[str, str] = {}
+        self._checksums: dict[str, int] = {}
 
     def leave_out(self, shared: dict[str, Any]) -> dict[str, Any]:
-        """A Step's state without them. Each is hashed once."""
+        """A Step's state without them. Each is hashed once, and one that the loop changes is saved."""
         step = self._step
-        trained = parts_of(step).optimizers.ever_trained()
+        trained, changed = parts_of(step).optimizers.ever_trained(), _changed.setdefault(step, set())
+        frozen = {
+            name: parameter
+            for name, parameter in step.model.named_parameters(remove_duplicate=False)
+            if not (parameter.requires_grad or parameter in trained or name in changed)
+            and name in shared["model"]
+        }
+        # A quantized weight's bits cannot be read as they lie.
+        readable = {name: rows for name, p in frozen.items() if is_plain_tensor(rows := local(p))}
+        sums = zip(readable, checksums(readable.values()), strict=True)
+        own = [name for name, now in sums if self._checksums.setdefault(name, now) != now]
+        changed.update(*parts_of(step).context.group.gather("comparing frozen weights", own))
         left_out = {}
-        for name, parameter in step.model.named_parameters(remove_duplicate=False):
-            if parameter.requires_grad or parameter in trained or name in _loaded.get(step, ()):
-                continue
-            if shared["model"].pop(name, None) is not None:
+        for name, parameter in frozen.items():
+            if name not in changed:
+                del shared["model"][name]
                 left_out[name] = self._digests[name] = self._digests.get(name) or _digest(parameter)
         return shared | {LEFT_OUT: left_out}
 
@@ -39,7 +51,7 @@ class Frozen:
 def fill_in(step: Step, shared: Mapping[str, Any]) -> None:
     """Complete a saved state from the model as the script built it, which must be as it was."""
     weights, built = shared["model"], dict(step.model.named_parameters(remove_duplicate=False))
-    _loaded.setdefault(step, set()).update(
+    _changed.setdefault(step, set()).update(
         name
         for name, parameter in built.items()
         if name in weights and not parameter.requires_grad and not _is_same(weights[name], parameter)

@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_origin
 
 from samestep.checkpoint.errors import CheckpointError, Damaged
-from samestep.checkpoint.folder import MANIFEST, Folder, Slot
+from samestep.checkpoint.folder import MANIFEST, Folder, Slot, part_name
 
 FORMAT = "samestep-checkpoint"
 VERSION = 1
@@ -33,6 +33,8 @@ class Manifest:
     random: list[Any]
     files: dict[str, Part]
     trend: dict[str, Any] = field(default_factory=dict)
+    unlisted: dict[str, Any] = field(default_factory=dict)
+    ranks: list[Any] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
@@ -56,7 +58,34 @@ def read_manifest(folder: Folder, slot: Slot) -> Manifest:
         )
     if checksum != _checksum(document):
         raise Damaged(f"{folder.show(name)} does not match its checksum")
-    return Manifest(**{key: document[key] for key in Manifest.__annotations__ if key in document})
+    try:
+        manifest = Manifest(**{key: document[key] for key in Manifest.__annotations__ if key in document})
+        problem = _problem(manifest)
+    except (LookupError, TypeError, AttributeError):
+        problem = "a field is missing or of the wrong kind"
+    if problem:  # Not `Damaged`, which would be passed over and pruned: no accident leaves a right checksum.
+        raise CheckpointError(f"{folder.show(name)} is not as samestep writes it: {problem}.")
+    return manifest
+
+
+def _problem(manifest: Manifest) -> str | None:
+    for name, annotation in Manifest.__annotations__.items():
+        kind: Any = get_origin(annotation) or annotation
+        if type(getattr(manifest, name)) is not kind:
+            return f"its {name} is no {kind.__name__}"
+    if not 0 < manifest.processes == len(manifest.files) == len(manifest.random):
+        return "its files and generators are not one for each process"
+    if len(manifest.ranks) not in (0, manifest.processes):
+        return "its ranks are not one for each process"
+    for rank, (name, part) in enumerate(manifest.files.items()):
+        if name != part_name(rank):
+            return f"it names the file {name!r:.80} in place of {part_name(rank)}"
+        values = part["bytes"], part["sha256"], part["tensors"], *part["tensors"]
+        if list(map(type, values)) != [int, str, list, *[str] * len(part["tensors"])]:
+            return f"its entry for {name} is malformed"
+    if not manifest.objects or any({"identity", "state"} - each.keys() for each in manifest.objects.values()):
+        return "an object lacks its identity or its state"
+    return None
 
 
 def _has_flipped_version(document: dict[str, Any], checksum: object) -> bool:

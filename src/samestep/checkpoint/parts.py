@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest
 from samestep.runtime.host_memory import host_bytes
@@ -113,6 +114,7 @@ class Parts(ExitStack):
         super().__init__()
         self._folder, self._slot = folder, slot
         self._homes = {name: file for file, part in manifest.files.items() for name in part["tensors"]}
+        self._sizes = {file: part["bytes"] for file, part in manifest.files.items()}
         self._opened: dict[str, tuple[IO[bytes], int, dict[str, Any]]] = {}
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
@@ -127,11 +129,17 @@ class Parts(ExitStack):
         entry = entries[name]
         dtype = _BY_CODE[entry["dtype"]]
         shape = _last_times(entry["shape"], 0.5) if dtype == _PAIRS else entry["shape"]
+        first, last = entry["data_offsets"]
+        size = self._sizes[self._homes[name]] - start
+        if not 0 <= first <= last <= size or last - first != math.prod(shape) * dtype.itemsize:
+            raise CheckpointError(f"The checkpoint's tensor {name:.80} does not fit its place in its file.")
         if rows is not None:
+            if rows.stop > shape[0]:
+                raise CheckpointError(f"The checkpoint's tensor {name:.80} has fewer rows than the model's.")
             start += rows.start * math.prod(shape[1:]) * dtype.itemsize
             shape = [rows.stop - rows.start, *shape[1:]]
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        file.seek(start + entry["data_offsets"][0])
+        file.seek(start + first)
         if tensor.numel():
             file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
         return tensor
@@ -140,7 +148,11 @@ class Parts(ExitStack):
         if part not in self._opened:
             file = self.enter_context(self._folder.open(f"{self._slot}/{part}"))
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            self._opened[part] = file, _LENGTH.size + length, json.loads(file.read(length))
+            self._opened[part] = (
+                file,
+                _LENGTH.size + length,
+                json.loads(file.read(min(length, self._sizes[part]))),
+            )
         return self._opened[part]
 
 

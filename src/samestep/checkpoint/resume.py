@@ -7,14 +7,16 @@ from functools import partial
 
 from samestep.checkpoint.comparison import Changes
 from samestep.checkpoint.contents import MODEL_FACT, Contents
+from samestep.checkpoint.environment import precision_fact
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
+from samestep.checkpoint.joint import jointly
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.parts import Parts
 from samestep.checkpoint.values import decode
 from samestep.loading.loader import length_notes
-from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Run, context_of
+from samestep.text import printable
 
 _LISTED = 8
 
@@ -34,7 +36,7 @@ def resume_newest(
             warnings.warn(
                 f"Resuming from the earlier {folder.show(slot)}, since {'; '.join(damage)}.", stacklevel=3
             )
-        _tell_changes(run, _breaches(folder.show(slot), manifest, contents, changes, allowed))
+        _tell_changes(run, folder.show(slot), manifest, contents, changes, allowed)
         return slot
     raise CheckpointError(
         f"No checkpoint in {folder} is whole: {'; '.join(damage)}. Restore those files, or start again in "
@@ -45,12 +47,7 @@ def resume_newest(
 def _load(
     run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Collection[str]
 ) -> tuple[Manifest, Changes]:
-    jointly = partial(
-        all_or_none,
-        CheckpointError,
-        partial(context_of(run).group.gather, "resume"),
-        f"Cannot resume from {folder.show(slot)}",
-    )
+    together = partial(jointly, context_of(run).group, "resume", f"Cannot resume from {folder.show(slot)}")
     manifest: Manifest
     changes: Changes
 
@@ -68,8 +65,8 @@ def _load(
         if any(name == "dataset length" for name, _ in refusable):
             changes.of_data = []
 
-    jointly(check)
-    jointly(restore)
+    together(check)
+    together(restore)
     return manifest, changes
 
 
@@ -105,35 +102,61 @@ def _refuse_changes(path: str, changes: list[tuple[str, str]], allowed: Collecti
         )
 
 
-def _breaches(
-    path: str, manifest: Manifest, contents: Contents, changes: Changes, allowed: Collection[str]
-) -> Iterator[str]:
-    """How the resumed run is not the one that was saved, or not the one that the script describes."""
-    if differences := [
-        f"{fact} was {then} and is now {now}"
-        for fact, now in contents.environment().items()
-        if (then := manifest.environment.get(fact, now)) != now
-    ]:
-        yield f"Bits may differ from an unbroken run's: since {path} was saved, {'; '.join(differences)}."
-    applies = "The run goes on with the script's, and so is another run. Undo that, or confirm it with {}."
-    stays = "The run goes on with the checkpoint's. To take the script's from this step on, pass {}."
-    for name, what, found, outcome in [
-        ("schedule", "The script's settings differ from those", changes.kept, stays),
-        ("schedule", "The script's settings differ from those", changes.applied, applies),
-        ("model", "The script's model differs from that", changes.of_model, applies),
-        ("dataset", "The script's data differs from that", changes.of_data, applies),
-    ]:
-        if found and name not in allowed:
-            way_out = f"Checkpoints(..., allow_changes={json.dumps(sorted({*allowed, name}))})"
-            yield f"{what} of the run that wrote {path}: {_list(found)}. {outcome.format(way_out)}"
-
-
-def _tell_changes(run: Run, breaches: Iterator[str]) -> None:
+def _tell_changes(
+    run: Run, path: str, manifest: Manifest, contents: Contents, changes: Changes, allowed: Collection[str]
+) -> None:
     """Rank 0's findings count, since the checkpoint has rank 0's settings."""
     context = context_of(run)
-    messages = context.group.gather("resume", list(breaches) if run.is_main else [])[0]
-    if messages:
-        context.promise.breach("changed-schedule", "\n".join(messages))
+    differences = {
+        fact: f"{fact} was {printable(str(then))} and is now {now}"
+        for fact, now in contents.environment.items()
+        if (then := manifest.environment.get(fact, now)) != now
+    }
+    of_precision = list(filter(None, [differences.pop(precision_fact(run.device.type), None)]))
+    for cause, message in _breaches(path, changes, of_precision, allowed).items() if run.is_main else ():
+        context.promise.note(cause, message)
+    context.group.gather("resume")
+    context.promise.settle()
+    if differences and run.is_main:
+        changed = "; ".join(differences.values())
+        warnings.warn(
+            f"Bits may differ from an unbroken run's: since {path} was saved, {changed}.", stacklevel=4
+        )
+    if changes.unplaced and run.is_main:
+        warnings.warn(
+            f"{path} is from a release that did not save the loop's {' and '.join(changes.unplaced)}, and "
+            "its rates do not tell where that stood. As in that release, the rates are the checkpoint's and "
+            "the scheduler is the script's.",
+            stacklevel=4,
+        )
+
+
+def _breaches(
+    path: str, changes: Changes, of_precision: list[str], allowed: Collection[str]
+) -> dict[str, str]:
+    """By cause, how this is not the run that was saved, or not the one that the script describes."""
+
+    def confirm(name: str) -> str:
+        return f"Checkpoints(..., allow_changes={json.dumps(sorted({*allowed, name}))})"
+
+    messages = {
+        cause: f"The script's {what} of the run that wrote {path}: {_list(found)}. For a new experiment, use "
+        f"a new folder. To go on from this checkpoint with the change, pass {confirm(name)}."
+        for cause, name, what, found in [
+            ("changed-schedule", "schedule", "settings differ from those", changes.of_schedule),
+            ("changed-model", "model", "model differs from that", changes.of_model),
+            ("changed-data", "dataset", "data differs from that", changes.of_data),
+            ("changed-environment", "environment", "arithmetic differs from that", of_precision),
+        ]
+        if found and name not in allowed
+    }
+    if changes.by_rank and "objects" not in allowed:
+        messages["lost-state"] = (
+            f"The ranks that wrote {path} each had their own state in {' and '.join(changes.by_rank)}, which "
+            "another number of processes cannot take over. Resume on as many as then, or give every process "
+            f"rank 0's state with {confirm('objects')}."
+        )
+    return messages
 
 
 def _list(descriptions: list[str]) -> str:

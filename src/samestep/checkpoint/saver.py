@@ -6,15 +6,18 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, TypeVar
+
+from torch import optim
 
 from samestep.checkpoint.adapters import adapter_configs
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Slot
+from samestep.checkpoint.joint import jointly
+from samestep.checkpoint.lag import Lag
 from samestep.checkpoint.manifest import read_manifest
 from samestep.checkpoint.options import Options
 from samestep.checkpoint.progress import Progress
@@ -26,15 +29,18 @@ from samestep.checkpoint.writer import Writer
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime import signals
 from samestep.runtime.interruptions import inside_handler
-from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.watch.deadlines import enforcing
 from samestep.step.observers import Observer
+from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.result import StepResult
 from samestep.step.step import Step, parts_of
 from samestep.text import printable_lines
 
 T = TypeVar("T")
+
+# With no interval, a kill loses at most this much.
+DEFAULT_MINUTES = 10
 
 _log = logging.getLogger("samestep")
 
@@ -54,20 +60,27 @@ class Saver(Observer):
         resumed: Slot | None,
         cleanup: ExitStack,
     ) -> None:
-        self._group = context_of(run).group
+        self._group, self._promise = context_of(run).group, context_of(run).promise
         self._options, self._contents = options, contents
         # State that cannot be saved should fail now, not an hour into the run.
-        self._jointly("Checkpoints()", "Cannot save this state", lambda: bool(contents.capture({})))
+        self._capture("Checkpoints()", "Cannot save this state", {}, lambda *_: None)
         self._progress = Progress(
-            contents.loaders, resumed.step if resumed else None, has_step=bool(contents.steps)
+            contents.loaders,
+            resumed.step if resumed else None,
+            has_step=bool(contents.steps),
+            objects=contents.objects | contents.unlisted_schedulers.stateful(),
         )
         self._revisions = dict(slots)
         self._saved_step, self._trained_since_save = self._progress.step, False
+        self._minutes = options.minutes or (math.inf if options.every else DEFAULT_MINUTES)
         self._deadline, self._overdue = self._next_deadline(), False
         # Not before the optimizers have state, nor long before the memory is needed.
-        self._prepare_at = self._saved_step + (1 if options.minutes else (options.every or math.inf) / 2)
+        self._prepare_at = self._saved_step + (
+            1 if self._minutes < math.inf else (options.every or math.inf) / 2
+        )
         self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
-        self._wholeness = Wholeness(contents)
+        self._wholeness, self._lag = Wholeness(contents), Lag(contents.schedulers)
+        self._resumed_at, self._has_begun = resumed and resumed.step, False
         self._newest = resumed.step if resumed else None
         trends = self._jointly(
             "Checkpoints()", f"Cannot use {options.folder}", lambda: self._read_trend(resumed)
@@ -80,16 +93,20 @@ class Saver(Observer):
         self._record = Record(options.folder)
         self._record_failure: str | None = None
         retention = Retention(options.folder, options.keep, slots, resumed)
-        self._writer = Writer(
-            run, options, token, self._record, contents.environment(), retention, self._stop
-        )
+        self._writer = Writer(run, options, token, self._record, contents.environment, retention, self._stop)
         cleanup.callback(self._writer.close)
         self._names = {step: name for name, step in contents.steps.items()}
         for step in self._names:
             parts_of(step).observers.append(self)
             cleanup.callback(parts_of(step).observers.remove, self)
+        for item in contents.objects.values():
+            if isinstance(item, optim.Optimizer) and is_known_to_shard(item) and updater_of(item) is None:
+                cleanup.enter_context(item.register_step_pre_hook(lambda *_: self._begin()))
 
     def before_step(self, step: Step, batch: Batch) -> None:
+        self._begin()
+        self._contents.unlisted_loaders.before_step(batch, self._promise)
+        self._lag.before_step(batch, self._promise)
         self._wholeness.begin_step(step)
 
     def on_abandon(self, step: Step) -> None:
@@ -98,6 +115,7 @@ class Saver(Observer):
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         self._trained_since_save = True
         self._progress.trained_on(batch)
+        self._contents.unlisted_loaders.after_step(batch)
         self._wholeness.end_step(step, batch.step)
         if self._group.rank == 0:
             name, use = self._names[step], portion_of(batch).uses - 1
@@ -115,20 +133,23 @@ class Saver(Observer):
         self._wholeness.uses_maybe_save = True
         group.activity.advances += 1
         progress.step += not self._contents.loaders
-        progress.look()
+        progress.look(in_loop=True)
+        self._contents.unlisted_loaders.look()
         if not self._overdue and time.monotonic() >= self._deadline:
             self._overdue = True
             group.alert()
         if group.activity.calls == self._calls_seen:
             group.gather("maybe_save")  # A loop with no Step has nothing else to carry alerts.
-        due = every is not None and progress.step // every > self._saved_step // every
-        if group.alerts != self._alerts_seen:
+        waits = self._lag.must_wait()
+        due = every is not None and progress.step // every > self._saved_step // every and not waits
+        if group.alerts != self._alerts_seen and not waits:
             due |= self._confer()
         if due:
             self._save()
         elif progress.step >= self._prepare_at:
             self._prepare_at = math.inf
-            self._writer.prepare(sum(tensor.nbytes for tensor in self._contents.capture({})[1].values()))
+            _, tensors = self._contents.capture(self._contents.states({}), {})
+            self._writer.prepare(sum(tensor.nbytes for tensor in tensors.values()))
         self._calls_seen = group.activity.calls
         return due
 
@@ -151,10 +172,11 @@ class Saver(Observer):
         step = self._progress.step
         slot = Slot(step, self._revisions.get(step, -1) + 1)
         self._group.activity.phase = "saving"
-        self._jointly(
+        self._capture(
             f"save step {step}",
             f"Saving {self._options.folder.show(slot)} failed",
-            lambda: self._writer.snapshot(*self._contents.capture(loaders_ahead), self._adapters()),
+            loaders_ahead,
+            lambda share, tensors: self._writer.snapshot(share, tensors, self._adapters()),
         )
         self._writer.start(slot, self._trend)
         self._newest = step
@@ -163,6 +185,26 @@ class Saver(Observer):
         self._group.activity.phase = "user code"
         self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
         self._deadline, self._overdue = self._next_deadline(), False
+
+    def _capture(self, call: str, doing: str, instead: Mapping[str, Any], take: Callable[..., None]) -> None:
+        """Hand this process's share and tensors to `take`, and refuse what any process has noted by then."""
+        contents, states = self._contents, {}
+
+        def collect() -> dict[str, Any]:
+            states.update(contents.states(instead))
+            marks = contents.ranks.mark(states)
+            return {} if self._group.rank else marks
+
+        of_main = self._jointly(call, doing, collect)[0]
+        self._jointly(
+            call, doing, lambda: take(*contents.capture(states, contents.ranks.patches(states, of_main)))
+        )
+        self._promise.settle()
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._contents.unlisted_schedulers.before_first_update(self._promise)
 
     def wait(self) -> None:
         activity = self._group.activity
@@ -190,6 +232,17 @@ class Saver(Observer):
         self._save_last()
         self._confer()
         self._writer.release()
+        counts_steps = self._contents.loaders or self._contents.steps
+        if (
+            counts_steps
+            and 0 < self._saved_step == self._resumed_at
+            and not (self._has_begun or self._group.rank)
+        ):
+            _log.warning(
+                "samestep: no step was taken, since %s already holds this run at step %d. Its weights are "
+                "loaded. To train anew, use another folder.",
+                *(self._options.folder, self._saved_step),
+            )
 
     def leave(self) -> None:
         """As `finish`, with no last save."""
@@ -244,7 +297,7 @@ class Saver(Observer):
         return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}
 
     def _next_deadline(self) -> float:
-        return time.monotonic() + 60 * (self._options.minutes or math.inf)
+        return time.monotonic() + 60 * self._minutes
 
     def _jointly(self, call: str, doing: str, work: Callable[[], T]) -> list[T]:
-        return all_or_none(CheckpointError, partial(self._group.gather, call), doing, work)
+        return jointly(self._group, call, doing, work)

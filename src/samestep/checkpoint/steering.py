@@ -12,6 +12,7 @@ from torch import nn, optim
 
 from samestep.step.checks import as_list
 from samestep.step.optim import settings
+from samestep.step.optim.schedulers import times_stepped
 from samestep.step.optim.settings import Setting, text_of
 from samestep.step.step import Step, parts_of
 
@@ -23,37 +24,35 @@ START = "0"
 _openings: WeakKeyDictionary[Any, dict[str, dict[str, str]]] = WeakKeyDictionary()
 
 
-def is_scheduler(item: object) -> bool:
-    return (
-        isinstance(getattr(item, "optimizer", None), optim.Optimizer)
-        and callable(getattr(item, "step", None))
-        and not isinstance(item, optim.Optimizer)
-    )
-
-
 class Steering:
     """Of a Step, or of an optimizer or a scaler that is listed by itself.
 
     Attributes:
         listed: The schedulers of its optimizers that the loop steps, by their names in the checkpoint.
+        unlisted: The same, of those that `Checkpoints` found by itself.
         position: The key of this opening in `openings`.
     """
 
-    def __init__(self, subject: Any, listed: Mapping[str, Any], position: int) -> None:
-        """`listed` has all schedulers that no Step advances, and `position` is the loaders'."""
+    def __init__(
+        self, subject: Any, listed: Mapping[str, Any], unlisted: Mapping[str, Any], position: int
+    ) -> None:
+        """The two mappings have all schedulers that no Step advances, and `position` is the loaders'."""
         self.step = step = subject if isinstance(subject, Step) else None
         is_optimizer = isinstance(subject, optim.Optimizer)
         self.optimizers = as_list(step.optimizer if step else subject if is_optimizer else None)
         self.schedulers = as_list(step.scheduler) if step else []
         self.scaler = step.scaler if step else None if is_optimizer else subject
         own = {id(group) for optimizer in self.optimizers for group in optimizer.param_groups}
-        self.listed = {
-            name: scheduler
-            for name, scheduler in listed.items()
-            if own.intersection(map(id, scheduler.optimizer.param_groups))
-        }
+        self.listed, self.unlisted = (
+            {
+                name: each
+                for name, each in some.items()
+                if own.intersection(map(id, each.optimizer.param_groups))
+            }
+            for some in (listed, unlisted)
+        )
         has_state = is_optimizer and bool(getattr(subject, "state", None))
-        self.position = str(step.updates if step else int(max(position, has_state, self._epoch())))
+        self.position = str(step.updates if step else int(max(position, has_state, self._epoch({}))))
         self.openings = _openings.setdefault(subject, {})
         for stale in self.openings.keys() - {START}:
             del self.openings[stale]
@@ -73,13 +72,16 @@ class Steering:
                 setting.text = "the schedule's"  # So that only a rate set by hand counts as a change.
         if self.optimizers:
             found |= settings.scheduler_settings(listed, "listed ")
+            found |= settings.scheduler_settings(list(self.unlisted.values()), "unlisted ")
         if step := self.step:
             found |= settings.scheduler_settings(self.schedulers) | settings.scaler_settings(self.scaler)
             found["clip_norm"] = Setting(str(None if step.clip_norm is None else float(step.clip_norm)))
             found["precision"] = Setting(parts_of(step).precision.name)
             found["reduction"] = Setting("exact" if parts_of(step).ddp is None else "ddp")
             for name, module in step.model.named_modules():
-                arguments = ", ".join(f"{key}={text_of(value)}" for key, value in _arguments(module).items())
+                arguments = ", ".join(
+                    f"{key}={text_of(value)}" for key, value in arguments_of(module).items()
+                )
                 found[f"{MODULE}{name!r}"] = Setting(f"{type(module).__name__}({arguments})")
         elif self.scaler is not None:  # Nothing tells whether its scale is still the first.
             found |= {
@@ -92,11 +94,11 @@ class Steering:
     def record(self) -> dict[str, Any]:
         first = next(iter(self.openings.values()))
         moved = {label: text for label, text in self._texts().items() if text != first.get(label)}
-        record = {"openings": self.openings, "moved": moved, "epoch": self._epoch()}
+        record = {"openings": self.openings, "moved": moved, "epoch": self._epoch(self.unlisted)}
         if self.step:
             record["clip_norm"] = self.step.clip_norm
             record["modules"] = {
-                name: {key: value for key, value in _arguments(module).items() if type(value) is float}
+                name: {key: value for key, value in arguments_of(module).items() if type(value) is float}
                 for name, module in self.step.model.named_modules()
                 if f"{MODULE}{name!r}" in moved
             }
@@ -105,12 +107,12 @@ class Steering:
     def _texts(self) -> dict[str, str]:
         return {label: setting.text for label, setting in self.settings().items()}
 
-    def _epoch(self) -> int:
-        """How often the loop has stepped its schedulers."""
-        return int(max((getattr(each, "last_epoch", 0) for each in self.listed.values()), default=0))
+    def _epoch(self, others: Mapping[str, Any]) -> int:
+        """How often the loop has stepped its listed schedulers, and these."""
+        return max(map(times_stepped, [*self.listed.values(), *others.values()]), default=0)
 
 
-def _arguments(module: nn.Module) -> dict[str, Any]:
+def arguments_of(module: nn.Module) -> dict[str, Any]:
     """Of torch's own modules. No tensor shows some of them, such as a dropout's rate."""
     names = getattr(module, "__constants__", ()) if type(module).__module__.startswith("torch.nn.") else ()
     return {name: vars(module).get(name) for name in names if name != "inplace"}

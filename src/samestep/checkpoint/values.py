@@ -25,6 +25,9 @@ _PATH = type(Path())
 # JSON's decimal digits have a limit in Python, and its strings join two surrogates into one character.
 _LARGEST_BITS = 2000
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+# Numbers, text and times only. NumPy would take the bytes of an array of objects for pointers.
+_NUMPY_DTYPE = re.compile(r"[<>|][biufcSUmM][0-9]+(\[\w+\])?")
+_OF_MASKED = {"data", "mask", "fill_value", "hard_mask"}
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -132,9 +135,17 @@ class Encoder:
 
 def decode(encoded: Any, read: Callable[[str], Tensor], device: torch.device) -> Any:
     """Tensors that were on an accelerator go to `device`."""
+    try:
+        return _decode(encoded, read, device)
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise CheckpointError(
+            f"The checkpoint holds a value that is not as samestep writes it: {error!r:.200}"
+        ) from error
 
+
+def _decode(encoded: Any, read: Callable[[str], Tensor], device: torch.device) -> Any:
     def inner(value: Any) -> Any:
-        return decode(value, read, device)
+        return _decode(value, read, device)
 
     if isinstance(encoded, list):
         return list(map(inner, encoded))
@@ -153,7 +164,7 @@ def decode(encoded: Any, read: Callable[[str], Tensor], device: torch.device) ->
         case "masked" if encoded["data"] is None:
             return np.ma.masked
         case "masked":
-            return np.ma.MaskedArray(**{name: inner(part) for name, part in encoded.items() if name != "$"})
+            return np.ma.MaskedArray(**{name: inner(encoded[name]) for name in _OF_MASKED & encoded.keys()})
         case "int":
             return int(encoded["text"], 16)
         case "str":
@@ -189,6 +200,8 @@ def _decode_tensor(encoded: Any, read: Callable[[str], Tensor], device: torch.de
 
 
 def _decode_numpy(encoded: Any, raw: Any) -> Any:
+    if not _NUMPY_DTYPE.fullmatch(encoded["dtype"]):
+        raise ValueError(f"an array of dtype {encoded['dtype']}")
     dtype, shape = np.dtype(encoded["dtype"]), encoded["shape"]
     if shape is None and dtype.kind in "SU":  # An array's element would lose its trailing zeros.
         data = raw.tobytes()[: dtype.itemsize]

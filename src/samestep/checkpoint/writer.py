@@ -168,6 +168,8 @@ class Writer:
             random=[share.random for share in shares],
             files={part_name(rank): one.part for rank, one in enumerate(written)},
             trend=state,
+            unlisted=shares[0].unlisted,
+            ranks=[share.patches for share in shares] if any(share.patches for share in shares) else [],
         )
         self._record.send()
         confirm(self._folder, self._token)

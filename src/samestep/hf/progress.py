@@ -48,7 +48,9 @@ class TrainerProgress:
         if getattr(trainer.args, "sync_ref_model", False):  # TRL's reference model then follows the weights.
             state["reference"] = trainer.ref_model.state_dict()
         if self._with_state:
-            state["state"] = json.dumps(dataclasses.asdict(trainer.state))
+            # Rank 0's, since each process has its own timings.
+            text = json.dumps(dataclasses.asdict(trainer.state))
+            state["state"] = require_context("Trainer").run.broadcast(text)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from samestep.checkpoint.manifest import read_manifest
 from samestep.checkpoint.resume import resume_newest
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
-from samestep.runtime.run import Context
+from samestep.runtime.run import Context, require_context
 from samestep.step.sharding.pretrained import Pretrained
 from samestep.step.sharding.rows import is_sharded, local, own_rows
 from samestep.step.step import Step
@@ -63,7 +63,11 @@ def load_weights(model: Any, path: str) -> bool:
         local(tensor).copy_(values)
         missing.pop(tensor, None)
     if lost := [own[0] for tensor, own in missing.items() if tensor.requires_grad]:
-        warnings.warn(f"{printable(path)} lacks {len(lost)} parameters, such as {lost[0]}.", stacklevel=4)
+        require_context("Trainer").promise.breach(
+            "missing-weights",
+            f"{printable(path)} lacks {len(lost)} parameters, such as {lost[0]}, which would keep the values "
+            "that they have. Build the model as the run that wrote it did.",
+        )
     return True
 
 
@@ -83,8 +87,8 @@ def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
     if missing := [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if name not in present]:
         context.promise.breach(
             "lost-state",
-            f"{path} has no {' and no '.join(missing)}, so that state starts afresh. A run can go on only "
-            "from a checkpoint that was saved without save_only_model, FSDP and DeepSpeed.",
+            f"{path} has no {' and no '.join(missing)}, so that state would start afresh. A run can go on "
+            "only from a checkpoint that was saved without save_only_model, FSDP and DeepSpeed.",
         )
 
 

@@ -1,0 +1,56 @@
+"""Keeps `maybe_save` from saving before the loop has stepped its scheduler, which a resume would skip."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.loading.batch import Batch, portion_of
+from samestep.runtime.promise import Promise
+from samestep.step.optim.schedulers import times_stepped
+
+
+class Lag:
+    def __init__(self, schedulers: Mapping[str, Any]) -> None:
+        """Those that no `Step` advances."""
+        self._schedulers = {name: each for name, each in schedulers.items() if hasattr(each, "last_epoch")}
+        self._as_opened = self._counts()
+        # Those that the loop steps before an update. A resumed loop does that too.
+        self._leading: set[str] | None = None
+        self._at_maybe_save: dict[str, int] | None = None
+        self._late: set[str] = set()
+        self._epoch: int | None = None
+        self._at_epoch_start: dict[str, int] = {}
+        self._ends_epoch = self._waited = False
+
+    def before_step(self, batch: Batch, promise: Promise) -> None:
+        if not self._schedulers:
+            return
+        now = self._counts()
+        if self._leading is None:
+            self._leading = _moved(self._as_opened, now)
+        if self._at_maybe_save is not None:
+            late, self._at_maybe_save = _moved(self._at_maybe_save, now) - self._leading, None
+            if always := late & self._late:
+                promise.breach(
+                    "lost-state",
+                    f"The loop steps its {min(always)} after maybe_save(), so a resumed run would miss one "
+                    "of those steps. Call maybe_save() last in the loop's body.",
+                )
+            self._late = late
+        if batch.epoch != self._epoch:
+            self._epoch, self._at_epoch_start = batch.epoch, now
+        after = portion_of(batch).after
+        self._ends_epoch = after is not None and after.position.epoch > batch.epoch
+
+    def must_wait(self) -> bool:
+        """At `maybe_save`: whether an epoch has just ended, and a scheduler has yet to be stepped for it."""
+        self._at_maybe_save = now = self._counts()
+        is_pending = self._ends_epoch and len(_moved(self._at_epoch_start, now)) < len(now)
+        self._waited = is_pending and not self._waited
+        return self._waited
+
+    def _counts(self) -> dict[str, int]:
+        return {name: times_stepped(scheduler) for name, scheduler in self._schedulers.items()}
+
+
+def _moved(then: Mapping[str, int], now: Mapping[str, int]) -> set[str]:
+    return {name for name, count in now.items() if count != then[name]}
