@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from typer.testing import CliRunner
 
@@ -67,13 +67,44 @@ def test_export_gives_what_load_state_dict_takes(tmp_path):
     assert output.stat().st_mode == (folder / "step-000000004/manifest.json").stat().st_mode
     command("export", folder, output.parent, "--step", 2)
     assert exported_digest(output) == digests[2]
-    command("export", folder, output, "--object", "Linear")
-    assert sorted(load_file(output)) == ["bias", "weight"]
+    command("export", folder, tmp_path / "linear", "--object", "Linear")
+    assert sorted(load_file(tmp_path / "linear")) == ["bias", "weight"]
 
     (folder / "step-000000004/part-00001.safetensors").unlink()
     assert "Passing over step-000000004" in command("export", folder, output).stderr
     assert exported_digest(output) == digests[2]
     assert os.listdir(output.parent) == [output.name]
+
+
+def test_export_replaces_no_newer_weights_unless_it_is_told_the_step(tmp_path):
+    digests, output = train(folder := tmp_path / "run"), tmp_path / "model.safetensors"
+    save_file({"final": torch.ones(1)}, output)
+    assert "was written later" in command("export", folder, output).stderr
+    assert list(load_file(output)) == ["final"]
+    os.utime(output, (0, 0))
+    assert [command("export", folder, output).exit_code for _ in range(2)] == [0, 0]
+    (folder / "step-000000004/part-00000.safetensors").unlink()
+    done = command("export", folder, output)
+    assert (done.exit_code, exported_digest(output)) == (1, digests[4]) and "is of step 4" in done.stderr
+    command("export", folder, output, "--step", 2)
+    assert exported_digest(output) == digests[2]
+
+
+def test_part_of_a_model_is_not_exported_in_a_whole_ones_place(tmp_path, run):
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    save_file(model.state_dict(), base := tmp_path / "base.safetensors")
+    step = ss.Step(model, torch.optim.SGD(model[1].parameters()), lambda m, x: m(x).mean())
+    loader = ss.Loader(torch.ones(4, 2), batch_size=2, micro_batches=1)
+    with ss.Checkpoints(tmp_path / "run", step, loader, save_frozen=False):
+        course(step, loader, 2)
+    (tmp_path / "config.json").write_text("{}")
+    for output, status, said in (
+        (base, 1, "would be lost"),
+        (tmp_path, 1, "random"),
+        (tmp_path / "a", 0, "strict"),
+    ):
+        done = command("export", tmp_path / "run", output, "--step", 2)
+        assert (done.exit_code, said in done.stderr) == (status, True), done.output
 
 
 def test_export_gives_what_transformers_takes(tmp_path, run):

@@ -1,6 +1,7 @@
 """Models that no process holds whole, other people's models, and what `shard` refuses."""
 
 import copy
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 import samestep as ss
 from samestep.step.sharding.blocks import choose_blocks
+from samestep.step.sharding.pretrained import Pretrained
 from support.processes import agreed_on
 from support.sharded import Block, Decoder, adamw, build, trained
 from support.workloads import VOCABULARY, Augmented, Vision, classification_loss, course, token_loss
@@ -277,13 +279,54 @@ def test_a_peft_models_copy_of_the_head_comes_from_the_files(run, tmp_path):
     assert torch.equal(tuned.eval()(tokens).logits, model.eval()(tokens).logits)
 
 
-def test_what_the_files_lack_is_told_and_so_is_layer_drop(run, tmp_path):
-    save_file(nn.Sequential(nn.Linear(2, 2)).state_dict(), path := tmp_path / "first.safetensors")
-    with pytest.warns(UserWarning, match=r"lacks 1\.weight, 1\.bias"):
-        ss.shard(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), weights=path)
+def test_layer_drop_is_refused(run):
     (model := Decoder()).config = SimpleNamespace(layerdrop=0.1)
-    with pytest.warns(ss.PromiseWarning, match=r"layerdrop=0\.1"):
+    with pytest.raises(ss.PromiseError, match=r"layerdrop=0\.1"):
         ss.shard(model)
+
+
+def small_body():
+    (model := nn.Module()).tokens = nn.Embedding(3, 2)
+    model.layers = nn.ModuleList(nn.Sequential(nn.Linear(2, 2), nn.RMSNorm(2)) for _ in range(2))
+    model.head = nn.Linear(2, 2)
+    return model
+
+
+@pytest.mark.parametrize("lost", ["tokens.weight", "layers.1.1.weight", "head.bias"])
+def test_a_parameter_that_the_files_have_lost_is_refused(run, tmp_path, lost):
+    save_file(
+        {k: v for k, v in small_body().state_dict().items() if k != lost}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ss.PromiseError, match=rf"\[missing-weights\] .* lacks {lost}, in"):
+        ss.shard(small_body(), weights=tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_head_and_new_adapters_are_no_fault(run, tmp_path, caplog):
+    saved = {name: value for name, value in small_body().state_dict().items() if "head" not in name}
+    save_file(saved, tmp_path / "model.safetensors")
+    for layer in (model := small_body()).layers:
+        layer.append(nn.Linear(2, 2))
+    ss.shard(model, weights=tmp_path)
+    assert "layers.0.2.weight" in caplog.text
+
+
+def test_a_stale_index_does_not_hide_a_newer_file(run, tmp_path):
+    def loaded():
+        return Pretrained(tmp_path, nn.Linear(1, 1)).read("weight", torch.empty(1, 1), None).item()
+
+    save_file({"weight": torch.ones(1, 1)}, part := tmp_path / "part.safetensors")
+    (index := tmp_path / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"weight": "part.safetensors"}}'
+    )
+    assert loaded() == 1
+    save_file({"weight": torch.full((1, 1), 2.0)}, tmp_path / "model.safetensors")
+    assert loaded() == 2
+    os.utime(index, (2**31, 2**31))
+    with pytest.raises(ValueError, match="hold different weights"):
+        loaded()
+    save_file({"weight": torch.full((1, 1), 2.0)}, part)
+    assert loaded() == 2
 
 
 @pytest.mark.slow

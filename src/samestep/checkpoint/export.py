@@ -2,8 +2,10 @@
 
 import posixpath
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
+import fsspec
 import torch
 
 from samestep.arguments import suggest
@@ -16,7 +18,8 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
 from samestep.checkpoint.plain_optimizer import plain_state_dicts
 from samestep.checkpoint.values import decode
-from samestep.checkpoint.weights import save_weights, stream_weights
+from samestep.checkpoint.weights import read_header, save_weights, stream_weights
+from samestep.shards.urls import shown
 
 _CPU = torch.device("cpu")
 
@@ -50,30 +53,40 @@ class _Source:
             raise CheckpointError(f"The checkpoint has no object {name!r}. {suggest(name, manifest.objects)}")
         self._folder, self._manifest, self._warn = folder, manifest, warn
         self._name, self._saved = name, manifest.objects[name]
+        self._was_chosen = (
+            step is not None or Slot.parse(posixpath.basename(location.rstrip("/"))) is not None
+        )
+        self._is_newest = not any(published and slot > self.slot for slot, published in slots.items())
 
     def weights(self, output: str) -> None:
         weights = self._encoded_weights()
+        self._keep_newer(output)
+        lack = None
         if "owned" in self._saved and (left_out := self._saved["state"].get(LEFT_OUT)):
-            self._warn(
-                f"The checkpoint leaves out {len(left_out)} frozen parameter(s). Load the file with "
-                "strict=False."
-            )
+            lack = f"The checkpoint leaves out {len(left_out)} frozen parameter(s). Load with strict=False."
         if adapters.is_adapted(weights):
-            self._warn(
-                "This is a peft model, whose tensors from_pretrained would not find under these names. For "
-                "that, export it with --adapter."
-            )
+            lack = (
+                f"{lack or ''} This is a peft model, whose tensors from_pretrained would not find under "
+                "these names. For that, export it with --adapter."
+            ).lstrip()
+        if lack:
+            self._keep_whole_model(output, set(weights), lack)
+            self._warn(lack)
         with Parts(self._folder, self.slot, self._manifest) as parts:
 
             def read(name: str) -> Any:
                 return decode(weights[name], parts.read, _CPU)
 
             # Each is read twice, so that only one is ever held.
-            stream_weights({name: _form(read(name)) for name in weights}, read, output)
+            stream_weights(
+                {name: _form(read(name)) for name in weights}, read, output, step=str(self.slot.step)
+            )
 
     def optimizer(self, output: str) -> None:
         """A list of `state_dict`s, if the Step has several optimizers."""
         self._require_step("--optimizer")
+        if not self._is_newest:  # Its format has no place for the step.
+            self._keep_newer(output)
         with Parts(self._folder, self.slot, self._manifest) as parts:
             found = plain_state_dicts(self._saved, lambda value: decode(value, parts.read, _CPU))
         parent, name = posixpath.split(output)
@@ -98,8 +111,36 @@ class _Source:
                 raise CheckpointError(f"The adapter's name {name!r} would not make a folder's name.")
             inside = "" if name == "default" else f"{name}/"
             own = adapters.adapter_weights(weights, trained, name, config)
-            save_weights(self._decode(own), posixpath.join(output, inside + adapters.WEIGHTS_FILE))
+            self._keep_newer(path := posixpath.join(output, inside + adapters.WEIGHTS_FILE))
+            save_weights(self._decode(own), path, step=str(self.slot.step))
             folder.publish(inside + adapters.CONFIG_FILE, config.encode())
+
+    def _keep_newer(self, output: str) -> None:
+        """Unless the user has named the step. A file that does not state its own is judged by its time."""
+        if self._was_chosen or (there := read_header(output)) is None:
+            return
+        if (step := there.facts.get("step", "")).isdecimal():
+            is_newer, why = int(step) > self.slot.step, f"is of step {step}"
+        else:
+            files, path = fsspec.url_to_fs(output)
+            saved_at = datetime.fromisoformat(self._manifest.saved_at)  # In whole seconds.
+            is_newer, why = files.modified(path).timestamp() >= saved_at.timestamp(), "was written later"
+        if is_newer:
+            raise CheckpointError(
+                f"The newest whole checkpoint is of step {self.slot.step}, and {shown(output)} {why}. Export "
+                f"to another file, or replace it with --step {self.slot.step}."
+            )
+
+    def _keep_whole_model(self, output: str, names: set[str], lack: str) -> None:
+        """For weights that do not make a model by themselves."""
+        parent, name = posixpath.split(output)
+        if (there := read_header(output)) is not None and there.names - names:
+            harm = f"{shown(output)} has {len(there.names - names)} tensor(s) that would be lost"
+        elif name == "model.safetensors" and "config.json" in Folder(parent or ".").names():
+            harm = "Beside a config.json, from_pretrained would fill the model with random values"
+        else:
+            return
+        raise CheckpointError(f"{lack} {harm}, so export to another file.")
 
     def _encoded_weights(self) -> dict[str, Any]:
         saved = self._saved

@@ -5,8 +5,10 @@ import os
 import posixpath
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
+import fsspec
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -22,21 +24,27 @@ from samestep.step.sharding.rows import is_sharded, local, own_rows, whole
 
 _CODES = DTYPES | {torch.complex64: "C64"}
 _SAVING = "saving sharded weights"
+_LONGEST_HEADER = 10**8  # The format's own limit.
 
 
-def save_weights(state: Mapping[str, Any], location: str | os.PathLike[str]) -> None:
+class Header(NamedTuple):
+    names: set[str]
+    facts: dict[str, str]
+
+
+def save_weights(state: Mapping[str, Any], location: str | os.PathLike[str], **facts: str) -> None:
     """Replace the file at a path or URL in one go. A tied weight is stored under each of its names."""
-    stream_weights(state, state.__getitem__, location)
+    stream_weights(state, state.__getitem__, location, **facts)
 
 
 def stream_weights(
-    forms: Mapping[str, Tensor], read: Callable[[str], Tensor], location: str | os.PathLike[str]
+    forms: Mapping[str, Tensor], read: Callable[[str], Tensor], location: str | os.PathLike[str], **facts: str
 ) -> None:
     """As `save_weights`, holding one tensor at a time, which the library's writer cannot.
 
-    The tensors of `forms` give only the types and shapes.
+    The tensors of `forms` give only the types and shapes. `facts` become the file's metadata.
     """
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **facts}}
     size = 0
     for name in _in_file_order(forms):
         if (form := forms[name]).dtype not in _CODES:
@@ -52,7 +60,7 @@ def stream_weights(
             file.write(as_bytes(read(name).detach().to_dense()).cpu().numpy().data)
 
 
-def save_sharded_weights(state: Mapping[str, Any], location: str | os.PathLike[str]) -> None:
+def save_sharded_weights(state: Mapping[str, Any], location: str | os.PathLike[str], **facts: str) -> None:
     """A joint call, in which rank 0 writes the file as it gathers each tensor. A failure raises on all."""
     group = require_context(_SAVING).group
 
@@ -60,7 +68,7 @@ def save_sharded_weights(state: Mapping[str, Any], location: str | os.PathLike[s
         gathered = (whole(state[name], _SAVING, to=0) for name in _in_file_order(state))
         try:
             if group.rank == 0:
-                stream_weights(state, lambda _: next(gathered), location)
+                stream_weights(state, lambda _: next(gathered), location, **facts)
         finally:
             for _ in gathered:  # The others cannot know of a failure before the end.
                 pass
@@ -80,6 +88,29 @@ def load_sharded_weights(model: nn.Module, location: str | os.PathLike[str]) -> 
 def load_weights(location: str | os.PathLike[str]) -> dict[str, Tensor]:
     folder, name = _split(location)
     return safetensors.torch.load(folder.read(name))
+
+
+def read_header(location: str | os.PathLike[str]) -> Header | None:
+    """None if there is no such file. One in another format has no names and no facts."""
+    folder, name = _split(location)
+    try:
+        with folder.open(name) as file:
+            entries = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)))
+        facts = {key: str(value) for key, value in entries.pop("__metadata__", {}).items()}
+        return Header(set(entries), facts)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return Header(set(), {})
+
+
+def set_aside(location: str) -> str:
+    """Rename `a.safetensors` to `a-1.safetensors`, or the next that is free, and return that name."""
+    files, path = fsspec.url_to_fs(location)
+    stem, suffix = posixpath.splitext(path)
+    free = next(name for number in count(1) if not files.exists(name := f"{stem}-{number}{suffix}"))
+    files.mv(path, free)
+    return str(posixpath.basename(free))
 
 
 def _in_file_order(forms: Mapping[str, Any]) -> list[str]:

@@ -8,12 +8,16 @@ import typer
 
 from samestep.checkpoint.errors import CheckpointError
 from samestep.cli.display import reporting, say
+from samestep.shards.urls import shown
 
 
 def export(
     folder: Annotated[str, typer.Argument(help="A folder or URL of checkpoints, or one checkpoint in it.")],
     output: Annotated[str, typer.Argument(help="The file to write, or a folder for it.")] = ".",
-    step: Annotated[int | None, typer.Option(min=0, help="The default is the newest whole one.")] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, help="The default is the newest whole one, which replaces no newer file."),
+    ] = None,
     name: Annotated[
         str | None, typer.Option("--object", help="As `inspect` names it. The default is the first Step.")
     ] = None,
@@ -37,7 +41,7 @@ def export(
         output = file if output == "." else os.path.join(output, file)
     with reporting(CheckpointError, OSError, SafetensorError):
         slot = export(folder, output, step, name, partial(say, error=True), what)
-    say(f"Wrote the {what} of step {slot.step} to {output}.")
+    say(f"Wrote the {what} of step {slot.step} to {shown(output)}.")
 
 
 def register(app: typer.Typer) -> None:

@@ -90,8 +90,26 @@ def _bare(name: str) -> str:
 
 def _files(location: Path) -> list[Path]:
     if location.is_dir():
-        location /= _INDEX if (location / _INDEX).exists() else "model.safetensors"
+        single, index = location / "model.safetensors", location / _INDEX
+        # As from_pretrained does. Times cannot choose, since a copy changes them, but they raise a doubt.
+        location = index if index.exists() and not single.exists() else single
+        is_doubtful = location == single and index.exists() and index.stat().st_mtime > single.stat().st_mtime
+        if is_doubtful and _differ(single, [path for path in _files(index) if path.exists()]):
+            raise ValueError(f"{single.name} and the newer {_INDEX} hold different weights. Name one of them")
     if location.suffix != ".json":
         return [location]
     names = json.loads(location.read_bytes())["weight_map"]
     return [location.parent / name for name in sorted(set(dict(names).values()))]
+
+
+def _differ(single: Path, parts: list[Path]) -> bool:
+    """By the first row of each tensor."""
+    with safe_open(single, "pt") as one:
+        for path in parts:
+            with safe_open(path, "pt") as other:
+                for key in set(one.keys()).intersection(other.keys()):
+                    both = one.get_slice(key), other.get_slice(key)
+                    rows = [each[:1] if each.get_shape() else each[...] for each in both]
+                    if not torch.equal(rows[0].to(rows[1].dtype), rows[1]):
+                        return True
+    return False

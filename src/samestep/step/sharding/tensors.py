@@ -1,8 +1,7 @@
 """Gives a model that is about to be sharded its values, one unit at a time."""
 
 import os
-import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 from samestep.runtime.run import Context
 from samestep.step.exchange.broadcast import broadcast
 from samestep.step.sharding.initial import initial_values
+from samestep.step.sharding.missing import lost_from, new_parameters
 from samestep.step.sharding.pretrained import Pretrained
 from samestep.step.sharding.rows import rows_of
+from samestep.text import printable
 
 _LISTED = 4
 
@@ -54,6 +55,7 @@ class Tensors:
     @torch.no_grad()
     def install(self, tensors: list[Any]) -> list[Tensor]:
         """Put tensors on the device in their places. Only the rows that FSDP2 will keep need be right."""
+        self._context.promise.settle()  # What `fill` found in any process's files.
         device, installed, from_main = self._context.device, [], []
         for tensor in tensors:
             value, rows = self._values.pop(tensor, None), self._rows.pop(tensor, None)
@@ -75,21 +77,29 @@ class Tensors:
 
     def _read(self, files: Pretrained, in_blocks: set[Tensor]) -> None:
         self._values = dict(files.rows_of(self._names, self._rows))
-        # Adapters are new by nature.
-        lacking = {
-            parameter: name
-            for name, parameter in self._model.named_parameters()
-            if parameter not in self._values and "lora_" not in name
-        }
-        shown = ", ".join(list(lacking.values())[:_LISTED]) + (", ..." if len(lacking) > _LISTED else "")
+        lacking = new_parameters(self._model, self._values)
         if any(parameter.is_meta for parameter in in_blocks.intersection(lacking)) or not self._values:
             raise ValueError(
-                f"{files.location} lacks {shown or 'every tensor of this model'}. Build the model from the "
-                "configuration that was saved with those weights."
+                f"{files.location} lacks {_listed(lacking.values()) or 'every tensor of this model'}. Build "
+                "the model from the configuration that was saved with those weights."
             )
-        if lacking and self._context.group.rank == 0:
-            warnings.warn(f"{files.location} lacks {shown}, which start from initial values.", stacklevel=5)
+        if lost := lost_from(self._model, lacking, self._values, in_blocks):
+            self._context.promise.note(
+                "missing-weights",
+                f"{files.location} lacks {_listed(lost)}, in the pretrained part of the model, which would "
+                "start from initial values. Build the model from the configuration that was saved with those "
+                "weights, or copy the files again.",
+            )
+        elif lacking:
+            news = _listed(lacking.values())
+            self._context.run.log.info(
+                "samestep: %s are new, and start from initial values.", printable(news)
+            )
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         path, _, key = name.rpartition(".")
         return self._model.get_submodule(path), key
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
