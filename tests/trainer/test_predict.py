@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, SubsetRandomSampler
 
 import samestep as ss
 from support.processes import agreed_on
@@ -42,6 +42,15 @@ def on(dataset, fn, **options):
 
 def test_a_stream(run):
     assert on(Numbers(), lambda model, numbers: numbers * 2).tolist() == list(range(0, 22, 2))
+
+
+def chosen_samples():
+    with ss.init(device="cpu"):
+        return on(torch.arange(20), lambda model, x: x, sampler=SubsetRandomSampler(range(15, 20))).tolist()
+
+
+def test_a_sampler_chooses_the_samples():
+    assert agreed_on(2, chosen_samples) == chosen_samples() == [15, 16, 17, 18, 19]
 
 
 class Flawed:

@@ -11,7 +11,7 @@ from samestep.trainer.registry import build_hooks
 from support.trainers import make_trainer
 
 ENTRIES = [
-    {"type": "EarlyStopHook", "metric_key": "précision", "min_delta": 1e-3, "priority": "high"},
+    {"type": "EarlyStopHook", "metric_key": "précis_acc", "min_delta": 1e-3, "priority": "high"},
     {"type": "EvaluationHook", "interval": 5, "by_epoch": False},
 ]
 FILES = {
@@ -19,14 +19,14 @@ FILES = {
     "b.JSON": json.dumps(ENTRIES),
     "c.yml": """# Hooks
 hooks:
-  - {type: EarlyStopHook, metric_key: précision, min_delta: 1e-3, priority: high}
+  - {type: EarlyStopHook, metric_key: précis_acc, min_delta: 1e-3, priority: high}
   - type: EvaluationHook
     interval: 5e0
     by_epoch: false
 """,
     "d.toml": """[[hooks]]
 type = "EarlyStopHook"
-metric_key = "précision"
+metric_key = "précis_acc"
 min_delta = 1e-3
 priority = "high"
 
@@ -47,7 +47,7 @@ def own_registry(monkeypatch):
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_hooks(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
-    stopper = hooks.EarlyStopHook("précision", min_delta=0.001)
+    stopper = hooks.EarlyStopHook("précis_acc", min_delta=0.001)
     stopper.priority = "high"
     expected = [vars(stopper), vars(hooks.EvaluationHook(5, by_epoch=False))]
     assert list(map(vars, build_hooks(tmp_path / name))) == list(map(vars, build_hooks(ENTRIES))) == expected

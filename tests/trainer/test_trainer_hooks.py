@@ -33,7 +33,9 @@ pytestmark = pytest.mark.usefixtures("run")
     ],
 )
 def test_early_stop(options, values, epochs):
-    trainer = make_trainer(Scripted(*values), hooks.EarlyStopHook("score", patience=2, **options))
+    trainer = make_trainer(
+        Scripted(*values), hooks.EarlyStopHook("score", patience=2, **{"rule": "max", **options})
+    )
     trainer.fit(epochs=len(values))
     assert trainer.epoch == epochs and "score" in trainer.stop_reason
 
@@ -44,8 +46,8 @@ def test_a_resume_may_have_more_patience_other_hooks_or_another_metric(tmp_path)
         trainer.fit(epochs=8)
         return trainer.epoch
 
-    assert resumed(hooks.EarlyStopHook("score", patience=1)) == 2
-    assert resumed(hooks.EMAHook(), hooks.EarlyStopHook("score", patience=3)) == 4
+    assert resumed(hooks.EarlyStopHook("score", "max", patience=1)) == 2
+    assert resumed(hooks.EMAHook(), hooks.EarlyStopHook("score", "max", patience=3)) == 4
     assert resumed(hooks.EarlyStopHook("score", rule="min", patience=2)) == 7
 
 
@@ -54,7 +56,7 @@ def rates(values, make_scheduler, **options):
     step = ss.Step(model, optimizer, classification_loss, scheduler=make_scheduler(optimizer))
     loader, seen = ss.Loader(points(4), batch_size=4, micro_batches=1), []
     note = At(after_train_iter=lambda trainer: seen.append(trainer.scalars["lr"]))
-    listed = [Scripted(*values), hooks.PlateauLrSchedulerHook("score", **options), note]
+    listed = [Scripted(*values), hooks.PlateauLrSchedulerHook("score", "max", **options), note]
     ss.Trainer(step, loader, val_loader=loader, hooks=listed, progress=False).fit(epochs=len(values))
     return seen
 
@@ -166,7 +168,9 @@ def test_restore_best_leaves_the_last_checkpoint_alone(tmp_path):
 
     last = []
     note = At(after_train_iter=lambda trainer: last.append(ss.digest(trainer.model)))
-    assert trained(hooks.BestCkptSaverHook(metric_key="score", restore_best=True), note) == last[2]
+    assert (
+        trained(hooks.BestCkptSaverHook(metric_key="score", rule="max", restore_best=True), note) == last[2]
+    )
     assert trained() == last[5]
 
 

@@ -179,7 +179,7 @@ def test_a_signal_saves_in_mid_epoch(tmp_path):
 
 def through_ddp(folder, first):
     """Vision has parameters that no step uses, so DDP needs the hook's find_unused_parameters."""
-    with ss.init(seed=5, device="cpu"):
+    with ss.init(seed=5, device="cpu", allow=["ddp-partial-batch"]):
         trainer = make_trainer(
             hooks.CheckpointHook(folder), {"type": "DDPHook", "launcher": "pytorch"}, workload="vision"
         )
@@ -221,7 +221,7 @@ def restored(folder):
         # Only rank 0 has the metric, and only rank 0 can see the file.
         score = At(after_val_epoch=lambda t: run.is_main and t.metrics.update(score=[1, 3, 2][t.epoch]))
         scored = []
-        best = hooks.BestCkptSaverHook(folder / str(run.rank), "score", restore_best=True)
+        best = hooks.BestCkptSaverHook(folder / str(run.rank), "score", "max", restore_best=True)
         note = At(after_val=lambda trainer: scored.append(ss.digest(trainer.model)))
         trainer = make_trainer(score, best, note, hooks.EMAHook(0.5), workload="language")
         trainer.fit(epochs=3)

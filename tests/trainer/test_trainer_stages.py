@@ -200,7 +200,7 @@ def nothing(self, trainer):
         (hook_with(priority=-1), "at least 0"),
         (hook_with(priority=1.5), "must be a whole number"),
         (EarlyStopHook, "must be an instance"),
-        (EarlyStopHook("acuracy"), "unknown metric 'acuracy'. Did you mean 'accuracy'"),
+        (EarlyStopHook("acuracy", "max"), "unknown metric 'acuracy'. Did you mean 'accuracy'"),
         (At(before_val=lambda trainer: trainer.evaluate()), "inside an evaluation"),
     ],
 )

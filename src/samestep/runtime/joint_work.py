@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from samestep.shards.urls import scrubbed
+from samestep.text import printable_lines
+
 T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
 
@@ -21,7 +24,9 @@ def all_or_none(
         if worded and isinstance(error, kind):
             cause, problem = error.__cause__, (type(error), str(error))
         else:
-            cause, problem = error, (kind, f"{doing}: {type(error).__name__}: {error}")
+            said = scrubbed(error)  # A store's client may quote a URL with its password.
+            cause = error if said == printable_lines(error) else None
+            problem = kind, f"{doing}: {type(error).__name__}: {said}"
     results = gather((value, problem))
     for _, found in results:
         if found is not None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from samestep.arguments import whole_number
 from samestep.loading.batch import Batch
@@ -25,6 +25,8 @@ from samestep.trainer.hook import Hook
 from samestep.trainer.predict import predict
 from samestep.trainer.registry import Hooks, build_hooks
 from samestep.trainer.stages import BETWEEN_STEPS, Stages
+
+T = TypeVar("T")
 
 
 class _Counters(NamedTuple):
@@ -242,10 +244,14 @@ class Trainer:
     def _fire(self, stage: str) -> None:
         self._stages.fire(stage, self)
 
-    def _on_main(self, failure: str, work: Callable[[], object]) -> None:
-        """Rank 0 does the work, and if it fails, every process raises."""
+    def _on_main(self, failure: str, work: Callable[[], T]) -> T | None:
+        """Rank 0 does the work and gets its result. If it fails, every process raises."""
+        results: list[T] = []
         gather = partial(context_of(self.run).group.gather, "a hook's file")
-        all_or_none(OSError, gather, failure, lambda: self.run.is_main and bool(work()), worded=False)
+        all_or_none(
+            OSError, gather, failure, lambda: self.run.is_main and results.append(work()), worded=False
+        )
+        return results[0] if results else None
 
     def _loader_or_default(self, loader: Loader | None) -> Loader:
         if (chosen := self.val_loader if loader is None else loader) is None:

@@ -1,27 +1,38 @@
 """Saving the run, and saving its best weights."""
 
+import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.redirect import output_path
-from samestep.checkpoint.weights import load_sharded_weights, load_weights, save_sharded_weights, save_weights
+from samestep.checkpoint.weights import (
+    load_sharded_weights,
+    load_weights,
+    read_header,
+    save_sharded_weights,
+    save_weights,
+    set_aside,
+)
+from samestep.order.seeds import fingerprint
 from samestep.runtime.run import context_of
 from samestep.runtime.signals import STOP_SIGNALS, stop_signals
+from samestep.shards.urls import shown
 from samestep.step.exchange.broadcast import broadcast_model
 from samestep.step.sharding.model import sharded_of
-from samestep.text import printable
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.builtin.watchers import MetricHook
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer
+
+T = TypeVar("T")
 
 
 class CheckpointHook(Hook):
@@ -34,7 +45,7 @@ class CheckpointHook(Hook):
         interval: Epochs or steps between saves.
         by_epoch: False counts steps.
         max_checkpoint_num: How many stay. None keeps all.
-        minutes: The longest time between saves.
+        minutes: The longest time between saves, however long an epoch or `interval` takes. None sets none.
         resume: False refuses a folder that already has a checkpoint.
         allow_changes: As in `Checkpoints`.
         save_frozen: As in `Checkpoints`.
@@ -52,7 +63,7 @@ class CheckpointHook(Hook):
         by_epoch: bool = True,
         max_checkpoint_num: int | None = 3,
         *,
-        minutes: float | None = None,
+        minutes: float | None = 10,
         resume: bool = True,
         allow_changes: Collection[str] = (),
         save_frozen: bool = True,
@@ -63,7 +74,7 @@ class CheckpointHook(Hook):
         self.interval, self.by_epoch = whole("interval", interval, 1), stated_flag("by_epoch", by_epoch)
         keep = max_checkpoint_num
         self._keep = None if keep is None else whole("max_checkpoint_num", keep, 1)
-        self._minutes = None if minutes is None else number("minutes", minutes, 0)
+        self._minutes = math.inf if minutes is None else number("minutes", minutes, 0)
         self._resume, self._allow_changes, self._extra = stated_flag("resume", resume), allow_changes, extra
         self._save_frozen = stated_flag("save_frozen", save_frozen)
         self._signals = stop_signals(signals)
@@ -104,10 +115,12 @@ class _Continued(Checkpoints):
 class BestCkptSaverHook(MetricHook):
     """Keeps the weights that scored best in `<save_dir>/best.safetensors`, which `load_state_dict` takes.
 
+    It never replaces weights that it did not write: another run's are refused, or kept under another name.
+
     Args:
         save_dir: A folder or URL. The default is the `CheckpointHook`'s.
         metric_key: The metric's name.
-        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        rule: "min" or "max". Only a well-known name, such as "loss", "mse" or "accuracy", needs none.
         restore_best: Put those weights in the model when `fit` ends. The last checkpoint keeps the last ones.
 
     Attributes:
@@ -128,6 +141,8 @@ class BestCkptSaverHook(MetricHook):
         self.save_dir = None if save_dir is None else location("save_dir", save_dir)
         self.restore_best = stated_flag("restore_best", restore_best)
         self.best_step: int | None = None
+        # Tells the run from others by its first step, which a restart takes again to the same bits.
+        self.origin = ""
 
     def after_init(self, trainer: "Trainer") -> None:
         beside = (hook.save_dir for hook in trainer.hooks if isinstance(hook, CheckpointHook))
@@ -138,8 +153,12 @@ class BestCkptSaverHook(MetricHook):
             raise ValueError("restore_best reads a sharded model's rows from a path. Give save_dir no URL.")
         if sum(getattr(hook, "_path", None) == self._path for hook in trainer.hooks) > 1:
             raise ValueError(
-                f"Two BestCkptSaverHooks would write {printable(self._path)}. Give each its own save_dir."
+                f"Two BestCkptSaverHooks would write {shown(self._path)}. Give each its own save_dir."
             )
+
+    def after_train_iter(self, trainer: "Trainer") -> None:
+        if trainer.iter == 0:
+            self._begin(trainer)
 
     def after_run(self, trainer: "Trainer") -> None:
         if not self.restore_best or self.best is None:
@@ -155,15 +174,41 @@ class BestCkptSaverHook(MetricHook):
                 hook.average.clear()  # Or `evaluate` would put the last average in their place.
 
     def state_dict(self) -> dict[str, object]:
-        return super().state_dict() | {"best_step": self.best_step}
+        return super().state_dict() | {"best_step": self.best_step, "origin": self.origin}
+
+    def _begin(self, trainer: "Trainer") -> None:
+        if self.origin or trainer.result is None:
+            return
+        start = self._watched(), trainer.result.fingerprint, trainer.scalars.get("lr")
+        origin = fingerprint(repr(start).encode())
+        there = self._on_file(trainer, "Reading", read_header)
+        if trainer.run.broadcast(there is not None and there.facts.get("origin") != origin):
+            context_of(trainer.run).promise.breach(
+                "other-run",
+                f"{shown(self._path)} holds another run's best weights. Give this run its own save_dir, or "
+                "move that file away.",
+            )
+        self.origin = origin
 
     def _see(self, trainer: "Trainer", value: float) -> None:
-        if self._improves(value):
-            if sharded_of(trainer.model):
-                save_sharded_weights(trainer.model.state_dict(), output_path(self._path))
-            else:
-                self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict()))
-            self.best, self.best_step = value, trainer.loader.step
+        if trainer.iter == 0:
+            self._begin(trainer)
+        if not self._improves(value):
+            return
+        facts = {"origin": self.origin, "step": str(trainer.loader.step), "value": repr(value)}
 
-    def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], object]) -> None:
-        trainer._on_main(f"{doing} {printable(self._path)} failed", lambda: work(output_path(self._path)))
+        def make_room(path: str) -> None:
+            if (there := read_header(path)) is None or facts.items() <= there.facts.items():
+                return
+            if self.best is None or there.facts.get("origin", "") != self.origin:
+                trainer.run.log.info("samestep: the earlier %s is now %s.", shown(path), set_aside(path))
+
+        self._on_file(trainer, "Saving", make_room)
+        if sharded_of(trainer.model):
+            save_sharded_weights(trainer.model.state_dict(), output_path(self._path), **facts)
+        else:
+            self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict(), **facts))
+        self.best, self.best_step = value, trainer.loader.step
+
+    def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], T]) -> T | None:
+        return trainer._on_main(f"{doing} {shown(self._path)} failed", lambda: work(output_path(self._path)))

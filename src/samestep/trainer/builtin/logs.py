@@ -5,15 +5,22 @@ import math
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import fsspec
+
 from samestep.arguments import location, whole
+from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.redirect import output_path
-from samestep.text import printable
+from samestep.order.seeds import fingerprint
+from samestep.shards.urls import shown
+from samestep.trainer.builtin.checkpoint import CheckpointHook
 from samestep.trainer.builtin.evaluation import step_of_evaluation
+from samestep.trainer.builtin.outages import Outages
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:
@@ -27,35 +34,43 @@ class _Log(Hook):
 
     def __init__(self, place: str, interval: int) -> None:
         self._place, self.interval = place, whole("interval", interval, 1)
-        self._is_open = False
+        self._is_open, self._outages = False, Outages(self)
 
     def before_run(self, trainer: "Trainer") -> None:
         def start() -> None:
-            self._open(output_path(self._place), trainer.iter, trainer._cleanup)
+            self._file = self._open(output_path(self._place), trainer)
             self._is_open = True
-            trainer._cleanup.callback(setattr, self, "_is_open", False)
+            trainer._cleanup.callback(self._close)
 
-        trainer._on_main(f"Cannot log to {printable(self._place)}", start)
+        trainer._on_main(f"Cannot log to {shown(self._place)}", start)
 
     def after_train_iter(self, trainer: "Trainer") -> None:
         if self._is_open and self.every_n_iters(trainer, self.interval):
-            self._write("train", trainer.iter, trainer.epoch, trainer.scalars)
+            with self._outages:
+                self._write("train", trainer.iter, trainer.epoch, trainer.scalars)
 
     def after_val(self, trainer: "Trainer") -> None:
         if self._is_open and trainer._in_loop:
-            self._write("val", step_of_evaluation(trainer), trainer.epoch, trainer.metrics)
+            with self._outages:
+                self._write("val", step_of_evaluation(trainer), trainer.epoch, trainer.metrics)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint is being taken, and must not get ahead of the log."""
         if self._is_open:
-            self._sync()
+            with self._outages:
+                self._sync()
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
 
-    def _open(self, place: str, step: int, cleanup: ExitStack) -> None:
-        """Withdraw what was logged from `step` on."""
+    def _close(self) -> None:
+        self._is_open = False
+        with self._outages:
+            self._file.close()
+
+    def _open(self, place: str, trainer: "Trainer") -> Any:
+        """Withdraw what the run logged from its current step on, and return what to write to and close."""
         raise NotImplementedError
 
     def _write(self, phase: str, step: int, epoch: int, values: Mapping[str, float]) -> None:
@@ -78,15 +93,16 @@ class JsonLinesHook(_Log):
         if "://" in self._place:
             raise ValueError(f"JsonLinesHook appends to a local file, and {self._place!r} is a URL.")
 
-    def _open(self, place: str, step: int, cleanup: ExitStack) -> None:
+    def _open(self, place: str, trainer: "Trainer") -> BinaryIO:
         path = Path(place).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = file = cleanup.enter_context(path.open("a+b"))
-        file.seek(kept := _length_before(file, step))
-        if kept < path.stat().st_size:
-            with open(f"{path}.old", "ab") as old:
-                shutil.copyfileobj(file, old)
-            file.truncate(kept)
+        with path.open("a+b") as file:
+            file.seek(kept := _length_before(file, trainer.iter))
+            if kept < path.stat().st_size:
+                with open(f"{path}.old", "ab") as old:
+                    shutil.copyfileobj(file, old)
+                file.truncate(kept)
+        return path.open("ab")
 
     def _write(self, phase: str, step: int, epoch: int, values: Mapping[str, float]) -> None:
         record: dict[str, object] = {"phase": phase, "step": step, "epoch": epoch}
@@ -121,6 +137,7 @@ class TensorboardHook(_Log):
 
     Args:
         out_dir: The run's log folder. TensorBoard hides earlier entries for steps that the run takes again.
+            If it holds another run's, this one writes to `run-2` inside it, or to the next that is free.
         interval: Steps between entries.
 
     Attributes:
@@ -135,9 +152,48 @@ class TensorboardHook(_Log):
             raise ImportError("TensorboardHook needs TensorBoard: pip install tensorboard") from error
         self._make_writer = SummaryWriter
         self.writer: Any = None
+        self._number = 1
+        # A file in the log's folder, until a checkpoint knows that folder. A run that is killed before then
+        # starts afresh, and knows its own entries by it.
+        self._unsaved: str | None = None
 
-    def _open(self, place: str, step: int, cleanup: ExitStack) -> None:
-        self.writer = cleanup.enter_context(self._make_writer(os.path.expanduser(place), purge_step=step))
+    def after_run(self, trainer: "Trainer") -> None:
+        self._settle()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle()
+        return super().state_dict() | {"run": self._number}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._number = whole("The log's number", state["run"], 1)
+
+    def _settle(self) -> None:
+        with self._outages, suppress(FileNotFoundError):
+            if self._unsaved and any(Folder(each).published() for each in self._save_dirs):
+                unsaved, self._unsaved = self._unsaved, None
+                self._files.rm_file(unsaved)
+
+    def _close(self) -> None:
+        self._settle()
+        super()._close()
+
+    def _open(self, place: str, trainer: "Trainer") -> Any:
+        self._save_dirs = [hook.save_dir for hook in trainer.hooks if isinstance(hook, CheckpointHook)]
+        files, root = fsspec.url_to_fs(place := os.path.expanduser(place))
+        self._files = files
+        marker = f".samestep-unsaved-{fingerprint(ascii(list(map(shown, self._save_dirs))).encode())}"
+        for self._number in count(1) if trainer.iter == 0 else ():
+            folder = _numbered(root, self._number)
+            paths = files.ls(folder, detail=False) if files.exists(folder) else []
+            names = list(map(os.path.basename, paths))
+            if marker in names or not any("tfevents" in name for name in names):
+                break
+        self.writer = self._make_writer(_numbered(place, self._number), purge_step=trainer.iter)
+        if self._save_dirs:
+            self._unsaved = f"{_numbered(root, self._number)}/{marker}"
+            files.touch(self._unsaved)
+            self._settle()
+        return self.writer
 
     def _write(self, phase: str, step: int, epoch: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -145,3 +201,7 @@ class TensorboardHook(_Log):
 
     def _sync(self) -> None:
         self.writer.flush()
+
+
+def _numbered(folder: str, number: int) -> str:
+    return folder if number == 1 else f"{folder}/run-{number}"

@@ -7,6 +7,7 @@ the tracker has, and send only the rest.
 import json
 import os
 import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -16,7 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 from samestep.arguments import whole
 from samestep.checkpoint import redirect
+from samestep.shards.urls import scrubbed
 from samestep.trainer.builtin.evaluation import step_of_evaluation
+from samestep.trainer.builtin.outages import Outages
 from samestep.trainer.builtin.wandb_files import last_step_in
 from samestep.trainer.hook import Hook, Priority
 
@@ -27,6 +30,8 @@ Row = tuple[int, dict[str, float]]
 # A kill loses what a client has not sent yet, so a checkpoint holds the latest rows.
 _RECENT_ROWS = 500
 _MLFLOW_SECONDS, _MLFLOW_BATCH = 5.0, 1000
+# How long a checkpoint waits for the tracker.
+_PATIENCE_SECONDS = 2.0
 
 
 class _Tracker(Hook):
@@ -41,15 +46,19 @@ class _Tracker(Hook):
         self._recent: deque[Row] = deque(maxlen=_RECENT_ROWS)
         # A step's row, until its evaluation can no longer come.
         self._row: Row | None = None
-        self._is_open = False
+        self._is_open, self._outages = False, Outages(self)
 
     def before_run(self, trainer: "Trainer") -> None:
         def start() -> None:
-            self._open()
+            try:
+                self._open()
+            except Exception as error:  # Its message may hold the server's URL, with a password.
+                raise OSError(f"{type(error).__name__}: {scrubbed(error)}") from None
             self._is_open = True
             trainer._cleanup.push(self._end)
-            for row in self._recent:
-                self._send(*row)
+            with self._outages:
+                for row in self._recent:
+                    self._send(*row)
 
         if redirect.scratch is None:  # `verify` and `replay` are no runs to track.
             trainer._on_main(f"{type(self).__name__} cannot start its run", start)
@@ -88,13 +97,15 @@ class _Tracker(Hook):
         row, self._row = self._row, None
         if row is not None:
             self._recent.append(row)
-            self._send(*row)
+            with self._outages:
+                self._send(*row)
 
     def _end(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             self._end_row()
         self._row, self._is_open = None, False
-        self._close(error)
+        with self._outages:
+            self._close(error)
 
     def _open(self) -> None:
         """Start or continue the run `run_id`, and learn what it has."""
@@ -174,6 +185,7 @@ class MLflowHook(_Tracker):
         super().__init__("mlflow", interval, None)
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
         self._uri, self._run_name, self._params = tracking_uri, run_name, dict(params or {})
+        self._sender: threading.Thread | None = None
 
     def _open(self) -> None:
         self._store = store = self._client.MlflowClient(self._uri)
@@ -189,6 +201,8 @@ class MLflowHook(_Tracker):
             for name in store.get_run(self.run_id).data.metrics
         }
         self._unsent: list[Any] = []
+        # How the run has ended, until the tracker knows.
+        self._status: str | None = None
         self._flushed_at = time.monotonic()
 
     def _send(self, step: int, values: Mapping[str, float]) -> None:
@@ -197,15 +211,45 @@ class MLflowHook(_Tracker):
                 self._unsent.append(self._client.entities.Metric(name, value, time.time_ns() // 10**6, step))
                 self._last[name] = step
         if time.monotonic() - self._flushed_at > _MLFLOW_SECONDS:
-            self._flush()
+            self._flush(0)
 
-    def _flush(self) -> None:
-        while self._unsent:
-            self._store.log_batch(self.run_id, metrics=self._unsent[:_MLFLOW_BATCH], synchronous=True)
-            del self._unsent[:_MLFLOW_BATCH]
+    def _flush(self, patience: float | None = _PATIENCE_SECONDS) -> None:
+        """On a thread, since the client tries a server that is down for minutes."""
         self._flushed_at = time.monotonic()
+        if self._sender is None or not self._sender.is_alive():
+            self._sender = threading.Thread(target=self._deliver, name="samestep-mlflow", daemon=True)
+            self._sender.start()
+        self._sender.join(patience)
+
+    def _deliver(self) -> None:
+        """What fails stays for the next time, unless the tracker will never take it."""
+        with self._outages:
+            while batch := self._unsent[:_MLFLOW_BATCH]:
+                if not self._takes(batch) and len(names := {metric.key for metric in batch}) > 1:
+                    for name in names:
+                        self._takes([metric for metric in batch if metric.key == name])
+                del self._unsent[: len(batch)]
+            if (status := self._status) and not self._unsent:
+                self._store.set_terminated(self.run_id, status)
+                self._status = None
+
+    def _takes(self, metrics: list[Any]) -> bool:
+        try:
+            self._store.log_batch(self.run_id, metrics=metrics, synchronous=True)
+        except Exception as error:
+            if getattr(error, "error_code", None) != "INVALID_PARAMETER_VALUE":
+                raise
+            self._outages.tell(error)
+            return False
+        return True
 
     def _close(self, error: BaseException | None) -> None:
+        self._status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
         self._flush()
-        status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
-        self._store.set_terminated(self.run_id, status)
+
+    def after_run(self, trainer: "Trainer") -> None:
+        """The last checkpoint is saved, so now there is time."""
+        if self._sender is not None:
+            self._sender.join()
+            if self._status:
+                self._deliver()

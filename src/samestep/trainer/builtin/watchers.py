@@ -1,6 +1,7 @@
 """Hooks that steer training by a metric."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,14 @@ from samestep.trainer.hook import Hook, Priority
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer
 
+# The words in a metric's name that say which way is better.
+_WORDS = {
+    "min": r"\w*loss\w*|err(or)?s?|r?msl?e|s?map?e|nll|perplexity|ppl|[wc]er|bp[bc]|fid|lpips",
+    "max": r"acc(uracy)?\d*|f1|auc|auroc|auprc|precision|recall|m?ap\d*|m?iou|dice|bleu\d?|rouge\w*|r2"
+    r"|psnr|ssim|ndcg|mrr|mcc|pearsonr?|spearmanr?|rewards?",
+}
+_REVERSING = "neg|negative|minus|inv|inverse|drop|gap|diff|delta"
+
 
 class MetricHook(Hook):
     """Sees one metric of each evaluation that `fit` makes."""
@@ -25,14 +34,25 @@ class MetricHook(Hook):
         if not isinstance(metric_key, str):
             raise TypeError(f"metric_key must be a metric's name, not {metric_key!r}.")
         self.metric_key = metric_key
-        guess = "min" if "loss" in metric_key.lower() else "max"
-        self.rule = one_of("rule", guess if rule is None else str(rule), ("min", "max"))
+        self.rule = self._usual_rule() if rule is None else one_of("rule", str(rule), ("min", "max"))
         self.best: float | None = None
         self._checked = False
 
     def after_val(self, trainer: "Trainer") -> None:
         if trainer._in_loop:
             self._see(trainer, self._read(trainer, trainer.metrics))
+
+    def _usual_rule(self) -> str:
+        words = re.findall("[a-z0-9]+", self.metric_key.lower())
+        rules = [rule for rule, known in _WORDS.items() if any(re.fullmatch(known, word) for word in words)]
+        if len(rules) == 2 and any("loss" in word for word in words):  # Such as "dice_loss".
+            rules = ["min"]
+        if len(rules) != 1 or any(re.fullmatch(_REVERSING, word) for word in words):
+            raise ValueError(
+                f"{type(self).__name__} cannot tell whether a lower or a higher {self.metric_key!r} is "
+                "better. Pass rule='min' or rule='max'."
+            )
+        return rules[0]
 
     def _see(self, trainer: "Trainer", value: float) -> None:
         raise NotImplementedError
@@ -74,7 +94,9 @@ class MetricHook(Hook):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # Another metric's record would be nonsense for this one.
         if state["watched"] == self._watched():
-            vars(self).update({name: value for name, value in state.items() if name != "watched"})
+            vars(self).update(
+                {name: state[name] for name in (state.keys() & self.state_dict()) - {"watched"}}
+            )
 
 
 class EarlyStopHook(MetricHook):
@@ -82,7 +104,7 @@ class EarlyStopHook(MetricHook):
 
     Args:
         metric_key: The metric's name.
-        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        rule: "min" or "max". Only a well-known name, such as "loss", "mse" or "accuracy", needs none.
         patience: The evaluations in a row without a gain that stop the run.
         min_delta: A gain must be larger than this.
         check_finite: Stop at once at inf or NaN.
@@ -129,7 +151,7 @@ class PlateauLrSchedulerHook(MetricHook):
 
     Args:
         metric_key: The metric's name.
-        rule: "min" or "max". The default is "min" if the name contains "loss", and otherwise "max".
+        rule: "min" or "max". Only a well-known name, such as "loss", "mse" or "accuracy", needs none.
         factor: Multiplies the rate.
         patience: The evaluations without a gain that pass before the next one lowers it.
         threshold: A gain must be larger than this share of the best value.
