@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -148,3 +149,30 @@ def test_a_short_soak():
     command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills", "8", "--most-processes", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=500)
     assert (done.returncode, "PASSED" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+LISTENING = """
+import psutil, samestep as ss, torch.distributed as dist
+with ss.init(device="cpu") as run:
+    dist.new_group()
+    run.barrier()
+    launcher = psutil.Process().parent()
+    job = launcher, *launcher.children()
+    sockets = [s for process in job for s in process.net_connections() if s.status == "LISTEN"]
+    run.print(len(sockets), *sorted({s.laddr.ip for s in sockets}))
+    run.barrier()
+"""
+# A host whose name leads to an address on a network, as on a cluster.
+NAMED_HOST = "ip link set lo up && ip addr add 10.9.8.7/32 dev lo"
+
+
+def test_a_job_on_one_host_listens_on_loopback_alone(tmp_path, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    (script := tmp_path / "listening.py").write_text(LISTENING)
+    apart = ["unshare", "-Urnu", "sh", "-c", f'{NAMED_HOST} && hostname 10.9.8.7 && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("no network namespace can be made")
+    done = subprocess.run([*apart, *LAUNCH, "-n", "2", script], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    count, *addresses = done.stdout.split()
+    assert int(count) > 4 and addresses == ["127.0.0.1"]

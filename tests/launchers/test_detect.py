@@ -110,8 +110,11 @@ def test_pals():
 
 def test_an_unknown_launchers_rank_gets_a_hint():
     for name in ("PMIX_RANK", "PMI_RANK", "FLUX_TASK_RANK", "ALPS_APP_PE", "LOCAL_RANK", "SLURM_PROCID"):
-        assert detect({name: "3"}).hint.startswith(f"{name}=3 suggests a launcher")
-    assert detect({"PMIX_RANK": "0"}).hint
+        found = detect({name: "3", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "4"})
+        assert found.is_stray and found.hint.startswith(f"{name}=3 suggests a launcher")
+    assert detect({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "2"}).is_stray
+    maybe_alone = detect({"PMIX_RANK": "0"})
+    assert maybe_alone.hint and not maybe_alone.is_stray
     for env in (
         {"LOCAL_RANK": "0"},
         {"LOCAL_RANK": "-1"},

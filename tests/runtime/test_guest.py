@@ -147,11 +147,11 @@ def test_a_flag_in_words_is_refused(name):
 
 
 def note_and_leave(strict):
-    context_of(ss.init(device="cpu", strict=strict)).promise.note("cause", "A late note.")
+    context_of(ss.init(device="cpu", strict=strict)).promise.note("data-state", "A late note.")
 
 
 def test_a_note_after_the_last_step_is_told_when_the_run_closes():
-    with pytest.warns(ss.PromiseWarning, match="A late note"), ss.init(device="cpu") as run:
-        context_of(run).promise.note("cause", "A late note.")
+    with pytest.raises(ss.PromiseError, match="A late note"), ss.init(device="cpu") as run:
+        context_of(run).promise.note("data-state", "A late note.")
     [outcome] = outcomes_on(1, note_and_leave, strict=True)
-    assert (outcome.status, "PromiseWarning: A late note" in outcome.output) == (1, True)
+    assert (outcome.status, "PromiseError: [data-state] A late note" in outcome.output) == (1, True)

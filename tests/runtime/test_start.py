@@ -17,6 +17,7 @@ from samestep.runtime import meeting_point, rendezvous
 from samestep.runtime.run import context_of
 from support import faults
 from support.processes import agreed_on, errors_on, free_port, outcomes_on, run_on
+from support.warned import refusal_of
 
 TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -70,6 +71,34 @@ def test_a_bare_batch_script_gets_a_hint(monkeypatch, caplog):
         assert run.world_size == 1
     assert ("samestep.run", logging.WARNING) in [record[:2] for record in caplog.record_tuples]
     assert "Start it with srun" in caplog.text
+
+
+def test_an_unknown_launchers_process_does_not_train_alone(monkeypatch):
+    monkeypatch.setenv("FLUX_TASK_RANK", "1")
+    with pytest.raises(ss.PromiseError, match=r"\[unknown-launcher\] FLUX_TASK_RANK=1"):
+        ss.init(device="cpu")
+    with pytest.warns(ss.PromiseWarning, match="FLUX_TASK_RANK=1"):
+        ss.init(device="cpu", allow=["unknown-launcher"]).close()
+    ss.init(device="cpu", launcher="none").close()
+
+
+def start_with_a_difference(variable=None):
+    if variable and os.environ["RANK"] == "1":
+        os.environ.update([variable])
+    if not variable:
+        ss.init(device="cpu").close()
+        torch.set_float32_matmul_precision("medium" if os.environ["RANK"] == "1" else "highest")
+    return refusal_of(ss.init, device="cpu")
+
+
+def test_processes_that_would_compute_other_bits_are_refused():
+    refusal = agreed_on(2, start_with_a_difference)
+    assert "[different-hardware] The processes differ in the precision of fp32 matrix products" in refusal
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+def test_so_are_those_whose_libraries_choose_other_kernels():
+    assert "differ in the bits of" in agreed_on(2, start_with_a_difference, ("MKL_CBWR", "COMPATIBLE"))
 
 
 def seed_by_rank():

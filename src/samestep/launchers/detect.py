@@ -71,7 +71,8 @@ def _innermost(env: Variables) -> Placement:
         return ascend.read(env)
     if env.get("PMI_SIZE") not in ("", "1"):
         return mpi.read_mpich(env)
-    return Placement(hint=slurm.hint(env) or unknown.hint(env))
+    alone = unknown.read(env)
+    return alone if alone.is_stray else Placement(hint=slurm.hint(env) or alone.hint)
 
 
 def _refuse_stale_rank(env: Variables) -> None:

@@ -40,6 +40,8 @@ class Placement:
     # False for a copy of the script that takes no part in training. Its rank is -1.
     is_worker: bool = True
     hint: str | None = None
+    # Whether it would run alone, though a launcher has certainly started others with it.
+    is_stray: bool = False
 
     @property
     def on_one_host(self) -> bool:

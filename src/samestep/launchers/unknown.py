@@ -1,5 +1,6 @@
 """The signs that launchers leave which samestep does not read."""
 
+from samestep.launchers.placement import Placement
 from samestep.launchers.variables import Variables
 
 # Each variable for a rank, with that for the size where there is one.
@@ -21,14 +22,17 @@ _RANKS = {
 _TELLING_ABOVE_ZERO = ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "RANK_ID", "MPI_RANK", "SLURM_PROCID")
 
 
-def hint(env: Variables) -> str | None:
-    """For a process that runs alone, though something has given it a rank."""
-    signs = [rank for rank, size in _RANKS.items() if env.get(size) != "1" or env.get(rank) != "0"]
-    signs += [rank for rank in _TELLING_ABOVE_ZERO if env.get(rank) != "0"]
-    if (sign := next((rank for rank in signs if env.get(rank).isdecimal()), None)) is None:
-        return None
-    return (
-        f"{sign}={env.get(sign)[:20]} suggests a launcher that samestep does not know, so each process that "
-        "it started trains alone. To train together, export RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT "
+def read(env: Variables) -> Placement:
+    """For a process that no known launcher has started, though something may have given it a rank."""
+    ranks = {name: env.get(name) for name in (*_RANKS, *_TELLING_ABOVE_ZERO) if env.get(name).isdecimal()}
+    sizes = {name: env.get(_RANKS.get(name, "")) for name in ranks}
+    certain = [name for name in ranks if ranks[name].strip("0") or sizes[name] not in ("", "1")]
+    likely = [name for name in ranks if name in _RANKS and not sizes[name]]
+    if (sign := next(iter(certain + likely), None)) is None:
+        return Placement()
+    hint = (
+        f"{sign}={ranks[sign][:20]} suggests a launcher that samestep does not know, so each process that it "
+        "started would train alone. To train together, export RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT "
         "to each. If this is meant, pass init(launcher='none')."
     )
+    return Placement(hint=hint, is_stray=bool(certain))

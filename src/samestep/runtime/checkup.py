@@ -15,6 +15,7 @@ import torch.distributed as dist
 from samestep.runtime import network, shared_memory
 from samestep.runtime.disagreement import name_ranks, who_has_what
 from samestep.runtime.group import Group
+from samestep.runtime.hardware import difference
 from samestep.runtime.run import Run, context_of
 
 MESSAGE_BYTES = 16 * 2**20
@@ -56,7 +57,10 @@ def examine(run: Run) -> Checkup:
     if group.size > 1:
         barrier = _median_seconds(group, run.barrier, 21)
         message = _time_message(group, run.device)
-    return Checkup(charts, barrier, message, list(_problems(charts)), list(_advice(charts, group)))
+    problems = list(_problems(charts))
+    if not problems and (found := difference(context_of(run))):
+        problems.append(f"{found}, so the bits depend on which rank computes what.")
+    return Checkup(charts, barrier, message, problems, list(_advice(charts, group)))
 
 
 def _chart(run: Run) -> Chart:

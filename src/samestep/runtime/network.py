@@ -45,11 +45,17 @@ def interfaces() -> dict[str, str]:
     return {entry.address: name for name, entries in found for entry in entries if entry.family in _INTERNET}
 
 
-def choose_gloo_interface(address: str) -> str | None:
-    """The interface that gloo must be given, where its own choice is one that no other host can reach."""
-    if os.environ.get("GLOO_SOCKET_IFNAME") or is_loopback(address) or not is_loopback(own_name_address()):
-        return None
-    return interfaces().get(address)
+def choose_interfaces(address: str) -> dict[str, str]:
+    """The variables that the backends need, unless they are set, if the others reach this host at `address`.
+
+    A job on loopback must open no port to the network, and gloo may choose what no other host can reach.
+    """
+    if is_loopback(address):
+        names, address = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], LOOPBACK
+    else:
+        names = ["GLOO_SOCKET_IFNAME"] if is_loopback(own_name_address()) else []
+    interface = interfaces().get(address)
+    return {name: interface for name in names if interface and not os.environ.get(name)}
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:

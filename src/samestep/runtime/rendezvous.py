@@ -46,7 +46,7 @@ class Rendezvous:
                 return self._answer_roll(self._find_store(point))
             only_on = _only_on(point, placement)
             with _open_door(point, only_on) as door:
-                store = self._serve_store(only_on)
+                store = serve_store(only_on, self._timeout)
                 greeting = _greeting(point) + str(store.port).encode()
                 return self._call_roll(store, lambda seconds: _greet(door, greeting, seconds))
         except dist.DistError as error:
@@ -57,17 +57,6 @@ class Rendezvous:
 
     def _connect(self, host: str, port: int) -> dist.TCPStore:
         return dist.TCPStore(host, port, timeout=timedelta(seconds=self._timeout))
-
-    def _serve_store(self, only_on: str | None) -> dist.TCPStore:
-        listener = network.listen(only_on)
-        return dist.TCPStore(
-            only_on or LOOPBACK,
-            listener.getsockname()[1],
-            is_master=True,
-            timeout=timedelta(seconds=self._timeout),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
 
     def _find_store(self, point: MeetingPoint) -> dist.TCPStore:
         """A store's client hangs on a stranger's port, so rank 0 first greets with its job and store."""
@@ -167,6 +156,19 @@ class Rendezvous:
         )
 
 
+def serve_store(only_on: str | None, timeout: float) -> dist.TCPStore:
+    """On one address, or with None on all. Left to itself, a store listens on all, whatever its host."""
+    listener = network.listen(only_on)
+    return dist.TCPStore(
+        only_on or LOOPBACK,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
 def tcp_store(store: dist.Store) -> dist.TCPStore | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -177,7 +179,7 @@ def own_address(store: dist.Store, size: int) -> str:
     """The address at which the others reach this process. Joint."""
     server = tcp_store(store)
     if server is None:
-        return network.own_name_address()
+        return network.own_name_address() if size > 1 else LOOPBACK
     address = network.address_towards(server.host)
     # On the store's own host, that way may be loopback. The way to another host is not.
     if not network.is_loopback(address):

@@ -19,10 +19,11 @@ from samestep.runtime.backends import Backends, clear_abandoned
 from samestep.runtime.determinism import make_deterministic
 from samestep.runtime.device import claim_device, device_kind
 from samestep.runtime.group import Group
+from samestep.runtime.hardware import require_alike
 from samestep.runtime.log import RankLog
-from samestep.runtime.promise import allowed_causes
+from samestep.runtime.promise import Promise, allowed_causes
 from samestep.runtime.rendezvous import Rendezvous, own_address
-from samestep.runtime.run import Run, Settings, active_context
+from samestep.runtime.run import Run, Settings, active_context, context_of
 from samestep.runtime.seeding import choose_seed, chosen_seed, current_seed, seed_generators
 from samestep.runtime.watch.deadlines import bounded
 from samestep.runtime.watch.monitor import Monitor
@@ -100,6 +101,8 @@ def init(
     if not placement.is_worker:
         RankLog(0).info("samestep: this copy of the script is %s's scheduler, and ends.", placement.launcher)
         raise SystemExit(0)
+    if placement.is_stray:
+        Promise(None, settings.allow).breach("unknown-launcher", str(placement.hint))
 
     with ExitStack() as cleanup:
         cleanup.callback(choose_seed, None)
@@ -122,8 +125,8 @@ def init(
                 address = own_address(store, placement.world_size)
         with _bounded(placement, "connecting to the others", timeout):
             if joins:
-                if interface := network.choose_gloo_interface(address):
-                    _set_variable("GLOO_SOCKET_IFNAME", interface, cleanup)
+                for name, interface in network.choose_interfaces(address).items():
+                    _set_variable(name, interface, cleanup)
                 _join(placement, store, address, backends, f"cpu:gloo,{kind.type}:{native}", timeout)
             share_memory = exchange == "auto"
             group = Group(backends, timeout, warn_after, threads=settings.threads, share_memory=share_memory)
@@ -147,6 +150,10 @@ def init(
         if settings.monitor:
             cleanup.enter_context(watching_for_standstill(group))
         run = Run(placement, chosen, settings, group, heartbeat, cleanup.pop_all())
+    with ExitStack() as undo:
+        undo.push(run)
+        require_alike(context_of(run))
+        undo.pop_all()
     _announce(run, placement, len(group.hosts))
     choose_seed(earlier_seed)
     seed_generators(current_seed(settings.seed))
@@ -238,5 +245,5 @@ def _announce(run: Run, placement: Placement, hosts: int) -> None:
     processes = f"{run.world_size} process{'es' * (run.world_size > 1)}"
     spread = f" on {hosts} hosts" if hosts > 1 else ""
     run.log.info("samestep: launcher %s, %s%s, device %s", run.launcher, processes, spread, run.device)
-    if placement.hint:
+    if placement.hint and not placement.is_stray:
         run.log.warning("samestep: %s", placement.hint)

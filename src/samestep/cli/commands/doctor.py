@@ -1,5 +1,6 @@
 """`samestep doctor`."""
 
+import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,10 +30,15 @@ def doctor(
     """
     from samestep.runtime.checkup import examine
     from samestep.runtime.disagreement import JobError
+    from samestep.runtime.promise import PromiseError, PromiseWarning
     from samestep.runtime.start import init
 
-    start = partial(init, device=device, launcher=launcher, threads=threads, timeout=timeout)
-    with reporting(ValueError, JobError):
+    reported = ["different-hardware"]
+    start = partial(init, device=device, launcher=launcher, threads=threads, timeout=timeout, allow=reported)
+    with (
+        reporting(ValueError, JobError, PromiseError),
+        warnings.catch_warnings(action="ignore", category=PromiseWarning),
+    ):
         run = start()
     with run:
         checkup = examine(run)

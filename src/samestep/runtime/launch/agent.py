@@ -6,7 +6,6 @@ import signal
 import sys
 import tempfile
 import time
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,10 +13,11 @@ from typing import Any
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.rendezvous import RendezvousParameters
-from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
+from samestep.launchers.placement import LOOPBACK
+from samestep.runtime import network
 from samestep.runtime.launch.die_with_parent import dying_with_parent
+from samestep.runtime.launch.one_host import OneHost
 from samestep.runtime.signals import STOP_SIGNALS, STOPPED
 
 # For the other processes to end by themselves, once one has stopped on request.
@@ -32,18 +32,16 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):  # Each has a level of its own.
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    rendezvous = get_rendezvous_handler(
-        RendezvousParameters("c10d", "127.0.0.1:0", uuid.uuid4().hex, 1, 1, local_addr="127.0.0.1")
-    )
+    os.environ.update(network.choose_interfaces(LOOPBACK))  # For a script that makes its own process group.
     program, *rest = dying_with_parent(sys.executable, "-u", *arguments)
     spec = WorkerSpec(
         role="default",
         local_world_size=processes,
-        rdzv_handler=rendezvous,
+        rdzv_handler=OneHost(),
         entrypoint=program,
         args=tuple(argument.replace("$", "$$") for argument in rest),  # The agent expands `$` macros.
         max_restarts=max_restarts,
-        local_addr="127.0.0.1",
+        local_addr=LOOPBACK,
     )
     with tempfile.TemporaryDirectory(prefix="samestep-launch-") as logs:
         agent = _Agent(spec, DefaultLogsSpecs(log_dir=logs))
@@ -53,8 +51,6 @@ def launch(arguments: Sequence[str], processes: int, max_restarts: int) -> int:
             agent.run()
         except SignalException as error:
             return 128 + error.sigval
-        finally:
-            rendezvous.shutdown()
     return agent.status
 
 
