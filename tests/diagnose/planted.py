@@ -51,9 +51,6 @@ with ss.init(seed=1, device="cpu") as run:
     optimizer = torch.optim.SGD(
         model.parameters(), lr=0.01 * (run.world_size if fault == "lr" else 1), momentum=0.9
     )
-    scheduler = (
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (1 + n)) if fault == "scheduler" else None
-    )
     if fault == "hook":
         model[0].bias.register_hook(lambda gradient: gradient * (1 + run.rank))
     if fault == "optimizer":
@@ -70,7 +67,7 @@ with ss.init(seed=1, device="cpu") as run:
         with (
             ss.Checkpoints(folder, step, loader, every=3, keep=2) if folder else nullcontext() as checkpoints
         ):
-            for counter, batch in enumerate(batches):  # noqa: B007
+            for counter, batch in enumerate(batches):
                 if fault == "crash" and run.rank == 1:
                     raise KeyError("[bold]planted\x1b[31m")
                 if fault == "own loop":
@@ -79,8 +76,8 @@ with ss.init(seed=1, device="cpu") as run:
                     step.update()
                 else:
                     step(batch)
-                if scheduler:
-                    scheduler.step()
+                if fault == "own schedule":
+                    optimizer.param_groups[0]["lr"] = 0.01 / (2 + counter)
                 if checkpoints and fault != "never saves":
                     checkpoints.maybe_save()
     finally:

@@ -5,21 +5,24 @@ import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import samestep as ss
 from samestep.cli.main import app
-from samestep.diagnose import child, replay, verify
+from samestep.diagnose import child, confine, replay, verify
+from samestep.diagnose.shield import shielded
 from support.processes import outcomes_on, run_on, samestep
 
 SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
-def observe_in_forks(command, processes, folder, orders, on_start=None):
+def observe_in_forks(command, processes, folder, orders, shield, on_start=None):
     """`diagnose.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)
@@ -76,6 +79,61 @@ def test_the_real_command_passes_a_sound_script_and_leaves_its_files_alone(tmp_p
     assert contents(tmp_path) == before
 
 
+WRITING = """
+import os, subprocess, sys, torch, samestep as ss
+from safetensors.torch import save_file
+with ss.init(device="cpu") as run:
+    model = torch.nn.Linear(1, 1)
+    step = ss.Step(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).mean())
+    loader = ss.Loader(torch.load("data.pt"), batch_size=2, micro_batches=2)
+    with ss.Checkpoints("run", step, loader) as checkpoints:
+        for batch in loader.repeat(steps=3):
+            step(batch)
+            if run.is_main:
+                torch.save(model.state_dict(), "model.pt")
+                assert "weight" in torch.load("model.pt")
+                save_file(model.state_dict(), os.path.abspath(sys.argv[1]))
+                subprocess.run("echo more >> log; rm -f notes; mkdir -p new", shell=True, check=True)
+            checkpoints.maybe_save()
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A folder of the user's, which is the current one."""
+    monkeypatch.chdir(tmp_path)
+    torch.save(torch.ones(4, 1), "data.pt")
+    for name in ("model.pt", "model.safetensors", "log", "notes", "train.py"):
+        Path(name).write_text(WRITING)
+    return tmp_path
+
+
+def test_the_real_command_leaves_alone_whatever_the_script_writes(project):
+    before = contents(project)
+    done = samestep("verify", "-n", 1, "train.py", "model.safetensors")
+    assert contents(project) == before and not Path("new").exists()
+    if "may only read" not in done.stderr:  # Where namespaces are not allowed.
+        assert (done.returncode, table(done.stdout)["killed on 1, resumed on 1"][-1]) == (0, "same"), (
+            done.stderr
+        )
+
+
+def test_without_an_overlay_a_write_fails(project, monkeypatch):
+    monkeypatch.setattr(confine, "READY", None)
+    if not confine.can_forbid():
+        pytest.skip("no Landlock")
+    before = contents(project)
+    (scratch := project / "scratch").mkdir()
+    with shielded([], scratch, in_place=False) as shield:
+        writes = (
+            "cat log > scratch/copy; mktemp; echo > log; rm notes; mv model.pt other; truncate -s0 data.pt"
+        )
+        subprocess.run([*shield.prefix, shutil.which("sh"), "-c", writes], capture_output=True)
+    assert (scratch / "copy").read_text() == WRITING
+    shutil.rmtree(scratch)
+    assert contents(project) == before
+
+
 def test_the_real_command_finds_an_order_taken_from_a_set(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     done = samestep("verify", "-n", 1, SCRIPT, "set order")
@@ -112,11 +170,11 @@ RESUMED = "killed on 2, resumed on 1"
         ("lr", "2 processes", 0, "start: .* 'lr' of parameter group 0", "scale the learning rate"),
         ("counter", RESUMED, 3, "forward: micro-batch 0", "state outside the checkpoint"),
         (
-            "scheduler",
+            "own schedule",
             RESUMED,
             4,
             "start: .* 'lr' of parameter group 0",
-            "a scheduler that Step was not given",
+            "a count of the loop's own",
         ),
         ("islice", RESUMED, 5, "steps: step 5 of Step 1 ran, where nothing", "the loop's position"),
     ],

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 from rich import box
@@ -14,6 +15,7 @@ from samestep.text import printable_lines
 
 # For a command whose arguments end with a script and that script's own arguments.
 TAKES_A_SCRIPT = {"allow_extra_args": True, "allow_interspersed_args": False}
+InPlace = Annotated[bool, typer.Option("--in-place", help="Let the script's own writes reach your files.")]
 
 
 def say(text: object = "", *, error: bool = False) -> None:

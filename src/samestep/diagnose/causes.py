@@ -40,7 +40,7 @@ _CAUSES: dict[Varied, dict[str, str]] = {
         "steps": "the loop's length or branches follow the rank or the world size.",
     },
     "resume": {
-        "start": "state outside the checkpoint, such as a scheduler that Step was not given, or code that "
+        "start": "state outside the checkpoint, such as a count of the loop's own, or code that "
         f"changes the model after Checkpoints has loaded it. {_NOT_SAVED}",
         "data": f"the dataset, collate_fn or post_process has state outside the checkpoint. {_NOT_SAVED}",
         "forward": "the model or loss_fn uses state outside the checkpoint, such as a counter or a teacher "

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.diagnose.script_run import AuditError, Event, observe
+from samestep.diagnose.script_run import Event, observe
+from samestep.diagnose.shield import AuditError, shielded
 
 
 @dataclass
@@ -24,14 +25,15 @@ class Replay:
         )
 
 
-def replay(command: Sequence[str], step: int, tell: Callable[[str], None]) -> Replay:
+def replay(command: Sequence[str], step: int, tell: Callable[[str], None], *, in_place: bool) -> Replay:
     def announce(event: Event) -> None:
         if event["kind"] == "start":
             tell(f"Running steps {event['resumed_from'] or 0} to {step}.")
 
     with tempfile.TemporaryDirectory(prefix="samestep-replay-") as scratch:
         orders = {"task": "replay", "scratch": scratch, "target": step}
-        (events,) = observe(command, 1, Path(scratch, "trace"), orders, announce)
+        with shielded(command, Path(scratch), in_place=in_place) as shield:
+            (events,) = observe(command, 1, Path(scratch, "trace"), orders, shield, announce)
     if events and events[0]["kind"] == "refusal":
         raise AuditError(events[0]["message"])
     if len(events) < 2 or events[-1]["step"] != step:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,18 +12,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from samestep.diagnose.shield import AuditError, Shield
 from samestep.runtime.launch.die_with_parent import dying_with_parent
-from samestep.text import PrintableError
 
 Event = dict[str, Any]
 # For the other processes to say what they saw, once one has failed.
 _GRACE_SECONDS = 3
 _POLL_SECONDS = 0.02
 _SHOWN_LINES = 40
-
-
-class AuditError(PrintableError, RuntimeError):
-    """The script could not be checked."""
+_CHILD = (sys.executable, "-u", "-P", "-m", "samestep.diagnose.child")
+_FORBIDDEN = re.compile("Permission denied|Read-only file system|Value too large|cannot be opened")
 
 
 def observe(
@@ -30,6 +29,7 @@ def observe(
     processes: int,
     folder: Path,
     orders: Mapping[str, object],
+    shield: Shield,
     on_start: Callable[[Event], None] | None = None,
 ) -> list[list[Event]]:
     """Each rank's events. `folder` is new, and takes the logs; `orders` go to `diagnose.child`.
@@ -58,9 +58,7 @@ def observe(
             }
             own_orders = json.dumps({**orders, "trace": str(trace)})
             process = subprocess.Popen(
-                dying_with_parent(
-                    sys.executable, "-u", "-P", "-m", "samestep.diagnose.child", own_orders, *command
-                ),
+                [*shield.prefix, *dying_with_parent(*_CHILD, own_orders, *command)],
                 env={"OMP_NUM_THREADS": "1", **inherited, **placement},
                 stdin=subprocess.DEVNULL,
                 stdout=cleanup.enter_context(trace.with_suffix(".log").open("wb")),
@@ -81,6 +79,8 @@ def observe(
     if failed is not None and not any(event["kind"] == "killed" for own in events for event in own):
         log = traces[failed].with_suffix(".log").read_text(errors="replace").splitlines()[-_SHOWN_LINES:]
         status = started[failed].returncode
+        if shield.advice and any(map(_FORBIDDEN.search, log)):
+            log.append(shield.advice)
         raise AuditError(
             "\n".join([f"The script failed on rank {failed} of {processes}, with status {status}:", *log])
         )

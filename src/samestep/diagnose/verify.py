@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -9,7 +10,8 @@ from shutil import rmtree
 
 from samestep.diagnose.causes import Varied, likely_cause
 from samestep.diagnose.compare import Call, Difference, Key, first_difference, merge
-from samestep.diagnose.script_run import AuditError, Event, observe
+from samestep.diagnose.script_run import Event, observe
+from samestep.diagnose.shield import AuditError, shielded
 
 DEFAULT_SIZES = (1, 2, 3)
 
@@ -33,18 +35,30 @@ class Verdict:
 
 
 def verify(
-    command: Sequence[str], sizes: Sequence[int] | None, steps: int, tell: Callable[[str], None]
+    command: Sequence[str],
+    sizes: Sequence[int] | None,
+    steps: int,
+    tell: Callable[[str], None],
+    *,
+    in_place: bool,
 ) -> Verdict:
     """With `sizes` None, those of `DEFAULT_SIZES` that the script and the devices allow."""
-    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
-        return _Verification(command, steps, Path(scratch), tell).run(sizes)
+    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch, ExitStack() as shields:
+        return _Verification(command, steps, Path(scratch), tell, shields, in_place).run(sizes)
 
 
 class _Verification:
     def __init__(
-        self, command: Sequence[str], steps: int, scratch: Path, tell: Callable[[str], None]
+        self,
+        command: Sequence[str],
+        steps: int,
+        scratch: Path,
+        tell: Callable[[str], None],
+        shields: ExitStack,
+        in_place: bool,
     ) -> None:
         self._command, self._steps, self._scratch, self._tell = command, steps, scratch, tell
+        self._shields, self._in_place = shields, in_place
         self._numbers = count()
         self._first: int | None = None
         # Beyond the run, so that only the run that is killed pays for saving.
@@ -110,12 +124,17 @@ class _Verification:
     ) -> tuple[Event | None, dict[Key, Call]]:
         self._tell(name)
         output = self._scratch / "output"
-        if fresh and output.exists():
-            rmtree(output)
+        if fresh:  # A resumed run finds what the killed one wrote.
+            if output.exists():
+                rmtree(output)
+            self._shields.close()
+            shield = shielded(self._command, self._scratch, in_place=self._in_place)
+            self._shield = self._shields.enter_context(shield)
         orders = {"steps": self._steps, "every": self._every, "first": self._first, "kill_at": kill_at}
         orders |= self._layout
         folder = self._scratch / str(next(self._numbers))
-        events = observe(self._command, size, folder, {"task": "verify", "scratch": str(output), **orders})
+        whole = {"task": "verify", "scratch": str(output), **orders}
+        events = observe(self._command, size, folder, whole, self._shield)
         return next((event for event in events[0] if event["kind"] == "start"), None), merge(events)
 
 

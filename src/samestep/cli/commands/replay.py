@@ -6,23 +6,25 @@ from typing import Annotated
 
 import typer
 
-from samestep.cli.display import TAKES_A_SCRIPT, reporting, say, show_table
+from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
 from samestep.diagnose import replay as audit
-from samestep.diagnose.script_run import AuditError, Event
+from samestep.diagnose.script_run import Event
+from samestep.diagnose.shield import AuditError
 
 
 def replay(
     context: typer.Context,
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="Followed by its arguments.")],
     step: Annotated[int, typer.Option(min=0, help="As in batch.step and the record.")],
+    in_place: InPlace = False,
 ) -> None:
     """Reproduce one step of a run on one process, and show each micro-batch's samples, loss and gradient.
 
-    It starts from the newest checkpoint before the step and writes nothing there. Exits with 1 if a step
+    It starts from the newest checkpoint before the step and changes no file. Exits with 1 if a step
     differs from the run's record.
     """
     with reporting(AuditError):
-        found = audit.replay([str(script), *context.args], step, partial(say, error=True))
+        found = audit.replay([str(script), *context.args], step, partial(say, error=True), in_place=in_place)
     origin = "the start" if found.resumed_from is None else f"the checkpoint of step {found.resumed_from}"
     say(f"Replayed {found.folder} from {origin}.")
     for call in found.calls:

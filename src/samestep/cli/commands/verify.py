@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from samestep.cli.display import TAKES_A_SCRIPT, reporting, say, show_table
+from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
 from samestep.diagnose import verify as audit
-from samestep.diagnose.script_run import AuditError
+from samestep.diagnose.shield import AuditError
 
 
 def verify(
@@ -21,15 +21,20 @@ def verify(
         ),
     ] = None,
     steps: Annotated[int, typer.Option(min=2, help="Steps in each run.")] = 6,
+    in_place: InPlace = False,
 ) -> None:
     """Check that a script gives the same bits on several process counts, and through a kill and resume.
 
-    Its checkpoints go to a temporary folder. Exits with 0 if all runs agree, and with 1 if not.
+    What it writes goes to a temporary folder. Exits with 0 if all runs agree, and with 1 if not.
     """
     sizes = None if processes is None else _sizes(processes)
     with reporting(AuditError):
         verdict = audit.verify(
-            [str(script), *context.args], sizes, steps, lambda name: say(f"Running: {name}", error=True)
+            [str(script), *context.args],
+            sizes,
+            steps,
+            lambda name: say(f"Running: {name}", error=True),
+            in_place=in_place,
         )
     reference, *others = verdict.rows
     rows = [_cells(reference, "reference"), *(_cells(row, "same") for row in others)]
