@@ -72,7 +72,7 @@ def test_the_mean_and_the_gradient_are_over_the_samples_that_are_left():
 def made(samples, **options):
     loader = ss.Loader(samples, batch_size=len(samples), micro_batches=1, shuffle=False, **options)
     (part,) = portion_of(next(iter(loader))).parts
-    return part.count, bool(part.doubt)
+    return part.count
 
 
 def padded(sequences, **options):
@@ -116,11 +116,12 @@ NODES = [torch.ones(n, 4) * n for n in (3, 7, 2, 6, 5)]
         (IMAGES, lambda s: torch.stack([default_collate(s)[0]] * 2)),
         (list("abcde"), lambda s: torch.zeros(10, 3)),
         (list("abcde"), lambda s: torch.zeros(3, 5)),
+        (list("abcde"), lambda s: torch.zeros(3, 7)),
         ([None, *IMAGES[1:]], lambda s: default_collate([x or IMAGES[0] for x in s])),
     ],
 )
 def test_a_collator_that_lays_samples_out_anew_keeps_their_weight(samples, collate_fn):
-    assert made(samples, collate_fn=collate_fn) == (5, False)
+    assert made(samples, collate_fn=collate_fn) == 5
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_a_collator_that_lays_samples_out_anew_keeps_their_weight(samples, colla
     ],
 )
 def test_a_collator_that_drops_or_adds_samples_changes_it(samples, collate_fn, count):
-    assert made(samples, collate_fn=collate_fn) == (count, False)
+    assert made(samples, collate_fn=collate_fn) == count
 
 
 @pytest.mark.parametrize(
@@ -153,8 +154,26 @@ def test_a_collator_that_drops_or_adds_samples_changes_it(samples, collate_fn, c
     ],
 )
 def test_post_process_is_told_apart_in_the_same_way(post_process, count):
-    assert made(torch.arange(24).view(4, 6), post_process=post_process) == (count, False)
+    assert made(torch.arange(24).view(4, 6), post_process=post_process) == count
 
 
-def test_rows_that_cannot_be_explained_are_in_doubt():
-    assert made(list("abcde"), collate_fn=lambda _: torch.zeros(3, 7)) == (5, True)
+def chosen_then_rejected(pairs):
+    return padded([*(chosen for chosen, _ in pairs), *(rejected for _, rejected in pairs)])
+
+
+def reward_loss(model, rows):
+    chosen, rejected = (model.weight[0] * rows.sum(1)).chunk(2)
+    return (rejected - chosen).mean()
+
+
+@pytest.mark.parametrize("lengths", [[(2, 3), (4, 1), (2, 2)], [(1, 2), (3, 1), (1, 5)]])
+def test_a_reward_collators_pairs_weigh_the_same(run, lengths):
+    pairs = [(torch.full((a,), 1.0 + at), torch.ones(b)) for at, (a, b) in enumerate(lengths)]
+    loader = ss.Loader(pairs, batch_size=3, micro_batches=2, shuffle=False, collate_fn=chosen_then_rejected)
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    (plain,) = torch.autograd.grad(reward_loss(model, chosen_then_rejected(pairs)), model.weight)
+    batch = next(iter(loader))
+    ss.Step(model, torch.optim.SGD(model.parameters(), lr=1), reward_loss)(batch)
+    assert [part.count for part in portion_of(batch).parts] == [2, 1]
+    torch.testing.assert_close(-model.weight, plain)

@@ -246,9 +246,21 @@ def test_bad_arguments_are_explained(dataset, options, message):
     ("dataset", "message"),
     [("imdb", "each sample is one character"), (DataLoader(range(8), batch_size=2), "batched again")],
 )
-def test_what_is_seldom_meant_as_a_dataset_is_warned_of(dataset, message):
-    with pytest.warns(UserWarning, match=message):
-        assert next(iter(loader_over(dataset))).size == 4
+def test_a_string_or_a_data_loader_is_no_dataset(dataset, message):
+    with pytest.raises(TypeError, match=message):
+        loader_over(dataset)
+
+
+class Pair(tuple):
+    def __new__(cls, x, y):
+        pair = super().__new__(cls, (x, y))
+        pair.x = x
+        return pair
+
+
+def test_a_tuple_subclass_keeps_its_class_and_its_attributes():
+    moved = Transfer(torch.device("meta"))(Pair(torch.ones(2), torch.ones(3)))
+    assert type(moved) is Pair and moved.x is moved[0] and moved[1].is_meta
 
 
 def test_an_expanded_tensor_can_be_pinned():

@@ -75,7 +75,7 @@ def test_token_files_may_move_but_not_change(tmp_path, tokens):
     assert a == moved != b
 
 
-def test_a_resume_on_other_tokens_is_told_and_one_on_moved_tokens_is_not(run, tmp_path, recwarn):
+def test_a_resume_on_other_tokens_is_refused_and_one_on_moved_tokens_is_not(run, tmp_path, recwarn):
     def resume(name, start):
         np.arange(start, start + 64, dtype=np.uint16).tofile(tmp_path / name)
         loader = ss.Loader(ss.TokenWindows(tmp_path / name, 8, dtype="uint16"), batch_size=2, micro_batches=1)
@@ -84,7 +84,8 @@ def test_a_resume_on_other_tokens_is_told_and_one_on_moved_tokens_is_not(run, tm
         return [warning.category for warning in recwarn]
 
     assert resume("first.bin", 0) == resume("moved.bin", 0) == []
-    assert resume("other.bin", 1) == [ss.PromiseWarning]
+    with pytest.raises(ss.PromiseError, match="data differs"):
+        resume("other.bin", 1)
 
 
 def test_listed_files_may_move():

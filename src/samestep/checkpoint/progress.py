@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from samestep.checkpoint.epoch_code import EpochCode
 from samestep.loading.batch import Batch, portion_of
-from samestep.loading.loader import Loader, identity_of, state_at, trail_of
+from samestep.loading.loader import Loader, changes_of, epoch_loop_of, identity_of, state_at, trail_of
 from samestep.loading.trail import Bookmark
 
 
@@ -27,26 +28,44 @@ class Progress:
         self._untried: dict[str, Bookmark] = {}
         if has_step and len(loaders) == 1:
             self._untried = {name: trail_of(loader).latest for name, loader in loaders.items()}
+        # Where each stood when the loop last went on with none of its batches waiting.
+        self._passed: dict[str, Bookmark] = {}
         self._read_ahead: set[str] = set()
+        # The loaders whose batches the script opens itself before a Step takes them.
+        self._opens_first: set[str] = set()
+        # The batches that the loop left out before each of its last two steps.
+        self._gaps: dict[str, list[int]] = {name: [] for name in loaders}
+        returning = [loader for loader in loaders.values() if epoch_loop_of(loader).is_returning]
+        self._epoch_code = EpochCode(returning, objects or {}) if returning else None
 
     def trained_on(self, batch: Batch) -> None:
         portion = portion_of(batch)
         for name, loader in self._loaders.items():
             if portion.identity is identity_of(loader) and (after := portion.after) is not None:
-                self._trained[name] = max(after, self._trained.get(name, after), key=Bookmark.order)
+                last = self._trained.get(name, after)
+                if after.seeks == last.seeks and after.position.step > last.position.step:
+                    self._gaps[name] = [*self._gaps[name][-1:], batch.step - last.position.step]
+                self._trained[name] = max(after, last, key=Bookmark.order)
                 if loader.step > after.position.step:
                     self._read_ahead.add(name)
+                if trail_of(loader).opened >= batch.step:
+                    self._opens_first.add(name)
 
     def look(self, *, in_loop: bool = False) -> Mapping[str, dict[str, Any]]:
-        """Bring `step` up to date. Returns the state to save for each loader that is ahead of training.
+        """Bring `step` up to date. Returns what to save in place of loaders' own states.
 
         A loop that reads ahead, or ends with `break` or in a `zip`, has drawn batches that it never trained
         on. Reading a state from the result may be a joint call.
+
+        Args:
+            in_loop: The loop goes on from here.
         """
+        if self._epoch_code is not None:
+            self._epoch_code.on_save()
         ahead = {
             name: bookmark
             for name, last in (self._untried | self._trained).items()
-            if (bookmark := self._first_untrained(name, last)) is not None
+            if (bookmark := self._first_untrained(name, last, in_loop)) is not None
         }
         moved = 0
         for name, loader in self._loaders.items():
@@ -54,16 +73,29 @@ class Progress:
             moved = max(moved, position - self._positions[name])
             self._positions[name] = position
         self.step += moved
-        return _States(self._loaders, ahead)
+        if in_loop:
+            self._passed = {
+                name: trail_of(self._loaders[name]).latest for name in self._loaders.keys() - ahead
+            }
+        looping = {
+            name: trail_of(each).latest
+            for name, each in self._loaders.items()
+            if epoch_loop_of(each).is_known
+        }
+        return _States(self._loaders, looping | ahead)
 
-    def _first_untrained(self, name: str, last: Bookmark) -> Bookmark | None:
+    def _first_untrained(self, name: str, last: Bookmark, in_loop: bool) -> Bookmark | None:
         """None if that is the batch that the loader gives next."""
         trail = trail_of(self._loaders[name])
-        first = max(last, trail.sought, key=Bookmark.order)
-        drawn = trail.latest.position.step - first.position.step
-        # A loop that takes one batch at a time, and has let go of several untrained, meant to leave them.
-        passed = drawn > 1 and name not in self._read_ahead and not trail.is_held(first.position.step)
-        return first if drawn > 0 and not passed else None
+        first = max(last, trail.sought, self._passed.get(name, last), key=Bookmark.order)
+        step, gaps = first.position.step, self._gaps[name]
+        if (drawn := trail.latest.position.step - step) <= 0:
+            return None
+        # A loop that takes one batch at a time may mean to leave some. A `zip` drops one as it ends.
+        is_dropped = not trail.is_held(step) and (drawn > 1 or in_loop)
+        is_used = trail.opened >= step + drawn - 1 and name not in self._opens_first
+        is_usual = len(gaps) == 2 and trail.latest.position.step - last.position.step <= min(gaps)
+        return None if name not in self._read_ahead and (is_dropped or is_used or is_usual) else first
 
 
 class _States(Mapping[str, dict[str, Any]]):
@@ -73,7 +105,10 @@ class _States(Mapping[str, dict[str, Any]]):
         self._loaders, self._bookmarks = loaders, bookmarks
 
     def __getitem__(self, name: str) -> dict[str, Any]:
-        return state_at(self._loaders[name], self._bookmarks[name])
+        loader, bookmark = self._loaders[name], self._bookmarks[name]
+        # A scheduler's `step` steers the run, as does whatever the data code has.
+        loop = epoch_loop_of(loader).save(bookmark.position, lambda: {"step", *changes_of(loader).names()})
+        return state_at(loader, bookmark) | ({} if loop is None else {"loop": dict(loop)})
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._bookmarks)

@@ -10,10 +10,12 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.loading.isolation import isolated
+from samestep.loading.keyed import Keyed
 from samestep.loading.loader import Loader
 from samestep.loading.sampling import InMicroBatches, Sampling
 from samestep.loading.split import SplitStream
 from samestep.runtime.run import Run
+from samestep.runtime.streams import Streams
 
 
 @dataclass
@@ -78,7 +80,8 @@ def evaluation_batches(source: Source, args: Any, run: Run) -> Iterator[tuple[in
         return
     drawn = Sampling(source.batch_sampler, source.dataset, seed, batched=True).epoch(0)
     assert drawn.ends is not None
-    batches = _Batches(source, drawn.samples.tolist(), [0, *drawn.ends.tolist()], seed)
+    keyed = Keyed({"dataset": source.dataset, "collate_fn": source.collate}, seed)
+    batches = _Batches(source, drawn.samples.tolist(), [0, *drawn.ends.tolist()], keyed)
     # Starting a DataLoader draws a seed.
     with isolated(seed):
         numbers = range(len(drawn.ends))[own]
@@ -114,30 +117,35 @@ class _Batches:
     source: Source
     samples: list[int]
     bounds: list[int]
-    seed: int
+    keyed: Keyed
 
     def __getitem__(self, number: int) -> tuple[int, int, Any]:
         dataset, indices = self.source.dataset, self.samples[self.bounds[number] : self.bounds[number + 1]]
-        with isolated(self.seed) as streams:
+
+        def make(streams: Streams) -> Any:
             streams.key("evaluation batch", number)
             fetch = getattr(dataset, "__getitems__", None)
-            samples = fetch(indices) if fetch else [dataset[index] for index in indices]
-            return number, len(indices), self.source.collate(samples)
+            return self.source.collate(fetch(indices) if fetch else [dataset[index] for index in indices])
+
+        return number, len(indices), self.keyed.run(make)
 
 
 def _stream_batches(source: Source, seed: int, own: slice) -> Iterator[tuple[int, int, Any]]:
     if isinstance(source.dataset, SplitStream):
         raise TypeError("A SplitStream is for training. Evaluate on the stream itself.")
-    chunks = iter(_Chunks(source))
+    chunks, keyed = iter(_Chunks(source)), Keyed({"collate_fn": source.collate}, seed)
+
+    def collated(number: int, samples: list[Any], streams: Streams) -> Any:
+        streams.key("evaluation batch", number)
+        return source.collate(samples)
+
     for number in count():
-        is_own = number % own.step == own.start
         with isolated(seed) as streams:
             streams.key("evaluation stream", number)
             if (samples := next(chunks, None)) is None:
                 return
-            batch = source.collate(samples) if is_own else None
-        if is_own:
-            yield number, len(samples), batch
+        if number % own.step == own.start:
+            yield number, len(samples), keyed.run(partial(collated, number, samples))
 
 
 def _chunks(source: Source) -> _Chunks:

@@ -13,9 +13,9 @@ class MicroBatch(NamedTuple):
     # The samples that `data` was made from.
     indices: Indices
     data: Any
-    # Its rows, if `collate_fn` or `post_process` dropped or added some.
+    # Its rows, if `collate_fn` or `post_process` dropped or repeated samples.
     rows: int | None = None
-    # Why a mean over it may be weighted wrongly, if it may.
+    # Never set. It goes once nothing reads it.
     doubt: str = ""
     # What making it showed to break the promise: causes, each with its message.
     notes: tuple[tuple[str, str], ...] = ()
@@ -43,6 +43,8 @@ class Portion:
     batch_size: int | None = None
     # A joint call before each step on this batch. The first refuses processes that hold different data.
     agree: Callable[[], None] = lambda: None
+    # Called when the script itself takes the micro-batches.
+    on_open: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Batch:
     difficulties: dict[str, int] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
+        self._portion.on_open()
         return (part.data for part in self._portion.parts)
 
     def __len__(self) -> int:

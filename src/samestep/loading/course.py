@@ -29,15 +29,26 @@ class Courses:
     curriculum: Curriculum | None
     recipe: Recipe
     worker_options: dict[str, Any]
+    # Training's. The other courses keep the request's, which is the same before and after training begins.
+    seed: int
 
     @cached_property
     def training(self) -> Course:
-        return self._open(self.request, Stages(self.curriculum, training=True))
+        return self._open(replace(self.request, seed=self.seed), Stages(self.curriculum, training=True))
 
     @cached_property
     def evaluation(self) -> Course:
         """Takes each sample once. A sampler may choose which, but not to weight them."""
-        request = replace(self.request, filters=[], drop_last=False)
+        return self._once(replace(self.request, drop_last=False))
+
+    @cached_property
+    def whole(self) -> Course:
+        """As `evaluation`, but every process gets each batch in one piece."""
+        around = self.request.around._replace(position=0, processes=1, gather=lambda _, value: [value])
+        return self._once(replace(self.request, around=around, micro_batches=1))
+
+    def _once(self, request: Request) -> Course:
+        request = replace(request, filters=[])
         if (sampling := request.sampling) is not None and sampling.replaces:
             ends = sampling.epoch(0).ends
             # A batch sampler's smallest batch is what fits whichever samples it holds.
@@ -70,14 +81,15 @@ class Courses:
 
     def _open(self, request: Request, stages: Stages) -> Course:
         dataset, around, workers = request.dataset, request.around, self.worker_options
+        recipe = self.recipe._replace(seed=request.seed)
         own = share(around.position, around.processes, request.micro_batches)
         if not is_stream(dataset):
-            fetcher = Fetcher(indexed_by_order(dataset), self.recipe)
+            fetcher = Fetcher(indexed_by_order(dataset), recipe)
             return Course(IndexedFeed(dataset, order_for(request), own, fetcher, stages, workers), stages)
         assert request.batch_size is not None
         sizes = request.batch_size, request.micro_batches
         if isinstance(dataset, SplitStream):
-            turns = Turns(dataset, *sizes, own, self.recipe, stages)
+            turns = Turns(dataset, *sizes, own, recipe, stages)
             return Course(SplitFeed(turns, workers, around, drop_last=request.drop_last), stages)
-        steps = Steps(dataset, *sizes, request.drop_last, own, self.recipe, stages)
+        steps = Steps(dataset, *sizes, request.drop_last, own, recipe, stages)
         return Course(StreamFeed(steps, workers, around), stages)

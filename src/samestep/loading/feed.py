@@ -17,7 +17,13 @@ class Delivery(NamedTuple):
     after: Position
 
 
+# A micro-batch to fetch again, in values that a checkpoint can hold.
+Probe = Mapping[str, Any]
+
+
 class Feed(Protocol):
+    """A stream cannot be read at will, so it keeps the defaults and has no probes."""
+
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         """The step at this position. The loop that asks will stop before `last_step` or `last_epoch`."""
 
@@ -28,3 +34,18 @@ class Feed(Protocol):
         """What `restore` needs on any number of processes. It may be a joint call."""
 
     def restore(self, state: Mapping[str, Any]) -> Position: ...
+
+    def refresh(self) -> None:
+        """The script has changed its data code, so workers and what they fetched ahead are out of date."""
+
+    def first_probe(self, position: Position) -> Probe | None:
+        """Micro-batch 0 of the step at this position."""
+        return None
+
+    def latest_probe(self) -> Probe | None:
+        """A micro-batch of the step last loaded."""
+        return None
+
+    def probe(self, *probes: Probe) -> str:
+        """A digest of these micro-batches, as the data code makes them now."""
+        return ""

@@ -2,10 +2,10 @@
 
 import dis
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain, islice, repeat
+from itertools import chain, compress, repeat
 from operator import is_
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
     path: str
     # Its present values, each time that it is iterated.
-    values: Iterable[Any]
+    values: Any
     read: Callable[[], dict[Any, Any]]
     put: Callable[[Any, Any], None]
     grows: bool = False
@@ -45,6 +45,12 @@ class Edit(NamedTuple):
     key: Any
     then: Any
     now: Any
+
+    @property
+    def name(self) -> str:
+        if self.key == ITEMS:
+            return self.table.path
+        return f"{self.table.path}[{self.key!r}]" if self.table.grows else f"{self.table.path}.{self.key}"
 
 
 class Holdings:
@@ -80,26 +86,40 @@ class Holdings:
         self.tables += (_some_of(path, own, self._named) for path, own in self._records)
         del self.tables[_MOST_TABLES:]
         self.generators = {path: value for path, value in self.objects.items() if is_generator(value)}
-        self._seen = [table.read() for table in self.tables]
+        self._seen = self.read()
         self._flatten()
+
+    def read(self) -> list[dict[Any, Any]]:
+        return [table.read() for table in self.tables]
 
     def edits(self) -> list[Edit]:
         """Of the tables, since the last call. It takes microseconds if there are none."""
         values = chain(chain.from_iterable(self._views), (ABSENT,))
         if all(map(is_, values, self._flat)):
             return []
-        earlier, self._seen = self._seen, [table.read() for table in self.tables]
+        earlier, self._seen = self._seen, self.read()
+        edits = self.edits_since(earlier, self._seen)
         self._flatten()
+        return edits
+
+    def edits_since(
+        self, earlier: list[dict[Any, Any]], later: list[dict[Any, Any]] | None = None
+    ) -> list[Edit]:
         return [
             Edit(table, key, old, new)
-            for table, then, now in zip(self.tables, earlier, self._seen, strict=True)
+            for table, then, now in zip(self.tables, earlier, later or self.read(), strict=True)
+            if len(then) != len(now)
+            or not all(map(is_, then.values(), now.values()))
+            or then.keys() != now.keys()
             for key in then | now
             if not _is_same(old := then.get(key, ABSENT), new := now.get(key, ABSENT))
         ]
 
     def _flatten(self) -> None:
         # A cache or a log may have outgrown its table.
-        self._views = [table.values for table in self.tables if not (table.grows and _is_long(table.values))]
+        kept = [not (table.grows and _is_long(table.values)) for table in self.tables]
+        self.tables, self._seen = list(compress(self.tables, kept)), list(compress(self._seen, kept))
+        self._views = [table.values for table in self.tables]
         self._flat = [*chain.from_iterable(self._views), ABSENT]
 
     def _open(self, path: str, value: Any, is_watched: bool) -> Iterator[tuple[str, Any]]:
@@ -123,7 +143,7 @@ class Holdings:
                     continue
                 self.tables.append(Table(path, vars(base).values(), vars(base).copy, partial(_assign, base)))
                 yield from ((f"{path}.{name}", item) for name, item in vars(base).items())
-        elif issubclass(kind, dict | list | deque | set) or kind is tuple:
+        elif issubclass(kind, dict | list | deque | set) or kind in (tuple, Items):
             yield from self._items(path, value, is_watched)
         elif kind is Packed:
             yield f"{path}.dataset", value.dataset
@@ -140,7 +160,7 @@ class Holdings:
 
     def _items(self, path: str, value: Any, is_watched: bool) -> Iterator[tuple[str, Any]]:
         is_dict = issubclass(type(value), dict)
-        if is_watched and type(value) is not tuple:
+        if is_watched and not isinstance(value, tuple):
             if _is_long(value) or issubclass(type(value), set):
                 self.bulk[path] = value
             elif is_dict:
@@ -261,11 +281,11 @@ def _some_of(path: str, table: dict[str, Any], names: Collection[str]) -> Table:
 
 
 def _read_dict(table: dict[Any, Any]) -> dict[Any, Any]:
-    return dict(islice(dict.items(table), reach.MAX_ITEMS + 1))
+    return dict(dict.items(table))
 
 
 def _read_list(items: Any) -> dict[Any, Any]:
-    return {ITEMS: Items(islice(items, reach.MAX_ITEMS + 1))}
+    return {ITEMS: Items(items)}
 
 
 def _read_cells(cells: dict[str, CellType]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker
 
+from samestep.runtime.generators import OwnGenerators
 from samestep.runtime.streams import Streams
 
 CPU = torch.device("cpu")
@@ -18,16 +19,16 @@ NEEDS_WORKER = (
 )
 OTHER_THREAD = (
     "data-thread",
-    "The loader is read on another thread than the one that built it. Its data code then shares the global "
+    "A batch is used on another thread than the one that fetched it. The data code then shares the global "
     "generators with whatever runs meanwhile, so random draws in either follow the timing. Read ahead with "
-    "num_workers, or build the loader on the thread that trains.",
+    "num_workers.",
 )
 
 _hides_worker = True
 
 
 @contextmanager
-def isolated(seed: int, device: torch.device = CPU) -> Iterator[Streams]:
+def isolated(seed: int, device: torch.device = CPU, own: OwnGenerators | None = None) -> Iterator[Streams]:
     """Where users' data code runs: on borrowed generators, on one thread, and in no worker that it can see.
 
     Libraries that find themselves in a worker reseed or split their data, and so change its order.
@@ -36,7 +37,7 @@ def isolated(seed: int, device: torch.device = CPU) -> Iterator[Streams]:
     try:
         if threads > 1:
             torch.set_num_threads(1)  # The thread count changes bits.
-        with as_worker(None if _hides_worker else get_worker_info()), Streams(seed, device) as streams:
+        with as_worker(None if _hides_worker else get_worker_info()), Streams(seed, device, own) as streams:
             yield streams
     finally:
         if threads > 1:

@@ -1,18 +1,26 @@
 """`Loader`: the plan's micro-batches for this process, step by step."""
 
 import math
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from samestep.arguments import flag, one_of, whole_number
+from samestep.loading.agreement import Agreement, Evidence
 from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
+from samestep.loading.changes import Changes
+from samestep.loading.claims import Claim, seed_to_begin_with
 from samestep.loading.course import Course, Courses
+from samestep.loading.epoch_loop import EpochLoop
+from samestep.loading.feed import Probe
 from samestep.loading.fetch import Recipe
 from samestep.loading.isolation import CPU
 from samestep.loading.marks import marks_in
@@ -23,14 +31,17 @@ from samestep.loading.surroundings import current_surroundings
 from samestep.loading.throughput import Meter, Throughput
 from samestep.loading.trail import Bookmark, Trail
 from samestep.loading.transfer import Transfer
+from samestep.loading.use import Use
 from samestep.order.curriculum import Curriculum, filters_of
 from samestep.order.grouping import checked_lengths
 from samestep.order.order import Position
 from samestep.order.plan import share
+from samestep.runtime.run import active_context
 from samestep.shards.dataset import recount_note
 
 # Steps that lose every sample point to a fault in the code, not in the data.
 _MOST_LOST_IN_A_ROW = 1000
+_SURVEYED = 256
 
 
 class Loader:
@@ -55,7 +66,8 @@ class Loader:
             `consumed_samples`.
         curriculum: Limits the samples that each step draws, or truncates them.
         on_error: "skip" leaves out a sample that fails to decode, and counts it in `skipped`.
-        seed: Replaces the run's seed for this loader's order and augmentation.
+        seed: Decides the order and the augmentation. The default is the run's, or that of `seed_everything`,
+            made another for each further dataset.
         prefetch_factor: Micro-batches that each worker keeps ready. The default covers two steps.
         pin_memory: Copy to the device from pinned memory. The default is to, on CUDA and XPU.
         multiprocessing_context: How workers start, as in DataLoader.
@@ -88,8 +100,9 @@ class Loader:
         self._around = around = current_surroundings()
         if isinstance(dataset, Loader):
             raise TypeError("Loader's dataset is a Loader. Use that one, or give this one its .dataset.")
-        check_dataset(dataset, "Loader", speaks=around.position == 0)
+        check_dataset(dataset, "Loader")
         self.dataset, self.skipped, self._is_stream = dataset, 0, is_stream(dataset)
+        self._claim = Claim(dataset) if seed is None else None
         seed = around.seed if seed is None else whole_number("seed", seed)
         shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         self._skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
@@ -101,9 +114,7 @@ class Loader:
             check_stream(given, filters=bool(filters_of(curriculum)), skips=self._skips)
 
         pins = around.device.type in ("cuda", "xpu") if pin_memory is None else flag("pin_memory", pin_memory)
-        recipe = Recipe(
-            seed, collate_fn, post_process, self._skips, around.device, False, threading.get_ident()
-        )
+        recipe = Recipe(seed, collate_fn, post_process, self._skips, around.device, False)
         worker_options: dict[str, Any] = {}
         if whole_number("num_workers", num_workers, 0):
             if prefetch_factor is None:
@@ -115,7 +126,7 @@ class Loader:
                 "pin_memory": pins,
                 "multiprocessing_context": multiprocessing_context,
             }
-            recipe = recipe._replace(device=CPU, pinned=pins, thread=None)
+            recipe = recipe._replace(device=CPU, pinned=pins)
         drawer = sampler if batch_sampler is None else batch_sampler
         sampling = None if drawer is None else Sampling(drawer, dataset, seed, batched=sampler is None)
         measured = None
@@ -125,8 +136,12 @@ class Loader:
         request = Request(
             dataset, around, *sizes, seed, shuffle, drop_last, filters_of(curriculum), sampling, measured
         )
-        self._courses = Courses(request, curriculum, recipe, worker_options)
+        self._courses = Courses(request, curriculum, recipe, worker_options, seed)
         self._training, self._identity = self._courses.training, self._courses.identity()
+        self._changes = Changes(recipe.roots(dataset), drawer, around.promise)
+        self._loop = EpochLoop(sys._getframe(1))
+        self._borrows_generators = not worker_options and recipe.runs_code(dataset)
+        self._agree: Callable[[], None] | None = None
         self._transfer = Transfer(around.device, pin=pins)
         self._meter = Meter()
         self._trail = Trail()
@@ -142,8 +157,9 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
-        return self._trail.latest.position.epoch
+        """The epoch of the next batch. After a resume, that of the one before if its turn is unfinished."""
+        unfinished = self._loop.unfinished
+        return self._trail.latest.position.epoch if unfinished is None else unfinished
 
     @property
     def throughput(self) -> Throughput:
@@ -152,7 +168,9 @@ class Loader:
 
     def __len__(self) -> int:
         """Steps in an epoch. If a sampler's epochs differ, in the latest one begun."""
-        if (steps := self._training.feed.steps_per_epoch()) is None:
+        with self._changes:
+            steps = self._training.feed.steps_per_epoch()
+        if steps is None:
             raise TypeError("This loader has no length, since its dataset is a stream without __len__.")
         return steps
 
@@ -160,12 +178,18 @@ class Loader:
         return True  # Or `if loader` would ask a stream for its length.
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.repeat(epochs=self.epoch + 1)
+        caller, position = sys._getframe(1), self._trail.latest.position
+        if str(caller.f_globals.get("__name__")).startswith("torch.optim."):
+            return self._whole_batches()  # As `swa_utils.update_bn` takes them from a DataLoader.
+        if self._loop.enter(caller, position):
+            return self._batches_until(0, 0)
+        return self._epoch_batches(position.epoch)
 
     def repeat(self, *, steps: int | None = None, epochs: int | None = None) -> Iterator[Batch]:
         """Batches until the run has had `steps` steps or `epochs` epochs in all, or without end."""
         last_step = math.inf if steps is None else whole_number("steps", steps, 0)
         last_epoch = math.inf if epochs is None else whole_number("epochs", epochs, 0)
+        self._loop.leave()
         return self._batches_until(last_step, last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,27 +199,76 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Seek to a saved position, on any number of processes."""
         whole_number("step", state["step"], 0)
-        position = self._training.feed.restore(state)
+        # Without either entry, a run that has had steps took the run's seed as it is.
+        is_named = "seed" in state or "number" in state
+        if (claim := self._claim) is not None and (is_named or (state["step"] and claim.seed is None)):
+            seed = whole_number("seed", state.get("seed", self._around.seed))
+            self._reseed(claim.begin(seed, whole_number("number", state.get("number", 0), 0)))
+        self._changes.restore(state)
+        with self._changes:
+            position = self._training.feed.restore(state)
         self.skipped = whole_number("skipped", state.get("skipped", 0), 0)
         self._trail.seek(position, self.skipped)
+        self._loop.restore(state.get("loop"))
+
+    def _reseed(self, seed: int) -> None:
+        if seed != self._courses.seed:
+            with self._changes:
+                if (sampling := self._courses.request.sampling) is not None:
+                    sampling.reseed(seed)
+                self._courses = replace(self._courses, seed=seed)
+                self._training = self._courses.training
+
+    def _begin(self, position: Position) -> None:
+        """Before this process's first training batch."""
+        if self._claim is not None and self._claim.seed is None:
+            self._reseed(self._claim.begin(seed_to_begin_with(self._around.seed)))
+        if self._around.processes == 1 or active_context() is None:
+            self._agree = lambda: None
+            return
+        feed = self._training.feed
+        marks = {} if self._is_stream else self._marks or dict(marks_in(self.dataset))
+        with self._changes:
+            self._changes.refresh(feed)
+            probe = feed.first_probe(position)
+            own = Evidence(self._courses.seed, marks, "" if probe is None else feed.probe(probe))
+        self._agree = Agreement(self._around, own, partial(_survey, weakref.ref(self), probe))
+
+    def _epoch_batches(self, epoch: int) -> Iterator[Batch]:
+        yield from self._batches_until(math.inf, epoch + 1)
+        self._loop.is_open = False
 
     def _batches_until(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
-        meter, trail = self._meter, self._trail
-        with meter:
-            while (position := trail.latest.position).step < last_step and position.epoch < last_epoch:
-                self._around.activity.step = position.step
-                started = time.perf_counter()
-                batch, after, skipped = self._load(self._training, position, last_step, last_epoch)
-                self.skipped += skipped
-                portion_of(batch).after = trail.advance(portion_of(batch), after, self.skipped)
-                meter.samples += batch.size
-                meter.waiting += time.perf_counter() - started
-                yield batch
+        with self._meter:
+            while (position := self._trail.latest.position).step < last_step and position.epoch < last_epoch:
+                # In no variable, since it tells something that the loop has let go of a batch.
+                yield self._next_batch(position, last_step, last_epoch)
         self._flush_notes()
 
-    def _evaluation_batches(self) -> Iterator[Batch]:
+    def _next_batch(self, position: Position, last_step: float, last_epoch: float) -> Batch:
+        self._around.activity.step = position.step
+        started = time.perf_counter()
+        if self._agree is None:
+            self._begin(position)
+        self._changes.verify(self._training.feed)
+        batch, after, skipped = self._load(self._training, position, last_step, last_epoch)
+        portion, thread = portion_of(batch), threading.get_ident() if self._borrows_generators else None
+        use = Use(self._around.promise, self._trail, position.step, thread, self._agree)
+        portion.agree, portion.on_open = use.by_step, use.by_script
+        self.skipped += skipped
+        portion.after = self._trail.advance(portion, after, self.skipped)
+        self._meter.samples += batch.size
+        self._meter.waiting += time.perf_counter() - started
+        return batch
+
+    def _whole_batches(self) -> Iterator[Any]:
+        with self._changes:
+            course = self._courses.whole
+        return (data for batch in self._once(course) for data in batch)
+
+    def _once(self, course: Course) -> Iterator[Batch]:
         """Every sample once, in the same way each time, leaving the position alone."""
-        course, position = self._courses.evaluation, Position()
+        position = Position()
         while position.epoch == 0:
             batch, position, _ = self._load(course, position, math.inf, 1)
             yield batch
@@ -207,12 +280,14 @@ class Loader:
         """The batch, the position after it, and the samples that it skipped."""
         if self._noted is not None and self._noted() is None:
             self._flush_notes()
-        activity = self._around.activity
+        activity, is_whole = self._around.activity, course is vars(self._courses).get("whole")
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
-        fetched, planned, epoch, after = course.feed.load(position, last_step, last_epoch)
+        with self._changes:
+            self._changes.refresh(course.feed)
+            fetched, planned, epoch, after = course.feed.load(position, last_step, last_epoch)
         parts = [part._replace(data=self._transfer(part.data)) for part in fetched if part.count]
-        size = self._count_kept(fetched, planned) if self._skips else planned
+        size = self._count_kept(fetched, planned) if self._skips and not is_whole else planned
         activity.phase = "user code"
         activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
@@ -257,6 +332,15 @@ class Loader:
                 raise TypeError(f"{name} must be a function, not {function!r:.60}.")
 
 
+def _survey(loader: "weakref.ref[Loader]", first: Probe | None) -> str:
+    if (alive := loader()) is None or first is None:
+        return ""
+    length = len(indexed_by_order(alive.dataset))
+    with alive._changes:
+        indices = range(0, length, length // _SURVEYED + 1)
+        return alive._training.feed.probe(*({**first, "indices": [index]} for index in indices))
+
+
 def identity_of(loader: Loader) -> Mapping[str, object]:
     """What decides the loader's order. Its batches carry this very object."""
     return loader._identity
@@ -270,7 +354,10 @@ def marks_of(loader: Loader) -> dict[str, str]:
     if loader._marks is None:
         loader._marks = {} if loader._is_stream else dict(marks_in(loader.dataset))
         if (sampling := loader._courses.request.sampling) is not None:
-            loader._marks[f"the {sampling.name}'s first epoch"] = sampling.epoch(0).mark
+            with loader._changes:
+                loader._marks[f"the {sampling.name}'s first epoch"] = sampling.epoch(0).mark
+        if not loader.step:
+            loader._changes.forget()
     return loader._marks
 
 
@@ -283,19 +370,36 @@ def trail_of(loader: Loader) -> Trail:
     return loader._trail
 
 
+def changes_of(loader: Loader) -> Changes:
+    return loader._changes
+
+
+def epoch_loop_of(loader: Loader) -> EpochLoop:
+    return loader._loop
+
+
 def state_at(loader: Loader, bookmark: Bookmark) -> dict[str, Any]:
     """What `state_dict` returned at this bookmark."""
-    state = loader._training.feed.save(bookmark.position)
-    return {**state, "skipped": bookmark.skipped} if bookmark.skipped else state
+    feed, claim = loader._training.feed, loader._claim
+    state = feed.save(bookmark.position) | loader._changes.save(feed)
+    if bookmark.skipped:
+        state["skipped"] = bookmark.skipped
+    if claim is not None and claim.seed not in (None, loader._around.seed):
+        state["seed"] = claim.seed
+    if claim is not None and claim.number:
+        state["number"] = claim.number
+    return state
 
 
 def evaluation_batches(loader: Loader) -> Iterator[Batch]:
-    return loader._evaluation_batches()
+    with loader._changes:
+        return loader._once(loader._courses.evaluation)
 
 
 def evaluation_steps(loader: Loader) -> int | None:
     """How many batches `evaluation_batches` gives, if that is known beforehand."""
-    return loader._courses.evaluation.feed.steps_per_epoch()
+    with loader._changes:
+        return loader._courses.evaluation.feed.steps_per_epoch()
 
 
 def steps_into_epoch(loader: Loader) -> int:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from samestep.loading.members import attributes_of, is_from_datasets, members_of
 from samestep.order.seeds import fingerprint
-from samestep.shards.dataset import TarShards, contents_mark
+from samestep.shards.dataset import TarShards, contents_mark, deep_mark
 from samestep.shards.tokens import TokenWindows, mark_tokens
 
 # An array up to this size is read whole, and a larger one at places spread over it.
@@ -19,11 +19,15 @@ _WHOLE_BYTES = 16 * 2**20
 _PROBED_VALUES = 4096
 _PROBED_SAMPLES = 256
 _DEEPEST, _MOST_VALUES, _MOST_COLUMNS = 16, 10**6, 64
+# WebDataset adds the path of this host's copy.
+HOSTS_OWN = ("__url__", "__local_path__")
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterator[tuple[str, str]]:
     """Pairs of a name and a mark. None of the user's code runs."""
+    if (deep := deep_mark(dataset)) is not None:
+        yield f"the samples of {name}", deep
     if (mark := _mark(dataset)) is not None:
         yield name, mark
         return
@@ -61,10 +65,7 @@ def digest(samples: list[Any], *, movable: bool = False) -> str:
     while pending and not (movable and seen > _MOST_VALUES):
         (value, depth), seen = pending.pop(), seen + 1
         if isinstance(value, Mapping) and depth < _DEEPEST:
-            # WebDataset adds the path of this host's copy.
-            pending += [
-                (v, depth + 1) for key, v in value.items() if key not in ("__url__", "__local_path__")
-            ]
+            pending += [(v, depth + 1) for key, v in value.items() if key not in HOSTS_OWN]
         elif isinstance(value, list | tuple) and depth < _DEEPEST:
             pending += [(item, depth + 1) for item in (_thinned(value) if movable else value)]
         elif isinstance(value, torch.Tensor) and _is_plain(value):
@@ -73,8 +74,8 @@ def digest(samples: list[Any], *, movable: bool = False) -> str:
             hashed.update(raw.numpy().tobytes())
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             hashed.update((_thinned(np.reshape(value, -1)) if movable else value).tobytes())
-        elif isinstance(value, str) and movable and ("/" in value[:2] or not _has_spaces(value)):
-            hashed.update(repr(value.rpartition("/")[2]).encode())
+        elif isinstance(value, str) and movable:
+            hashed.update(repr(without_folder(value)).encode())
         elif isinstance(value, bytes | str | int | float):
             hashed.update(value if isinstance(value, bytes) else repr(value).encode())
     return hashed.hexdigest()
@@ -144,5 +145,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
-def _has_spaces(text: str) -> bool:
-    return len(text.split(maxsplit=1)) > 1
+def without_folder(text: str) -> str:
+    """The last part of what looks like a path, and any other text whole."""
+    is_path = "/" in text[:2] or len(text.split(maxsplit=1)) <= 1
+    return text.rpartition("/")[2] if is_path else text

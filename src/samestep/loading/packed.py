@@ -23,6 +23,7 @@ from samestep.order.seeds import fingerprint
 
 _IGNORED = -100
 _FIELDS = ("input_ids", "labels", "attention_mask")
+_WHOLE = slice(None)
 _LONGEST_ROW = 2**24
 # With lengths at hand, fewer documents than this are planned sooner than a plan is shared.
 _SHARED_FROM = 10**6
@@ -62,9 +63,8 @@ class Packed:
             key = repr((type(dataset).__name__, len(dataset), self.length, about))
             self._packing = Packing(*once_per_host(key, plan))
         if _is_table(dataset):
-            # As arrays, or each piece of a long document would turn all of it into a list.
             columns = [name for name in _FIELDS if name in dataset.column_names]
-            self._document = dataset.with_format("numpy", columns=columns or None).__getitem__
+            self._document = partial(_table_row, dataset.with_format("arrow", columns=columns or None))
         else:
             self._document = partial(operator.getitem, dataset)
         if not self._packing.rows:
@@ -84,7 +84,7 @@ class Packed:
         tokens, positions = np.zeros(self.length, np.int64), np.empty(self.length, np.int64)
         labels, at = np.full(self.length, _IGNORED, np.int64), 0
         for number, start, stop in self._packing.pieces(operator.index(index) % len(self), self.length):
-            document, targets = _read(self._document, number)
+            document, targets = _read(self._document, number, slice(start, stop))
             if len(document) != (planned := self._packing.lengths[number]):
                 raise ValueError(
                     f"Document {number} has {len(document)} tokens, and its row was planned for {planned}. "
@@ -107,7 +107,7 @@ def describe_packed(dataset: Packed) -> str:
 
 
 def _check_documents(dataset: Any) -> None:
-    check_dataset(dataset, "Packed", speaks=True)
+    check_dataset(dataset, "Packed")
     if isinstance(dataset, torch.utils.data.IterableDataset) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     ):
@@ -153,8 +153,20 @@ def _measure(dataset: Any) -> Indices:
     return np.concatenate(counts).astype(np.int64)
 
 
-def _read(document_at: Callable[[int], Any], number: int) -> tuple[Any, Any]:
-    """A document's tokens and labels, as it holds them."""
+def _table_row(table: Any, number: int) -> dict[str, Any]:
+    """As views of Arrow's memory, or each piece of a long document would copy all of it."""
+    row = table[number]
+    cells = {name: row[name][0] for name in row.column_names}
+    return {
+        name: cell.as_py()
+        if getattr(cell, "values", None) is None
+        else cell.values.to_numpy(zero_copy_only=False)
+        for name, cell in cells.items()
+    }
+
+
+def _read(document_at: Callable[[int], Any], number: int, piece: slice = _WHOLE) -> tuple[Any, Any]:
+    """A document's tokens and labels, as it holds them. Padding is looked for at its ends and in `piece`."""
     document = document_at(number)
     fields = document if isinstance(document, Mapping) else {"input_ids": document}
     if "input_ids" not in fields:
@@ -169,7 +181,8 @@ def _read(document_at: Callable[[int], Any], number: int) -> tuple[Any, Any]:
             f"Document {number} has {len(tokens)} tokens and {len(labels)} labels. Give one label for each "
             "token, unshifted, with -100 for those to leave out."
         )
-    if fields.get("attention_mask") is not None and 0 in fields["attention_mask"]:
+    mask = fields.get("attention_mask")
+    if mask is not None and (0 in mask[:1] or 0 in mask[-1:] or 0 in mask[piece]):
         raise ValueError(f"Document {number} is padded, and Packed would train on that. Use padding=False.")
     return tokens, labels
 

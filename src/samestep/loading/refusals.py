@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,31 +27,29 @@ def is_stream(dataset: Any) -> bool:
     )
 
 
-def check_dataset(dataset: Any, taker: str, *, speaks: bool) -> None:
-    """Refuses what could never have been meant as a dataset, and warns of what seldom is."""
-    kind, doubt = type(dataset).__name__, None
+def check_dataset(dataset: Any, taker: str) -> None:
+    """Refuses what was not meant as a dataset."""
+    kind = type(dataset).__name__
     if (isinstance(dataset, os.PathLike) and not hasattr(dataset, "__len__")) or _names_a_file(dataset):
         raise TypeError(
             f"{taker} takes a dataset, not the path {os.fsdecode(dataset)!r:.100}. Read it first, with "
             "datasets.load_dataset, TarShards, TokenWindows or a Dataset of your own."
         )
     if isinstance(dataset, str | bytes):
-        doubt = (
+        raise TypeError(
             f"{taker}'s dataset is the {kind} {dataset[:40]!r}, so each sample is one character. If it names "
             "data, load that first. To train on its characters, pass list(...) of it."
         )
-    elif isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
-        doubt = (
+    if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
+        raise TypeError(
             "Loader's dataset is a DataLoader, so each sample is a whole batch, which is batched again. Give "
             "Loader the dataset itself, with the DataLoader's batch_size, sampler and collate_fn."
         )
-    elif _has_names(dataset):
+    if _has_names(dataset):
         raise TypeError(
             f"{taker} takes one dataset, not a {kind} with the keys {list(dataset)[:5]}. Choose a split, as "
             f"in dataset[{next(iter(dataset))!r}], or make samples of columns with StackDataset(**columns)."
         )
-    if doubt and speaks:
-        warnings.warn(doubt, stacklevel=3)
 
 
 def checked_sizes(

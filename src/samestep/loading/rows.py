@@ -1,15 +1,15 @@
 """How many samples a micro-batch holds once `collate_fn` or `post_process` has had it.
 
 A mean loss is weighted by that number. It follows from the one micro-batch alone, since anything learnt from
-earlier ones would follow the process. It departs from the samples given only on evidence that the result has
-a row for each sample that it holds: packed, flattened and time-first results have other numbers of rows too.
+earlier ones would follow the process. Rows are not samples: pairs are stacked, and texts are packed. So it
+departs from the samples given only where the result's rows can be seen to be some of them, or their repeats.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,25 +21,19 @@ _DEEPEST, _MOST_FIELDS = 4, 8
 _Field = list[NDArray[Any]]
 
 
-class Rows(NamedTuple):
-    number: int
-    # The result's rows, if there is no telling whether they are samples.
-    unexplained: int = 0
-
-
 def is_empty(data: Any) -> bool:
     return all(leaf is None or _rows(leaf) == 0 for leaf in _leaves(data))
 
 
-def after_collation(samples: Sequence[Any], data: Any) -> Rows:
+def after_collation(samples: Sequence[Any], data: Any) -> int:
     """None among the samples stands for one that could not be read."""
     kept = [sample for sample in samples if sample is not None] or list(samples)
     if (listed := _listed(kept, data)) is not None:
-        return Rows(listed)
+        return listed
     for count in (len(kept), len(samples)):
         if count in _lengths(data):
-            return Rows(count)
-    return _infer(len(kept), lambda: zip(*map(_leaves, kept), strict=False), data)
+            return count
+    return _samples_in(data, len(kept), zip(*map(_leaves, kept), strict=False))
 
 
 def columns_of(data: Any, count: int) -> list[Any]:
@@ -47,36 +41,44 @@ def columns_of(data: Any, count: int) -> list[Any]:
     return [leaf for leaf in _leaves(data) if _rows(leaf) == count]
 
 
-def after_processing(columns: list[Any], count: int, data: Any) -> Rows:
-    if not columns or count in _lengths(data):
-        return Rows(count)
-    return _infer(count, lambda: map(list, columns), data)
+def after_processing(columns: list[Any], count: int, data: Any) -> int:
+    return count if not columns or count in _lengths(data) else _samples_in(data, count, map(list, columns))
 
 
-def _infer(count: int, columns: Callable[[], Iterable[Sequence[Any]]], data: Any) -> Rows:
-    """`columns` gives each field's value in each sample."""
+def _samples_in(data: Any, count: int, columns: Iterable[Sequence[Any]]) -> int:
+    """`columns` has each field's value in each sample."""
     arrays = (_array(leaf) for leaf in _leaves(data))
     results = [array for array in arrays if array is not None and array.ndim]
-    if isinstance(data, list) and len(data) == count and len({len(result) for result in results}) > 1:
-        return Rows(count)  # A list with an array for each sample.
-    given = [field for column in columns() if (field := _arrays(column))] if results else []
+    rows = {len(result) for result in results}
+    if not results or (isinstance(data, list) and len(data) == count and len(rows) > 1):
+        return count  # The latter is a list with an array for each sample.
+    given = [field for column in columns if (field := _arrays(column))]
+    if min(rows) > count:
+        repeats = (
+            given and len(rows) == 1 and all(any(_repeats(f, result) for result in results) for f in given)
+        )
+        return rows.pop() if repeats else count
     pairs = [(field, result) for result in results for field in given]
     if any(len(result) == 1 and result.size == _size(field) for field, result in pairs):
-        return Rows(count)
-    for field, result in pairs:
+        return count
+    fewer = [(field, result) for field, result in pairs if len(result) < count]
+    for field, result in fewer:
         if result.ndim > 1 and all(value.shape == result.shape[1:] for value in field):
-            return Rows(len(result))
+            return len(result)
     if any(_is_time_first(*pair) for pair in pairs):
-        return Rows(count)
-    rows = {len(result) for result in results}
-    for field, result in pairs:
+        return count
+    for field, result in fewer:
         if _is_padded(field, result) or (len(rows) == 1 and _is_chosen(field, result)):
-            return Rows(len(result))
-    if len(rows) != 1 or (found := rows.pop()) == 1 or found % count == 0:
-        return Rows(count)
-    if any(count in result.shape for result in results) or any(_is_joined(*pair) for pair in pairs):
-        return Rows(count)
-    return Rows(count, found)
+            return len(result)
+    return count
+
+
+def _repeats(field: _Field, result: NDArray[Any]) -> bool:
+    """Whether each row is one sample's value, as it is."""
+    if any(value.shape != result.shape[1:] for value in field):
+        return False
+    values = {value.astype(result.dtype).tobytes() for value in field}
+    return all(row.tobytes() in values for row in result)
 
 
 def _is_time_first(field: _Field, result: NDArray[Any]) -> bool:
@@ -85,7 +87,7 @@ def _is_time_first(field: _Field, result: NDArray[Any]) -> bool:
 
 def _is_padded(field: _Field, result: NDArray[Any]) -> bool:
     """Packed rows, too, can start with one sequence. They leave none out."""
-    return _are_sequences(field, result) and not (len(result) < len(field) and _holds_all(field, result))
+    return _are_sequences(field, result) and not _holds_all(field, result)
 
 
 def _are_sequences(field: _Field, result: NDArray[Any]) -> bool:
@@ -114,18 +116,6 @@ def _is_chosen(field: _Field, result: NDArray[Any]) -> bool:
     return bool(np.isin(result, np.array(field).astype(result.dtype)).all())
 
 
-def _is_joined(field: _Field, result: NDArray[Any]) -> bool:
-    """Whether the samples lie end to end in the result, all but what would not fill a last row."""
-    if not all(value.ndim for value in field):
-        return False
-    total = _size(field)
-    if result.size == total or len(result) == sum(map(len, field)):
-        return True
-    missing = _missing(field, result)
-    separators = result.size - (total - missing)
-    return not missing or (missing < result[0].size and separators <= 2 * len(field))
-
-
 def _size(field: _Field) -> int:
     return sum(value.size for value in field)
 
@@ -151,7 +141,7 @@ def _listed(samples: list[Any], data: Any) -> int | None:
             own = {id(sample) for sample in samples}
             if all(id(item) in own for item in group):
                 return len(group)
-            if group is not data and isinstance(group[0], _ARRAYS):
+            if group is not data and isinstance(group[0], _ARRAYS) and len(group) <= len(samples):
                 own = {id(child) for sample in samples for child in _children(sample)}
                 if all(id(item) in own for item in group):
                     return len(group)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.loading.copies import Copy
 from samestep.loading.epochs import Epochs
+from samestep.loading.holdings import Holdings
 from samestep.loading.isolation import isolated
-from samestep.loading.sampler_state import SamplerState
 from samestep.order.permutation import Indices
 from samestep.order.seeds import fingerprint
 
@@ -66,9 +67,9 @@ class Sampling:
         self._next = self._kept = 0
         self.has_state = False
         # The latest epoch drawn, unless it has begun, and the sampler's state after it.
-        self._early: tuple[int, SamplerState] | None = None
+        self._early: tuple[int, Copy] | None = None
         # Before the first epoch was drawn, until one has begun.
-        self._unused: SamplerState | None = None
+        self._unused: Copy | None = None
 
     @property
     def replaces(self) -> bool:
@@ -88,7 +89,7 @@ class Sampling:
     def begin(self, number: int) -> None:
         """An epoch drawn early, as for `len(loader)`, is drawn again if the sampler has changed since."""
         early = self._early
-        if early is not None and early[0] == number and early[1].has_changed():
+        if early is not None and early[0] == number and early[1].edits():
             self._draw(number)
         self.epoch(number)
         self._early = self._unused = None
@@ -102,7 +103,7 @@ class Sampling:
 
     def _draw(self, number: int) -> None:
         self._epochs.tell(number)
-        before, told = SamplerState(self._sampler, self._dataset), None
+        before, told = self._copy(), None
         with isolated(self._seed) as streams:
             streams.key("sampler", number)
             for layer in self._layers:
@@ -110,13 +111,19 @@ class Sampling:
                     layer.set_epoch(told := number)
                     break
             drawn = self._read(number)
-        after = SamplerState(self._sampler, self._dataset)
-        self.has_state = self.has_state or not after.is_whole or before.has_changed(told=told)
+        after = self._copy()
+        # Storing the epoch that it was told is no state, since it is told that again.
+        edits = [edit for edit in before.edits() if not (type(edit.now) is int and edit.now == told)]
+        self.has_state = self.has_state or bool(edits) or not after.is_whole
         self._early, self._unused = (number, after), self._unused if self._next else before
         if not self.has_state or self._kept > _KEPT_SAMPLES:
             self._passes, self._kept = {0: self._passes[0]} if self._passes else {}, 0
         self._passes[number], self._next = drawn, max(self._next, number + 1)
         self._kept += len(drawn.samples)
+
+    def _copy(self) -> Copy:
+        dataset = None if self._dataset is self._sampler else self._dataset
+        return Copy(Holdings({"sampler": self._sampler}, without=dataset))
 
     def _read(self, number: int) -> Pass:
         sizes: list[int] = []

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from samestep.arguments import whole_number
 from samestep.loading.batch import MicroBatch
-from samestep.loading.feed import Delivery
+from samestep.loading.feed import Delivery, Feed
 from samestep.loading.fetch import Fetcher, Recipe, Task
 from samestep.loading.part import Cursor, PartReader
 from samestep.loading.split import SplitStream, describe_split
@@ -72,7 +72,7 @@ class Turns(IterableDataset[list[Turn]]):
             yield turns
 
 
-class SplitFeed:
+class SplitFeed(Feed):
     """A position's `detail` has the cursors of this process's parts."""
 
     def __init__(
@@ -110,6 +110,10 @@ class SplitFeed:
                 step=step + 1, detail={_number(t): t.cursor for t in turns}
             )
         return Delivery([turn.micro_batch for turn in turns], size, epoch, after)
+
+    def refresh(self) -> None:
+        if self._worker_options:
+            self._next = None
 
     def steps_per_epoch(self) -> None:
         return None

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from samestep.loading.feed import Delivery
+from samestep.loading.carried import Carried
+from samestep.loading.feed import Delivery, Feed
 from samestep.loading.fetch import Fetcher, Recipe, Task
 from samestep.loading.isolation import NEEDS_WORKER, isolated, show_worker
 from samestep.loading.marks import digest
@@ -54,11 +55,13 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
 
     def _steps(self) -> Iterator[tuple[Delivery, Findings]]:
         epoch, step, consumed = self.start.epoch, self.start.epoch_step, self.start.epoch_samples
-        fetcher = Fetcher(None, self.recipe)
+        fetcher, carried = Fetcher(None, self.recipe), Carried(self.dataset, self.start.detail)
         while True:
             began = step, consumed
             batches = self._batches(epoch)
-            if (samples := next(batches, None)) is None:
+            with carried:
+                samples = next(batches, None)
+            if samples is None:
                 raise ValueError(
                     f"The {type(self.dataset).__name__} gave no batch in epoch {epoch}. It is empty, shorter "
                     "than batch_size with drop_last=True, or can be iterated only once."
@@ -66,12 +69,13 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
             mark = digest([self.recipe.seed, self.batch_size])[:8] + digest(samples, movable=True)
             while samples is not None:
                 # One batch ahead, to know whether this one ends the epoch.
-                following = next(batches, None)
+                with carried:
+                    following = next(batches, None)
                 first, consumed = consumed - began[1], consumed + len(samples)
                 if step >= self.start.step:
                     after = Position(step + 1, epoch, *began, mark)
                     if following is None:
-                        after = Position(step + 1, epoch + 1, step + 1, consumed)
+                        after = Position(step + 1, epoch + 1, step + 1, consumed, detail=carried.state())
                     # Before collation, which may change the samples that this process takes.
                     found = Findings(digest(samples) if step in (began[0], self.start.step) else "", mark)
                     stage = self.stages.at(step, epoch, consumed)
@@ -109,8 +113,11 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
             number += 1
 
 
-class StreamFeed:
-    """Seeks by reading the epoch again from its start. A dataset's own saved state may lose its buffers."""
+class StreamFeed(Feed):
+    """Seeks by reading the epoch again from its start. A dataset's own saved state may lose its buffers.
+
+    A position's `detail` has what the stream carried into its epoch.
+    """
 
     def __init__(self, steps: Steps, worker_options: dict[str, Any], around: Surroundings) -> None:
         self._steps, self._worker_options, self._around = steps, worker_options, around
@@ -118,7 +125,7 @@ class StreamFeed:
         self._next: Position | None = None
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
-        if position != self._next:
+        if position is not self._next:
             self._steps.start = position
             # One worker at most: a stream that splits itself among several changes its order.
             options = {**self._worker_options, "num_workers": 1}
@@ -142,8 +149,14 @@ class StreamFeed:
                 f"at step {position.step}, so samples may be repeated or missed. Resume on the same data, "
                 "seed any shuffle, and let the order depend on nothing but the epoch given to set_epoch.",
             )
+        if delivery.after.epoch == position.epoch:
+            delivery = delivery._replace(after=delivery.after._replace(detail=position.detail))
         self._next = delivery.after
         return delivery
+
+    def refresh(self) -> None:
+        if self._worker_options:
+            self._next = None
 
     def steps_per_epoch(self) -> int | None:
         steps = self._steps
@@ -153,7 +166,7 @@ class StreamFeed:
         return full + (rest > 0 and not steps.drop_last)
 
     def save(self, position: Position) -> dict[str, Any]:
-        return position.saved()
+        return position.saved() | ({} if position.detail is None else {"carried": position.detail})
 
     def restore(self, state: Mapping[str, Any]) -> Position:
-        return Position.restored(state)
+        return Position.restored(state)._replace(detail=state.get("carried"))

@@ -24,14 +24,17 @@ class Trail:
     Attributes:
         latest: After the latest batch.
         sought: Where the latest seek led.
+        opened: The furthest step whose micro-batches the script itself has taken.
     """
 
     def __init__(self) -> None:
         self.latest = self.sought = Bookmark(Position())
+        self.opened = -1
         self._held: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     def seek(self, position: Position, skipped: int) -> None:
         self.latest = self.sought = Bookmark(position, skipped, self.latest.seeks + 1)
+        self.opened = -1
         self._held.clear()
 
     def advance(self, batch: object, after: Position, skipped: int) -> Bookmark:

@@ -23,14 +23,28 @@ def map_tensors(data: Any, change: Callable[[Any], Any]) -> Any:
     if callable(getattr(data, "to", None)):  # PackedSequence, graph batches.
         return change(data)
     if isinstance(data, list | tuple):
-        items = [map_tensors(item, change) for item in data]
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+        return rebuilt_with(data, [map_tensors(item, change) for item in data])
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         record = copy.copy(data)
         for field in dataclasses.fields(data):
             object.__setattr__(record, field.name, map_tensors(getattr(data, field.name), change))
         return record
     return data
+
+
+def rebuilt_with(data: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """A list or tuple of `data`'s class, with its attributes. A subclass's constructor may take anything."""
+    kind: Any = type(data)
+    if kind in (list, tuple, torch.Size) or hasattr(kind, "n_fields"):  # The last as `torch.max` returns.
+        return kind(items)
+    rebuilt = tuple.__new__(kind, items) if isinstance(data, tuple) else list.__new__(kind)
+    if isinstance(rebuilt, list):
+        list.extend(rebuilt, items)
+    # An attribute may be another name for an item.
+    new = {id(old): item for old, item in zip(data, items, strict=True)}
+    for name, value in getattr(data, "__dict__", {}).items():
+        vars(rebuilt)[name] = new.get(id(value), value)
+    return rebuilt
 
 
 def pinnable(leaf: Any) -> Any:

@@ -32,9 +32,24 @@ class Workers:
 
     def __init__(self, fetcher: Fetcher, tasks_of: Callable[[int], list[Task]], **options: Any) -> None:
         self._tasks = _Tasks(tasks_of)
-        self._loader = data_loader(fetcher, sampler=self._tasks, persistent_workers=True, **options)
+        self._new_pool = partial(
+            data_loader, fetcher, sampler=self._tasks, persistent_workers=True, **options
+        )
+        self.restart()
+
+    def restart(self) -> None:
+        """The next fetch starts new workers, with the data code as it is then."""
+        self._loader = self._new_pool()
         self._results: Iterator[MicroBatch] = iter(())
         self._next_step: int | None = None
+
+    def fetch(self, tasks: list[Task]) -> list[MicroBatch]:
+        """Out of turn. What was fetched ahead is lost."""
+        self._tasks.instead, self._next_step = tasks, None
+        try:
+            return list(self._loader)
+        finally:
+            self._tasks.instead = None
 
     def seek(self, step: int, until: float) -> None:
         """Make `step` the next to take. Unless it already is, fetch from there up to `until`."""
@@ -151,8 +166,11 @@ class _Tasks:
     def __init__(self, tasks_of: Callable[[int], list[Task]]) -> None:
         self._tasks_of = tasks_of
         self.first_step, self.until = 0, 0.0
+        self.instead: list[Task] | None = None
 
     def __iter__(self) -> Iterator[Task]:
+        if self.instead is not None:
+            return iter(self.instead)
         steps = takewhile(lambda step: step < self.until, count(self.first_step))
         return (task for step in steps for task in self._tasks_of(step))
 

@@ -60,18 +60,16 @@ def pack(lengths: Indices, length: int) -> Packing:
     # NumPy sorts 16 bits by radix, in linear time.
     ranked = np.argsort(tails.astype(np.min_scalar_type(length)), kind="stable")
     counts = np.bincount(tails)
-    left, firsts = counts.tolist(), (np.cumsum(counts) - counts).tolist()
-    sizes = [size for size in np.flatnonzero(counts).tolist() if size]
+    present = np.concatenate([[0], np.flatnonzero(counts[1:]) + 1])
+    left, firsts = counts[present].tolist(), (np.cumsum(counts) - counts)[present].tolist()
+    sizes = _Sizes(present.tolist(), left)
     row_starts, run_starts, runs = [int(long_starts[-1])], [0], []
-    while sizes:
-        pattern = _fill(length, sizes, left)
-        repeats = min(left[size] // take for size, take in pattern)
-        for size, take in pattern:
-            runs.append((firsts[size], take))
-            firsts[size] += repeats * take
-            left[size] -= repeats * take
-            if not left[size]:
-                del sizes[bisect_right(sizes, size) - 1]
+    while pattern := _fill(length, sizes, left):
+        repeats = min([left[place] // take for place, take in pattern])
+        for place, take in pattern:
+            runs.append((firsts[place], take))
+            firsts[place] += repeats * take
+            left[place] -= repeats * take
         row_starts.append(row_starts[-1] + repeats)
         run_starts.append(len(runs))
     narrow = np.min_scalar_type(len(lengths))
@@ -86,12 +84,30 @@ def pack(lengths: Indices, length: int) -> Packing:
     )
 
 
-def _fill(room: int, sizes: list[int], left: list[int]) -> list[tuple[int, int]]:
-    """One row, as lengths and how many of each."""
-    pattern, below = [], len(sizes)
-    while below := bisect_right(sizes, room, hi=below):
-        below -= 1
-        take = min(left[sizes[below]], room // sizes[below])
-        pattern.append((sizes[below], take))
-        room -= take * sizes[below]
+class _Sizes:
+    """The tails' lengths, each by its place among those that occur. Place 0 stands for none."""
+
+    def __init__(self, sizes: list[int], left: list[int]) -> None:
+        self.sizes, self._left = sizes, left
+        # For a length that has run out, a shorter one to try next.
+        self._shorter = list(range(-1, len(sizes) - 1))
+
+    def longest(self, room: int, below: int) -> int:
+        """The place of the longest that is left, fits, and lies below this place."""
+        found = start = bisect_right(self.sizes, room, hi=below) - 1
+        left, shorter = self._left, self._shorter
+        while found and not left[found]:
+            found = shorter[found]
+        while start != found:
+            shorter[start], start = found, shorter[start]
+        return found
+
+
+def _fill(room: int, lengths: _Sizes, left: list[int]) -> list[tuple[int, int]]:
+    """One row, as the places of lengths and how many of each."""
+    pattern, sizes, place = [], lengths.sizes, len(left)
+    while place := lengths.longest(room, place):
+        take = min(left[place], room // sizes[place])
+        pattern.append((place, take))
+        room -= take * sizes[place]
     return pattern

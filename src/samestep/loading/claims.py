@@ -1,0 +1,85 @@
+"""Which seed a loader takes as it begins: the latest `seed_everything`'s, and not another loader's."""
+
+import gc
+import weakref
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch.distributed as dist
+
+from samestep.loading.holdings import SCALARS
+from samestep.loading.marks import digest, marks_in
+from samestep.loading.members import attributes_of
+from samestep.loading.refusals import is_stream
+from samestep.order.seeds import derive_seed
+from samestep.runtime.run import active_context
+from samestep.runtime.seeding import chosen_seed
+
+_clock = count(1)
+_claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
+# The seeds of `seed_everything` that this process's loaders have begun with, in turn.
+_chosen: list[int] = []
+
+
+class Claim:
+    """Its loader alone holds it, so a loader that is built for each epoch leaves its number to the next.
+
+    Attributes:
+        seed: None until the loader has begun.
+        number: 0, unless a loader over another dataset had begun with the same seed.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._run, self._built, self._began = dataset, active_context(), next(_clock), 0
+        # As it is built, since reading may change it. A stream has no marks, so all that it holds counts.
+        held = [
+            each for each in attributes_of(dataset).values() if type(each) in SCALARS or is_stream(dataset)
+        ]
+        names = [getattr(each, "__qualname__", each) for each in (type(dataset), *held)]
+        self._outline = digest(names, movable=True)
+        self.seed: int | None = None
+        self.number = 0
+
+    def begin(self, seed: int, number: int | None = None) -> int:
+        """Returns the seed of the loader's order and noise. A checkpoint gives the `number`."""
+        self.seed, self._began = seed, next(_clock)
+        if number is None and self._free_number():
+            gc.collect()  # Or the number would follow when the collector last ran.
+        self.number = self._free_number() if number is None else number
+        _claims.add(self)
+        return derive_seed(seed, "loader", self.number) if self.number else seed
+
+    def _free_number(self) -> int:
+        others = [other for other in _claims if other._run is self._run and other.seed == self.seed]
+        taken = {other.number for other in others}
+        same = (other.number for other in others if self._repeats(other))
+        return min(same, default=next(number for number in count() if number not in taken))
+
+    def _repeats(self, other: "Claim") -> bool:
+        """The same loader built anew, as for another trial, wants the same batches."""
+        if other._dataset is self._dataset:
+            return True
+        is_alike = self._outline == other._outline and self._marks == other._marks
+        # Two of the user's own class that were built side by side may hold anything.
+        is_seen = any(not name.startswith("the attribute") for name in self._marks)
+        return is_alike and (is_seen or self._built > other._began)
+
+    @cached_property
+    def _marks(self) -> dict[str, str]:
+        return {"the stream": ""} if is_stream(self._dataset) else dict(marks_in(self._dataset))
+
+
+def seed_to_begin_with(of_run: int) -> int:
+    """Rank 0's counts. It is no joint call, since rank 0 may look at a batch alone."""
+    if (seed := chosen_seed()) is None:
+        return of_run
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return seed
+    if _chosen[-1:] != [seed]:
+        _chosen.append(seed)
+    store, key = dist.distributed_c10d._get_default_store(), f"samestep/seed_everything/{len(_chosen)}"
+    if dist.get_rank() == 0:
+        store.set(key, str(seed))
+        return seed
+    return int(store.get(key))
