@@ -360,8 +360,8 @@ def test_bad_arguments(tmp_path, run):
         ss.Checkpoints(tmp_path, step, loader, 100)
     with pytest.raises(TypeError, match="nothing to save"):
         ss.Checkpoints(tmp_path)
-    with pytest.raises(CheckpointError, match="Cannot use nope://run"):
-        ss.Checkpoints("nope://run", step, loader)
+    with pytest.raises(CheckpointError, match="Cannot use nope://user@run"):
+        ss.Checkpoints("nope://user:secret@run", step, loader)
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match=r"Cannot use .*file"):
         ss.Checkpoints(tmp_path / "file", step, loader)

@@ -364,6 +364,32 @@ def test_a_new_experiment_in_an_old_folder_changes_nothing_there(tmp_path):
     assert (files(), len(list(tmp_path.glob("step-*")))) == (before, 3)
 
 
+class Decay:
+    def __init__(self, decay, total=0.0):
+        self.decay, self.total, self.started = decay, total, time.time()
+
+    def step(self):
+        self.total = self.total * self.decay + 1
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_listed_objects_own_state_does_not_override_its_arguments(tmp_path):
+    for until in (2, 4):
+        train(tmp_path, until, listed=lambda _: Decay(0.5))
+    average = Decay(0.25)
+    assert "Decay's decay was 0.5 and is now 0.25." in refusal_of(
+        train, tmp_path, 6, listed=lambda _: average
+    )
+    average = Decay(0.25)
+    train(tmp_path, 6, listed=lambda _: average, **ALLOW)
+    assert average.total == 1.5 * 0.25 + 1
+
+
 def test_a_second_trial_in_a_finished_folder_says_so(tmp_path, caplog):
     for until in (2, 3):
         first = train(tmp_path, until)

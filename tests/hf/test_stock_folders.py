@@ -1,4 +1,4 @@
-"""A stock Trainer's folder, whose files split Mixtral's experts, goes on alike on any processes."""
+"""A stock Trainer's folder goes on alike on any processes, and another run's folder is left alone."""
 
 import pytest
 
@@ -40,3 +40,18 @@ def test_the_weights_follow_neither_the_processes_nor_sharding(tmp_path):
     assert weights == pytest.approx(unbroken, abs=1e-5)
     assert agreed_on(2, continued, tmp_path / "2", stock, False)[0] == expected
     assert agreed_on(3, continued, tmp_path / "3", stock, True)[0] == expected
+
+
+def one_after_another(folder):
+    from support.hf_cases import build
+    from support.warned import refusal_of
+
+    trainers = [build("causal", folder, arguments={"learning_rate": rate}) for rate in (1e-2, 1e-2, 1e-3)]
+    return [refusal_of(trainer.train) for trainer in trainers]
+
+
+def test_only_the_same_run_may_begin_again_in_its_folder(tmp_path):
+    first, same, other = agreed_on(1, one_after_another, tmp_path)
+    assert (first, same) == (None, None)
+    assert other.startswith("[other-run]")
+    assert "was 0.01 and is now 0.001" in other

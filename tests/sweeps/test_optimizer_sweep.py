@@ -35,9 +35,9 @@ REFUSED = {
     **dict.fromkeys(["LOMO", "AdaLOMO"], "updates the weights during backward"),
     "SafeFP16Optimizer": "has no param_groups",
     ("DeMo", "bf16"): "fp32 master weights",
+    # They need a process group, so they start only on several processes.
+    **dict.fromkeys(["DeMo", "DistributedMuon"], "calls a torch.distributed collective"),
 }
-# They need a process group, so they start only on several processes.
-WARNED = dict.fromkeys(["DeMo", "DistributedMuon"], "calls a torch.distributed collective")
 
 
 def import_timm_optim():
@@ -211,13 +211,11 @@ def each_case(library, train):
     with ss.init(seed=SEED, device="cpu") as run:
         for name, make in LIBRARIES[library]().items():
             for precision, dtype in DTYPES.items():
-                promise = context_of(run).promise
-                promise._told.clear()  # A run tells each cause once, and every case must be heard.
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always")
                     try:
                         outcome = train(name, make, dtype)
-                        promise.flush()
+                        context_of(run).promise.flush()
                     except Exception as error:
                         outcome = " ".join(traceback.format_exception_only(error))
                 told = [str(each.message) for each in caught if each.category is ss.PromiseWarning]
@@ -236,8 +234,6 @@ def test_each_ends_right_or_names_the_cause(library, tmp_path):
         told = [text for leg in (first_leg, resumed) for text in leg[case][1]]
         if words := REFUSED.get(case) or REFUSED.get(case[0]):
             verdict, holds = "refused", words in outcomes[0]
-        elif case[0] in WARNED:
-            verdict, holds = "warned", any(WARNED[case[0]] in text for text in told)
         else:  # A digest has no spaces.
             verdict, holds = (
                 "right",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, optim
 
+from samestep.checkpoint.arguments import keep_the_scripts, numbers_given_to
 from samestep.checkpoint.comparison import Changes, Comparison
 from samestep.checkpoint.environment import environment
 from samestep.checkpoint.frozen import Frozen, fill_in
@@ -15,7 +16,7 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.parts import Parts
 from samestep.checkpoint.ranks import RankStates
 from samestep.checkpoint.sharded import StandIns, decode_weights
-from samestep.checkpoint.steering import Steering
+from samestep.checkpoint.steering import START, Steering
 from samestep.checkpoint.unlisted.loaders import UnlistedLoaders
 from samestep.checkpoint.unlisted.schedulers import UnlistedSchedulers, rates_of
 from samestep.checkpoint.unlisted.sight import in_sight
@@ -28,6 +29,7 @@ from samestep.step.checks import as_list
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.pieces import deal
 from samestep.step.optim.schedulers import is_scheduler
+from samestep.step.optim.settings import same, shown
 from samestep.step.optim.share import Share as OptimizerShare
 from samestep.step.sharding.lockstep import has_sharded_a_model
 from samestep.step.step import Step, parts_of
@@ -106,6 +108,16 @@ class Contents:
             name: Steering(item, self._schedulers, self.unlisted_schedulers.found, position)
             for name, item in self.objects.items()
             if isinstance(item, Step | optim.Optimizer | Scaler | torch.amp.GradScaler)
+        }
+        # Once training has begun, or where nothing tells, they may be the loop's doing.
+        starts = [
+            *(step.updates for step in self.steps.values()),
+            *(each.step for each in self.loaders.values()),
+        ]
+        self._arguments = {
+            name: numbers_given_to(self.objects[name])
+            for name in (others if starts and not any(starts) else ())
+            if name not in self._steering and name not in self._schedulers
         }
         self._frozen = {} if save_frozen else {name: Frozen(step) for name, step in self.steps.items()}
 
@@ -213,6 +225,9 @@ class Contents:
                 changes, steps[name].fresh if name in steps else (), name if len(steps) > 1 else ""
             )
             comparison.tell_counts(manifest.step, epoch)
+        for name in saved.keys() & self._arguments:
+            then = decode(saved[name].get("arguments", {}), read, device)
+            changes.of_schedule += keep_the_scripts(name, self.objects[name], then, self._arguments[name])
         if not unlisted:  # An older checkpoint.
             updates = {step.updates for step in self.steps.values()}
             changes.unplaced = self.unlisted_schedulers.catch_up(
@@ -234,10 +249,28 @@ class Contents:
         )
         return changes
 
+    def differences_at_start(self, manifest: Manifest) -> Iterator[str]:
+        """How a run that has not begun differs from the start of the one that wrote this. No file is read."""
+        for name in filter(manifest.objects.__contains__, self.objects):
+            then, now = (
+                entry["identity"]
+                | entry.get("marks", {})
+                | entry.get("settings", {}).get("openings", {}).get(START, {})
+                for entry in (
+                    manifest.objects[name],
+                    Encoder().encode({"identity": self.identity(name), **self._facts(name)}, name),
+                )
+            )
+            for fact in filter(then.__contains__, now):
+                if not same(str(then[fact]), str(now[fact])):
+                    yield shown(f"{fact} was {then[fact]} and is now {now[fact]}")
+
     def _facts(self, name: str) -> dict[str, object]:
         """What a resume compares, besides the identity."""
         if name in self._steering:
             return {"settings": self._steering[name].record()}
+        if self._arguments.get(name):
+            return {"arguments": self._arguments[name]}
         return {"marks": self._marks[name]} if name in self._marks else {}
 
 

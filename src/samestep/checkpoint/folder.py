@@ -17,6 +17,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from samestep.checkpoint.errors import CheckpointError
 from samestep.files import replacing, sync
+from samestep.shards.urls import scrubbed, shown
 from samestep.text import printable
 
 MANIFEST = "manifest.json"
@@ -58,7 +59,7 @@ class Folder:
             try:
                 self._files, self._root = fsspec.url_to_fs(self.location)
             except (ImportError, ValueError) as error:  # No such protocol, or its package is absent.
-                raise CheckpointError(f"Cannot use {self.location}: {error}") from error
+                raise CheckpointError(f"Cannot use {self}: {scrubbed(str(error), self.location)}") from None
         else:
             self._files, self._root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.location))
         self.local = Path(self._root) if isinstance(self._files, LocalFileSystem) else None
@@ -71,11 +72,11 @@ class Folder:
         )
 
     def __str__(self) -> str:
-        return printable(self.location)
+        return shown(self.location)
 
     def show(self, name: object) -> str:
         """A name as the user would type it, for messages."""
-        return printable(posixpath.join(self.location, str(name)))
+        return posixpath.join(str(self), printable(str(name)))
 
     def names(self, inside: object = "") -> list[str]:
         self._files.invalidate_cache()

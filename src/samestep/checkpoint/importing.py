@@ -17,9 +17,9 @@ from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder
 from samestep.loading.loader import Loader
 from samestep.runtime.joint_work import all_or_none
+from samestep.shards.urls import shown
 from samestep.step.checks import as_list
 from samestep.step.step import Step, parts_of
-from samestep.text import printable
 
 _WRAPPERS = ("module.", "_orig_mod.")
 # These win over the likes of "model_ema", whose tensors have the same names.
@@ -55,7 +55,7 @@ def import_checkpoint(
         raise TypeError(f"loader must be a samestep.Loader, not {type(loader).__name__}.")
     given = None if steps is None else whole_number("steps", steps, 0)
     gather = partial(parts_of(step).context.group.gather, "import_checkpoint()")
-    jointly = partial(all_or_none, CheckpointError, gather, f"Cannot import {printable(os.fspath(path))}")
+    jointly = partial(all_or_none, CheckpointError, gather, f"Cannot import {shown(os.fspath(path))}")
     entries: dict[str, Any] = {}
     loads: list[Callable[[], object]] = []
 

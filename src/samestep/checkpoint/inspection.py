@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
+from samestep.shards.urls import shown
 
 
 @dataclass
@@ -25,7 +26,7 @@ def locate(location: str) -> tuple[Folder, dict[Slot, bool]]:
     slots = {slot: published for slot, published in folder.slots().items() if chosen in (None, slot)}
     if not slots:
         raise CheckpointError(
-            f"There is no checkpoint in {location}. Give the folder that Checkpoints was given."
+            f"There is no checkpoint in {shown(location)}. Give the folder that Checkpoints was given."
         )
     return folder, slots
 

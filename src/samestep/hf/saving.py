@@ -5,7 +5,7 @@ A folder gets its name only once it is whole, and loses it before it is deleted.
 
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.manifest import read_manifest
 from samestep.files import sync
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Context
@@ -50,6 +51,10 @@ class Saving:
         self._checkpoints: Checkpoints | None = None
         # The latest that a run can resume from.
         self.saved_step: int | None = None
+        if trainer.state.global_step == 0 and trainer.args.save_strategy != "no":
+            root = Path(trainer.args.output_dir)
+            if refusal := context.run.broadcast(_other_run(root, contents) if context.run.is_main else None):
+                context.promise.breach("other-run", refusal)
 
     def save(self, output_dir: str, *, resumable: bool) -> None:
         """A joint call."""
@@ -133,6 +138,19 @@ def recover(output_dir: str) -> None:
     for folder in Path(output_dir, _WORK, _REPLACED).glob("*"):
         if not (target := Path(output_dir, folder.name)).exists():
             folder.rename(target)
+
+
+def _other_run(root: Path, contents: Contents) -> str | None:
+    """The same run may begin again in its folder, as under the stock Trainer."""
+    for path in sorted(root.glob(f"{PREFIX_CHECKPOINT_DIR}-*")):
+        with suppress(CheckpointError):  # A damaged one tells nothing.
+            for slot in (folder := Folder(path)).published():
+                if difference := next(contents.differences_at_start(read_manifest(folder, slot)), None):
+                    return (
+                        f"{path} is from another run ({difference}), and this one would replace or prune its "
+                        "checkpoints. Use a new output_dir, or delete them."
+                    )
+    return None
 
 
 def _clear(work: Path) -> None:

@@ -31,6 +31,8 @@ def in_sight() -> list[tuple[str, Any]]:
         if type(key) in (str, int)
     }
     names: dict[int, tuple[str, Any]] = {}
-    for name, item in (*found.items(), *roots.items(), *inside.items(), *others.items()):
+    for name, item in (*found.items(), *roots.items(), *inside.items()):
         names.setdefault(id(item), (name, item))
+    for name, item in others.items():
+        names.setdefault(id(item), (f"the global {name}" if name in roots else name, item))
     return list(names.values())

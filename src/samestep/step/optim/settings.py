@@ -23,7 +23,7 @@ SCHEDULE, CURRENT_LR, SCALER = "the schedule", "the current lr", "the scaler's"
 # Where a scheduler or scaler stands, as opposed to what it was told.
 _PROGRESS = {"optimizer", "last_epoch", "base_lrs", "_last_lr", "_step_count", "_is_initial", "version"}
 _PROGRESS |= {"_get_lr_called_within_step", "_growth_tracker", "_backoff_tracker"}
-_OF_THE_PROCESS = re.compile(r"^_?rank$|(local|global)_rank|world|device|process")
+OF_THE_PROCESS = re.compile(r"^_?rank$|(local|global)_rank|world|device|process")
 _NO_SETTINGS = ("state", "param_groups", "params", "defaults", "model", "step")
 _LONGEST = 200
 
@@ -59,7 +59,7 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
     for number, outermost in enumerate(optimizers):
         known = is_known_to_shard(outermost)
         family = [outermost] if known else Belongings.optimizers_in(outermost)
-        arguments = {name for optimizer in family for name in (*_arguments(type(optimizer)), "lr")}
+        arguments = {name for optimizer in family for name in (*constructor_arguments(type(optimizer)), "lr")}
         whose = f" of optimizer {number}" if len(optimizers) > 1 else ""
         groups = {id(group): group for optimizer in family for group in optimizer.param_groups}
         for at, group in enumerate(groups.values()):
@@ -82,7 +82,7 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
         for at, optimizer in enumerate(() if known else family):
             for key in attributes(optimizer):
                 is_argument = key.lstrip("_") in arguments
-                if key in _NO_SETTINGS or key not in vars(optimizer) or _OF_THE_PROCESS.search(key):
+                if key in _NO_SETTINGS or key not in vars(optimizer) or OF_THE_PROCESS.search(key):
                     continue
                 if is_argument or (not key.startswith("_") and isinstance(vars(optimizer)[key], Real | str)):
                     label = f"{'the inner ' if at else ''}{type(optimizer).__name__}'s {key}{whose}"
@@ -100,7 +100,7 @@ def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str,
         is_torchs = type(scheduler).__module__ == optim.lr_scheduler.__name__
         of_schedule = not prefix or can_replay(scheduler)
         live = getattr(scheduler, "__dict__", {})
-        arguments = _arguments(type(scheduler))
+        arguments = constructor_arguments(type(scheduler))
         for key in live.keys() - _PROGRESS:
             is_argument = key.lstrip("_") in arguments
             setting = Setting("", live, key, is_argument, is_argument and is_torchs, of_schedule)
@@ -205,7 +205,7 @@ def _holds(scheduler: Any, other: Any) -> bool:
     return any(value is other for value in vars(scheduler).values())
 
 
-def _arguments(kind: type) -> frozenset[str]:
+def constructor_arguments(kind: type) -> frozenset[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     return frozenset(
         name

@@ -92,7 +92,7 @@ class WholeOptimizer(Updater):
                 cleanup.callback(group.__setitem__, "params", group["params"])
                 group["params"] = [parameter for parameter in group["params"] if parameter.grad is not None]
             if (updates := next(self._updates)) < _WATCHED_UPDATES or updates.bit_count() == 1:
-                cleanup.enter_context(noticing_collectives(self._note_collective, compiled=False))
+                cleanup.enter_context(noticing_collectives(self._refuse_collective, compiled=False))
             try:
                 self.optimizer.step()
             except RuntimeError as error:
@@ -156,8 +156,9 @@ class WholeOptimizer(Updater):
         else:
             self._load_plainly(states, groups)
 
-    def _note_collective(self, place: str) -> None:
-        note(
+    def _refuse_collective(self, place: str) -> None:
+        self.promise.breach(
+            "optimizer",
             f"{type(self.optimizer).__name__} calls a torch.distributed collective {place}, so its updates "
             "or its state may follow the number of processes. Step has summed the gradients already: use the "
             "optimizer's form for a single process.",
