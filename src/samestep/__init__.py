@@ -18,7 +18,7 @@ _HOMES = {
     "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
     "Loss": "step.passes.loss",
-    "MismatchError": "step.recheck",
+    "MismatchError": "diagnose.recheck",
     "Mixture": "order.mixture",
     "Packed": "loading.packed",
     "Plan": "order.plan",
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from samestep.checkpoint.checkpoints import Checkpoints as Checkpoints
     from samestep.checkpoint.errors import CheckpointError as CheckpointError
     from samestep.checkpoint.importing import import_checkpoint as import_checkpoint
+    from samestep.diagnose.recheck import MismatchError as MismatchError
     from samestep.launchers.detect import detect as detect
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch
@@ -78,7 +79,6 @@ if TYPE_CHECKING:
     from samestep.step.digest import digest as digest
     from samestep.step.evaluate import evaluate as evaluate
     from samestep.step.passes.loss import Loss as Loss
-    from samestep.step.recheck import MismatchError as MismatchError
     from samestep.step.result import StepResult as StepResult
     from samestep.step.sharding.shard import shard as shard
     from samestep.step.step import Step as Step

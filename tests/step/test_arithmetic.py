@@ -105,23 +105,6 @@ def test_weight_decay_skips_what_no_micro_batch_used():
     assert agreed_on(3, unused_and_frozen) == ["frozen.bias", "frozen.weight", "never.bias", "never.weight"]
 
 
-def statistics_after_a_step():
-    with ss.init(seed=1, device="cpu"):
-        data = points()
-        model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
-        step = ss.Step(model, optim.SGD(model.parameters()), classification_loss)
-        step(next(iter(ss.Loader(data, batch_size=32, micro_batches=4, shuffle=False))))
-        expected = nn.BatchNorm1d(8)
-        expected(data[:8][0])
-        return ss.digest(model[0].requires_grad_(False).cpu()), [
-            torch.equal(a, b) for a, b in zip(model[0].buffers(), expected.buffers(), strict=True)
-        ]
-
-
-def test_buffers_are_micro_batch_zeros():
-    assert agreed_on(3, statistics_after_a_step)[1] == [True, True, True]
-
-
 class Awkward(nn.Module):
     """Replaces one buffer, grows another, starts a third from None and keeps a cache."""
 
@@ -190,7 +173,7 @@ MODELS = {
 
 
 def train_model(name):
-    with ss.init(device="cpu"):
+    with ss.init(device="cpu", allow=["buffer-writes"] * (name == "awkward buffers")):
         model = MODELS[name]()
         before = [(parameter.clone(), parameter.stride()) for parameter in model.parameters()]
         optimizer = optim.AdamW(model.parameters(), lr=0.01, fused=name == "channels_last")

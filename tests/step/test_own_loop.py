@@ -1,5 +1,6 @@
 """A loop over `step.micro_batches` is `step(batch)`, and each slip of habit is right or a clear error."""
 
+import copy
 import random
 import weakref
 from contextlib import nullcontext
@@ -10,7 +11,6 @@ from torch import nn, optim
 
 import samestep as ss
 from support.processes import agreed_on, errors_on
-from support.warned import promise_warnings
 from support.workloads import WORKLOADS, build, classification_loss, course, mlp, points
 
 SETTINGS = [
@@ -31,7 +31,7 @@ def own_course(step, loader, steps=7):
 
 
 def train(loop):
-    with ss.init(seed=5, device="cpu", strict=True):
+    with ss.init(seed=5, device="cpu"):
         return [loop(*build(workload, **options)) for workload, options in SETTINGS]
 
 
@@ -42,7 +42,7 @@ def test_it_has_the_bits_and_results_of_a_call():
 
 
 def with_a_teacher(steps, folder):
-    with ss.init(seed=5, device="cpu", strict=True):
+    with ss.init(seed=5, device="cpu"):
         model, teacher = mlp(), nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
         scaler = ss.Scaler(2.0**20, growth_interval=2)
         step = ss.Step(model, optim.AdamW(model.parameters()), precision="fp16", scaler=scaler)
@@ -125,8 +125,6 @@ SLIPS = {
     "both backwards": (lambda s, b: loop(s, b, extra_backward), "A backward other than"),
     "a late backward": (lambda s, b: loop(s, b, after=penalty), "A backward other than"),
     "two backwards": (lambda s, b: loop(s, b, lambda _, x: [s.backward(x), s.backward(x)]), "twice"),
-    "continue": (lambda s, b: loop(s, b, lambda *_: None), r"continue.*Loss\(0, 0\)"),
-    "a list": (lambda s, b: list(s.micro_batches(b)), "without step.backward"),
     "break": (with_break, "break"),
     "a held iterator": (with_a_held_iterator, "before the loop"),
     "no update": (without_update, "never reached step.update"),
@@ -178,7 +176,7 @@ def test_using_gradients_after_the_loop_is_an_error(run, name):
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_harmless_habits_change_nothing(set_to_none):
     expected = right_digest()
-    with ss.init(seed=1, device="cpu", strict=True):
+    with ss.init(seed=1, device="cpu"):
         step, loader = simple()
         for batch in loader.repeat(steps=6):
             for number, micro_batch in enumerate(step.micro_batches(batch)):
@@ -215,10 +213,9 @@ def slip_on_one_process(name):
             (SLIPS[name][0] if run.rank == 1 and batch.step == 1 else loop)(step, batch)
 
 
-@pytest.mark.parametrize("name", ["break", "continue"])
-def test_a_slip_on_one_process_ends_them_all(name):
-    outputs = errors_on(2, slip_on_one_process, name, env={"SAMESTEP_EXCHANGE": "backend"})
-    assert name in outputs[1]
+def test_a_slip_on_one_process_ends_them_all():
+    outputs = errors_on(2, slip_on_one_process, "break", env={"SAMESTEP_EXCHANGE": "backend"})
+    assert "break" in outputs[1]
     assert "rank 1" in outputs[0].lower()
 
 
@@ -247,17 +244,55 @@ def test_what_the_body_writes_after_backward_is_kept(run):
     assert step.model.steps == 6
 
 
-def test_state_in_the_loops_variables_is_named():
-    with promise_warnings() as messages, ss.init(device="cpu"):
+def test_state_in_the_loops_variables_is_refused(run):
+    step, loader = simple()
+    centre = torch.zeros(4)
+    with pytest.raises(ss.PromiseError, match="Passes change centre,"):
+        for x, _ in step.micro_batches(next(iter(loader))):
+            outputs = step.model(x)
+            centre = (centre + outputs.detach().mean(0)) / 2
+            step.backward((outputs - centre).square().mean())
+
+
+def test_a_rerun_leaves_the_loops_variables_as_they_were(run):
+    step, loader = simple()
+    turns, losses, expected = 0, [], []
+    for batch in loader.repeat(steps=19):
+        noise = torch.randn(8, dtype=torch.float64)
+        for x, _ in step.micro_batches(batch):
+            noise = noise.float()
+            loss = step.model(x + noise).square().mean()
+            step.backward(loss)
+            turns += 1
+            losses.append(loss.item())
+        assert loss.item() == losses[-1]
+        step.update()
+        expected += [None] * len(batch)
+    assert turns == len(losses) == len(expected)
+
+
+def test_an_iterator_around_the_loop_sees_each_micro_batch_once(run):
+    step, loader = simple()
+    for batch in loader.repeat(steps=2):
+        weights = [1.0] * len(batch)
+        for number, micro_batch in enumerate(step.micro_batches(batch)):
+            step.backward(weights[number] * loss_of(step, micro_batch))
+        step.update()
+        assert len([step.backward(loss_of(step, each)) for each in step.micro_batches(batch)]) == 4
+        step.update()
+
+
+def test_the_scripts_own_locals_stay_as_they_were(run):
+    def train(rate, steps):
+        config = locals()
         step, loader = simple()
-        centre = torch.zeros(4)
-        for batch in loader.repeat(steps=2):
-            for x, _ in step.micro_batches(batch):
-                outputs = step.model(x)
-                centre = (centre + outputs.detach().mean(0)) / 2
-                step.backward((outputs - centre).square().mean())
+        for batch in loader.repeat(steps=steps):
+            for micro_batch in step.micro_batches(batch):
+                step.backward(rate * loss_of(step, micro_batch))
             step.update()
-    assert [message.partition(" carries")[0] for message in messages] == ["the loop's centre"]
+        return config
+
+    assert train(0.5, 3) == {"rate": 0.5, "steps": 3}
 
 
 def test_what_needs_a_loss_fn_says_so(run):
@@ -270,11 +305,11 @@ def test_what_needs_a_loss_fn_says_so(run):
         simple(reduction="ddp", loss_fn=WORKLOADS["mlp"][2])[0].micro_batches(next(iter(loader)))
 
 
-def test_a_watched_step_keeps_no_tensor_of_the_loop_alive(run):
+def test_a_watched_step_keeps_no_large_tensor_of_the_loop_alive(run):
     step, loader = simple()
     outputs = []
     for x, _ in step.micro_batches(next(iter(loader))):
-        hidden = step.model(x)
+        hidden = step.model(x).repeat(1, 2**15)
         outputs.append(weakref.ref(hidden))
         step.backward(hidden.mean())
     step.update()
@@ -283,7 +318,7 @@ def test_a_watched_step_keeps_no_tensor_of_the_loop_alive(run):
 
 
 def gan(steps, folder):
-    with ss.init(device="cpu", strict=True):
+    with ss.init(device="cpu"):
         artist, critic = nn.Linear(8, 8), mlp()
         first, second = (ss.Step(model, optim.SGD(model.parameters(), 0.1)) for model in (critic, artist))
         loader = ss.Loader(points(), batch_size=16, micro_batches=2)
@@ -299,3 +334,33 @@ def gan(steps, folder):
 def test_two_steps_resume_without_an_alarm(tmp_path):
     gan(2, tmp_path / "cut")
     assert agreed_on(2, gan, 5, tmp_path / "cut") == gan(5, tmp_path / "whole")
+
+
+def gan_with_late_updates(late):
+    with ss.init(device="cpu") as run:
+        artist, critic, drawn = nn.Linear(8, 8), mlp(), []
+        steps = [ss.Step(model, optim.SGD(model.parameters(), 0.1)) for model in (critic, artist)]
+        twins = copy.deepcopy((critic, artist))
+        for batch in ss.Loader(points(), batch_size=16, micro_batches=2).repeat(steps=1 if late else 6):
+            for step, sign in zip(steps, (1, -1), strict=True):
+                for x, _ in step.micro_batches(batch):
+                    drawn.append((sign, noise := torch.randn_like(x)))
+                    step.backward(sign * critic(artist(noise)).tanh().mean())
+                run.barrier()
+            for step in steps:
+                step.update()
+        if late:
+            assert len({noise.sum().item() for _, noise in drawn}) == 4
+            for twin, model, own in zip(twins, (critic, artist), (1, -1), strict=True):
+                loss = (
+                    own * twins[0](twins[1](torch.cat([n for sign, n in drawn if sign == own]))).tanh().mean()
+                )
+                gradients = torch.autograd.grad(loss, list(twin.parameters()))
+                for then, now, gradient in zip(twin.parameters(), model.parameters(), gradients, strict=True):
+                    torch.testing.assert_close(now, then - 0.1 * gradient)
+        return ss.digest(artist), ss.digest(critic)
+
+
+def test_both_loops_and_then_both_updates():
+    gan_with_late_updates(True)
+    assert agreed_on(2, gan_with_late_updates, False) == gan_with_late_updates(False)

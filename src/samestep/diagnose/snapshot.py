@@ -1,11 +1,14 @@
 """What users' objects hold at one moment, so that a rerun can start from there and leave no trace."""
 
+import ctypes
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from inspect import CO_OPTIMIZED
 from operator import is_, itemgetter
-from types import CellType, FunctionType
+from types import CellType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +22,7 @@ from samestep.runtime.checksum import is_plain_tensor
 MOST_ITEMS = 2**16
 # Of arrays and tensors together, the smallest first.
 MOST_BYTES = 32 * 2**20
+_LARGE = 2**18
 ABSENT: Any = object()
 
 
@@ -37,15 +41,23 @@ Changes = Callable[[], Iterator[Change]]
 
 
 class Snapshot:
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        """`objects` come from `reachable`. Parameters are left out."""
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        frame: FrameType | None = None,
+        *,
+        most_bytes: int | None = MOST_BYTES,
+    ) -> None:
+        """`objects` come from `reachable`, and `frame` adds its variables. Parameters are left out."""
         self._parts: list[Changes] = []
         self._arrays: dict[int, tuple[int, str, Any]] = {}
         for path, value in objects.items():
             self._take(path, value)
+        if frame is not None:
+            self._take_frame(frame)
         total = 0
         for size, path, array in sorted(self._arrays.values(), key=itemgetter(0)):
-            if (total := total + size) <= MOST_BYTES:
+            if most_bytes is None or (total := total + size) <= most_bytes:
                 self._parts.append(_whole(path, array, _copy_array, _same_array, _put_array))
 
     def changes(self) -> list[Change]:
@@ -86,6 +98,12 @@ class Snapshot:
         for table, names in reach.globals_of(function):
             self._take_table(str, table, partial(_some_items, table, names), _put_item)
 
+    def _take_frame(self, frame: FrameType) -> None:
+        table, names = frame.f_globals, reach.names_in(frame.f_code)
+        self._take_table(str, table, lambda: but_activations(_some_items(table, names)), _put_item)
+        if frame.f_code.co_flags & CO_OPTIMIZED:
+            self._take_table(str, frame, lambda: but_activations(reach.locals_of(frame) or {}), _put_local)
+
     def _take_items(self, name: Callable[[Any], str], table: dict[Any, Any]) -> None:
         self._take_table(name, table, partial(_items, table), _put_item)
 
@@ -110,13 +128,28 @@ class Snapshot:
 
 
 @contextmanager
-def undoing(objects: Mapping[str, Any]) -> Iterator[Snapshot]:
+def undoing(objects: Mapping[str, Any], frame: FrameType | None = None) -> Iterator[Snapshot]:
     """Whatever the block changes in these objects goes back after it."""
-    snapshot = Snapshot(objects)
+    snapshot = Snapshot(objects, frame)
     try:
         yield snapshot
     finally:
         snapshot.restore()
+
+
+def but_activations(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Holding a loop's large outputs for longer than it does would add to the peak of memory."""
+    return {name: value for name, value in variables.items() if not _is_activation(value)}
+
+
+def _is_activation(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, dict | tuple):
+        items = dict.values(value) if issubclass(kind, dict) else value
+        return len(items) <= reach.MAX_ITEMS and any(
+            type(item) is Tensor and _is_activation(item) for item in items
+        )
+    return kind is Tensor and value.grad_fn is not None and value.numel() > _LARGE
 
 
 def _whole(path: str, value: Any, read: Any, same: Callable[[Any, Any], bool], put: Any) -> Changes:
@@ -146,6 +179,17 @@ def _put_item(table: dict[Any, Any], key: Any, value: Any) -> None:
         table.pop(key, None)
     else:
         table[key] = value
+
+
+def _put_local(frame: FrameType, name: str, value: Any) -> None:
+    """As a debugger does. A variable cannot be unset."""
+    if value is ABSENT:
+        return
+    (variables := frame.f_locals)[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    if (reach.locals_of(frame) or variables).get(name) is not value:
+        raise RuntimeError(f"samestep cannot put a loop's variables back under Python {sys.version}.")
 
 
 def _vars(kind: type) -> dict[str, Any]:

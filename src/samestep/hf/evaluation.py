@@ -12,13 +12,14 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from samestep.hf.data import Source, evaluation_batches
-from samestep.hf.model import compiling, prepare
+from samestep.hf.model import prepare
 from samestep.hf.tallies import Tallies
 from samestep.hf.update import fire
 from samestep.hf.world import alone, join
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.streams import Streams
 from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.sharding.model import sharded_of
 
 _PADDING = -100
@@ -105,7 +106,8 @@ class Evaluation:
             main = getattr(trainer.model, "main_input_name", "input_ids")
             shown = map_tensors(inputs, _to_host) if args.batch_eval_metrics else inputs[main]
         start = self._buffers.snapshot()
-        with self._streams, alone(args), compiling(args), self._tallies.apart(number):
+        compiling = compiling_each_shape(self._context.promise) if args.torch_compile else nullcontext()
+        with self._streams, alone(args), compiling, self._tallies.apart(number):
             self._streams.key("evaluate", number)
             try:
                 loss, logits, labels = trainer.prediction_step(

@@ -1,6 +1,5 @@
 """The model as a Trainer's passes call it: under autocast, and compiled if it is to be."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 
 from samestep.hf.sharding import shard_if_asked
-from samestep.step.passes.graph import MAX_GRAPHS
 
 
 def take_over(accelerator: Any) -> None:
@@ -28,17 +26,6 @@ def prepare(trainer: Any) -> Any:
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     return _compiled(model, args.torch_compile_backend) if args.torch_compile else model
-
-
-def compiling(args: Any) -> AbstractContextManager[object]:
-    """Falling back to eager after too many shapes would happen at another step on each process."""
-    if not args.torch_compile:
-        return nullcontext()
-    from torch._dynamo import config
-
-    limits: dict[str, Any] = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_GRAPHS)
-    patch: AbstractContextManager[object] = config.patch(**limits, fail_on_recompile_limit_hit=True)
-    return patch
 
 
 def _compiled(model: nn.Module, backend: str) -> Any:

@@ -20,8 +20,8 @@ class Tallies:
         self._own: list[tuple[int, _Lists, int]] = []
 
     @contextmanager
-    def apart(self, number: int) -> Iterator[None]:
-        """Set aside what the block notes, until `merge`."""
+    def apart(self, number: int | None) -> Iterator[None]:
+        """Set aside what the block notes, until `merge`. Without a number, drop it."""
         if (trainer := self._trainer) is None:
             yield
             return
@@ -29,7 +29,8 @@ class Tallies:
         try:
             yield
         finally:
-            self._own.append((number, self._swap(earlier), trainer._total_train_tokens - tokens))
+            noted = self._swap(earlier), trainer._total_train_tokens - tokens
+            self._own += [] if number is None else [(number, *noted)]
             trainer._total_train_tokens = tokens
 
     def merge(self, group: Group) -> None:

@@ -261,8 +261,6 @@ class Training:
 
     def _add_to_log(self, result: StepResult) -> None:
         trainer, loss = self._trainer, result.loss
-        if result.skipped and self._step.scaler is None and self._context.run.is_main:
-            _log.warning("samestep: step %d is skipped, since %s.", result.step + 1, result.reason)
         total = trainer._tr_loss.item()
         if trainer.args.logging_nan_inf_filter and not math.isfinite(loss):
             loss = total / max(1, trainer.state.global_step - trainer._globalstep_last_logged)

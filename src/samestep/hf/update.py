@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from samestep.hf.model import compiling
 from samestep.hf.tallies import Tallies
 from samestep.hf.world import alone, setting
 from samestep.loading.batch import Batch, portion_of
@@ -75,7 +74,7 @@ class Updates:
             total = math.fsum(count.items or 0 for count in counts)
             items = torch.tensor(total, dtype=torch.float32, device=self._context.device)
         trainer.current_gradient_accumulation_steps = len(counts)
-        with alone(trainer.args, portion_of(batch).micro_batches), compiling(trainer.args):
+        with alone(trainer.args, portion_of(batch).micro_batches):
             _passes(trainer, self._step, self._model, batch, items, self._tallies)
         for _ in range(len(batch) - 1):
             fire(trainer, "on_substep_end")
@@ -116,10 +115,11 @@ def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tall
         is_due = False
         step.backward(Loss(loss, share))
 
+    numbers = (part.number for part in portion_of(batch).parts)  # Turns beyond these are reruns.
     with setting(trainer.accelerator, backward=backward):
         for inputs in step.micro_batches(batch):
             is_due = True
-            with tallies.apart(next(part.number for part in portion_of(batch).parts if part.data is inputs)):
+            with tallies.apart(next(numbers, None)):
                 trainer.training_step(model, inputs, items)
             if is_due:
                 raise RuntimeError(_ONE_BACKWARD.format("not at all"))

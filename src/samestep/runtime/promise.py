@@ -25,7 +25,6 @@ CAUSES = (
     "different-hardware",
     "different-weights",
     "epoch-loop",
-    "layerdrop",
     "lost-state",
     "missing-weights",
     "mixed-means",

@@ -40,7 +40,7 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
 _LEAVES = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, torch.Tensor, torch.dtype)
 _CONTAINERS = (dict, list, tuple, deque, set)
-_OURS = ("runtime", "loading", "step", "checkpoint", "diagnose", "trainer", "scaler")
+_OURS = ("runtime", "loading", "step", "checkpoint", "diagnose", "trainer", "scaler", "hf")
 _MACHINERY = (
     *(f"samestep.{part}." for part in _OURS),
     *("torch.optim.", "torch._dynamo.", "torch.distributed.", "torch.utils.data.dataloader"),
@@ -57,7 +57,9 @@ _LIBRARIES = tuple(
 )
 
 
-def reachable(roots: Mapping[str, object], *, services: bool = False) -> dict[str, Any]:
+def reachable(
+    roots: Mapping[str, object], *, services: bool = False, most_items: int | None = MAX_ITEMS
+) -> dict[str, Any]:
     """Each object once, by its shortest path. No property or other code of the user's is run.
 
     Without `services`, it leaves out libraries' objects that may work on other threads, such as loggers.
@@ -82,7 +84,7 @@ def reachable(roots: Mapping[str, object], *, services: bool = False) -> dict[st
             children = reversed(vars(value).get("_modules", {}).items())
             pending.extendleft((f"{path}.{name}", child, depth) for name, child in children)
         if depth < MAX_DEPTH:
-            pending.extend((name, child, depth + 1) for name, child in _children(path, value))
+            pending.extend((name, child, depth + 1) for name, child in _children(path, value, most_items))
     return found
 
 
@@ -110,7 +112,7 @@ def cells(function: FunctionType) -> dict[str, CellType]:
 def globals_of(function: FunctionType) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """For a function of the user's: its globals and those of the user's modules there, with what it names."""
     if is_users(function.__code__.co_filename) and not f"{function.__module__}.".startswith(_MACHINERY):
-        names, known = _names_in(function.__code__), function.__globals__
+        names, known = names_in(function.__code__), function.__globals__
         yield known, names
         for value in map(known.get, names):
             if type(value) is ModuleType and _is_users_module(value):
@@ -119,15 +121,21 @@ def globals_of(function: FunctionType) -> Iterator[tuple[dict[str, Any], list[st
 
 def variables_of_frame(frame: FrameType) -> dict[str, Any]:
     """Those that its code names."""
-    code, known = frame.f_code, dict(frame.f_globals)
-    if not code.co_flags & CO_OPTIMIZED or sys.version_info >= (3, 13):
-        known.update(frame.f_locals)
-    elif {"locals", "vars"}.isdisjoint(code.co_names):
-        # This refills the one dict that `locals()` returns, and that would keep a pass's tensors alive.
-        known.update(own := frame.f_locals)
-        own.clear()
-    named = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *_names_in(code))
+    code, known = frame.f_code, frame.f_globals | (locals_of(frame) or {})
+    named = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *names_in(code))
     return {name: known[name] for name in named if name in known and type(known[name]) is not ModuleType}
+
+
+def locals_of(frame: FrameType) -> dict[str, Any] | None:
+    """None where reading them would change what the frame's own call of `locals()` has returned."""
+    code = frame.f_code
+    if not code.co_flags & CO_OPTIMIZED or sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    if "locals" in code.co_names or "vars" in code.co_names:
+        return None
+    variables = dict(shared := frame.f_locals)
+    shared.clear()  # It would keep a pass's tensors alive.
+    return variables
 
 
 def users_classes(kind: type) -> Iterator[type]:
@@ -138,12 +146,12 @@ def is_users(filename: str | None) -> bool:
     return filename is not None and not filename.startswith((*_LIBRARIES, "<frozen "))
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
+def names_in(code: CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in names_in(each))
     return list(dict.fromkeys((*code.co_names, *inner)))
 
 
-def _children(path: str, value: Any) -> Iterator[tuple[str, object]]:
+def _children(path: str, value: Any, most_items: int | None) -> Iterator[tuple[str, object]]:
     kind: Any = type(value)
     if kind is FunctionType:
         yield from variables(value).items()
@@ -159,10 +167,10 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, object]]:
     elif kind in (staticmethod, classmethod):
         yield path, value.__func__
     elif issubclass(kind, dict):
-        items = enumerate(islice(dict.items(value), MAX_ITEMS))
+        items = enumerate(islice(dict.items(value), most_items))
         yield from ((f"{path}[{key if type(key) in (str, int) else at!r}]", v) for at, (key, v) in items)
     elif kind in (list, tuple, deque):
-        yield from ((f"{path}[{at}]", item) for at, item in enumerate(islice(value, MAX_ITEMS)))
+        yield from ((f"{path}[{at}]", item) for at, item in enumerate(islice(value, most_items)))
     else:
         yield from ((f"{path}.{name}", item) for name, item in attributes(value).items())
         if issubclass(kind, nn.Module):
@@ -174,8 +182,8 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, object]]:
 def _hooks_of(module: nn.Module) -> Iterator[object]:
     own = vars(module)
     for table in _HOOKS:
-        yield from own[table].values()
-    for parameter in filter(lambda each: each is not None, own["_parameters"].values()):
+        yield from own.get(table, {}).values()
+    for parameter in filter(lambda each: each is not None, own.get("_parameters", {}).values()):
         for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
             yield from (hooks or {}).values()
 
@@ -221,6 +229,6 @@ def _is_open(kind: type) -> bool:
 def _is_users_class(kind: type) -> bool:
     """One with no method, such as a dataclass of the script's, goes by its module."""
     files = [item.__code__.co_filename for item in vars(kind).values() if type(item) is FunctionType]
-    home = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    home: Any = getattr(sys.modules.get(kind.__module__), "__file__", None)
     written = [name for name in files if name != "<string>"] or [home]
     return _is_open(kind) and (kind.__module__ == "__main__" or any(map(is_users, written)))

@@ -1,28 +1,34 @@
 """One step under way: the turns of its loop, from the first micro-batch to the summed gradient."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.step import slips
-from samestep.step.observers import GradientListener
-from samestep.step.passes import breaches
-from samestep.step.passes.loss import Term, read_output
+from samestep.step.observers import NOTHING, GradientListener, Observer, Rerun, Results
+from samestep.step.passes.loss import Seed, Term, detached, read_output
+from samestep.step.passes.means import means_in
 from samestep.step.passes.passes import Passes
-from samestep.step.recheck import Recheck
-from samestep.step.reduce.exact import ExactReduction
 from samestep.step.reduce.reduction import Reduction
-from samestep.step.result import Summed
+from samestep.step.result import Outcome, Summed
+
+_LEFT_OUT = Term(0.0, 0.0, False)
 
 
 class Attempt:
     """Whoever drives it calls `backward` once in each of the `turns`.
 
     Attributes:
-        complete: Every turn has had its backward.
+        frame: Runs the user's own loop, if that drives it.
+        can_rerun: The driver takes more turns than there are micro-batches.
+        overlaps: Gradients may leave during the last backward.
+        complete: Every turn has been taken.
+        left_early: The driver ended its loop, as with `break` or an error.
     """
 
     def __init__(
@@ -31,125 +37,182 @@ class Attempt:
         passes: Passes,
         reduction: Reduction,
         trained: dict[Tensor, str],
-        recheck: Recheck | None,
-        *,
-        own_loop: bool,
+        observers: Sequence[Observer],
+        frame: FrameType | None = None,
     ) -> None:
-        self.passes, self.reduction, self.own_loop = passes, reduction, own_loop
-        self.call, self._trained, self._recheck = call, trained, recheck
+        self.call, self.passes, self.reduction, self.trained = call, passes, reduction, trained
+        self.frame, self.can_rerun, self.overlaps = frame, frame is None, True
+        self.complete = self.left_early = self._in_turn = False
         self._parts = portion_of(passes.batch).parts
         # The turn's micro-batch, until its backward has run.
         self._waiting: MicroBatch | None = None
-        self._in_turn = self._counts = self.complete = False
+        self._rerun: Rerun | None = None
+        self._summed: Summed | None = None
         for parameter in trained:
             parameter.grad = None
+        self._observers = list(observers)
+        self._of_passes = [each for observer in observers if (each := observer.before_passes(self))]
+        self._observers += self._of_passes
+
+    @property
+    def counts(self) -> bool:
+        """False in a rerun."""
+        return self._rerun is None
 
     def turns(self) -> Generator[MicroBatch, None, None]:
-        passes = self.passes
-        with passes.borrowing(), closing(self._schedule()) as schedule:
-            for part, self._counts in schedule:
-                passes.enter(part, watched=self._counts)
-                self._waiting, self._in_turn = part, True
-                try:
+        with self.passes.borrowing(), closing(self._schedule()) as schedule:
+            for part, self._rerun in schedule:
+                with self.observed(part) if self._of_passes and self.counts else NOTHING:
+                    self.passes.enter(part)
+                    self._waiting, self._in_turn = part, True
                     try:
-                        yield part
-                    except GeneratorExit:
-                        # Leaving the last turn after its backward skips nothing.
-                        if self._waiting is not None or self._recheck or part is not self._parts[-1]:
-                            raise
-                    if self.own_loop:
-                        self._end_own_turn(part)
-                finally:
-                    self._in_turn = False
-                    passes.leave()
+                        try:
+                            yield part
+                        except GeneratorExit:
+                            self.left_early = True
+                            if not self._has_all_gradients(part):
+                                raise
+                        if self.frame is not None and self.counts:
+                            self._end_own_turn(part)
+                    finally:
+                        self._in_turn = False
+                        self.passes.leave()
         self.complete = True
+
+    @contextmanager
+    def observed(self, part: MicroBatch | None) -> Iterator[None]:
+        with ExitStack() as observing:
+            for observer in self._of_passes:
+                observing.enter_context(observer.around_pass(part))
+            yield
+
+    def excuses(self, error: BaseException) -> bool:
+        """Whether the step goes on after this error in a turn. It is no evidence that a rerun failed."""
+        rerun = self._rerun
+        if rerun is None or rerun.is_joint or not self.reduction.can_break_off:
+            return False
+        for parameter in self.trained:
+            parameter.grad = None
+        return isinstance(error, Exception)
 
     def backward(self, output: Any) -> None:
         """From what `loss_fn` returns."""
         passes, part = self.passes, self._take_turn()
         passes.end_forward()
         loss, metrics = read_output(output, part.count)
-        if self._counts:
-            self._record(part, loss, metrics)
-        listeners = self.listeners(part, {"the loss": loss.value, "the loss's count": loss.count})
         # Checkpoints run forward again in backward. What the body writes after it still counts.
-        written = (
-            passes.setting.buffers.snapshot() if self.own_loop and passes.minds_buffers_of(part) else None
-        )
-        if self._counts:
-            self.reduction.backward(loss, listeners)
-        elif self._recheck is not None:
-            self._recheck.reduction.inspect(passes.seed(loss), listeners)
+        minds = self.frame is not None and (part.number == 0 or bool(self._of_passes))
+        written = passes.setting.buffers.snapshot() if minds else None
+        if self.counts:
+            passes.see_forward(part)
+            if self.frame is None:
+                passes.see_buffers(part)
+        means = means_in(loss.value, part.count) if loss.is_mean and isinstance(loss.value, Tensor) else None
+        self._ask(part, means)
+        weighed = passes.setting.weighting.weigh(loss, means)
+        results = {"the loss": loss.value, "the loss's count": weighed.count}
+        if self.counts:
+            self.record(part, Outcome(part.number, part.count, detached(weighed), metrics, means))
+            self.reduction.backward(weighed, self.listeners(part, results))
+        else:
+            self.rerun_backward(results, loss, passes.seed(weighed))
         if written is not None:
             passes.setting.buffers.restore(written)
-        if self.own_loop:
+        if self.frame is not None:
             passes.resume_forward()
 
-    def finish(self) -> Summed:
-        """Sum the gradients of all processes, and tell what the watch found."""
-        if not self.complete:
-            raise RuntimeError(slips.LEFT_EARLY)
-        if self.own_loop:
-            slips.refuse_stray_gradients(self._trained)
-        self.passes.setting.context.group.activity.phase = "exchange"
-        summed = self.reduction.finish()
-        if self.passes.watch is not None:
-            self.passes.watch.conclude()
-        return summed
+    def record(self, part: MicroBatch, outcome: Outcome) -> None:
+        self.passes.record(outcome)
+        for observer in self._observers:
+            observer.after_forward(part, outcome.loss)
 
-    def listeners(self, part: MicroBatch, results: dict[str, Any]) -> Sequence[GradientListener]:
-        """For the turn's gradients. `results` are what its forward gave."""
-        listeners = self.passes.listeners(part) if self._counts else []
-        if self._recheck is not None:
-            listeners += self._recheck.listeners(part, results, counts=self._counts)
-        return listeners
+    def listeners(self, part: MicroBatch, results: Results) -> list[GradientListener]:
+        """For the gradients of a turn that counts."""
+        listeners = [partial(each.on_gradient, part) for each in self._observers if each.sees_gradients]
+        return [*listeners, *filter(None, (each.before_backward(part, results) for each in self._of_passes))]
 
-    @property
-    def counts(self) -> bool:
-        """False in a turn that only rechecks."""
-        return self._counts
+    def rerun_backward(self, results: Results, loss: Term | None, seed: Seed | None) -> None:
+        assert self._rerun is not None
+        if (listener := self._rerun.see(results, loss)) is not None:
+            self.reduction.inspect(seed, [listener])
 
     def end_turn(self) -> None:
         """For a driver that has run the turn's backward itself."""
         self._waiting = None
 
-    def _schedule(self) -> Generator[tuple[MicroBatch, bool], None, None]:
-        recheck = self._recheck
-        if recheck is not None:
-            yield from _uncounted(recheck.borrowed())
-        with closing(self.reduction.turns(self.call, self.passes, overlap=recheck is None)) as turns:
+    def drop(self) -> None:
+        """Have every process skip this step, since a pass broke off here."""
+        self.passes.dropped, self._waiting = True, None
+        for parameter in self.trained:
+            parameter.grad = None
+
+    def finish(self) -> Summed:
+        """Sum the gradients of all processes, once, and refuse what any of them found."""
+        if self._summed is None:
+            if not (self.complete or self.passes.dropped):
+                raise RuntimeError(slips.LEFT_EARLY)
+            setting = self.passes.setting
+            setting.context.group.activity.phase = "exchange"
+            setting.weighting.ask()
+            rows, norms = self.reduction.finish()
+            setting.statistics.end()
+            outcomes = sorted(map(Outcome.from_row, rows), key=lambda outcome: outcome.number)
+            observers, self._observers, self._of_passes = self._observers, [], []  # They refer to this.
+            for observer in observers:
+                observer.before_update()
+            setting.context.promise.settle()
+            unit = 1.0 if self.passes.dropped else setting.weighting.conclude(outcomes)
+            self._summed = Summed(outcomes, norms, unit)
+        return self._summed
+
+    def _schedule(self) -> Generator[tuple[MicroBatch, Rerun | None], None, None]:
+        with closing(self.reduction.turns(self.call, self.passes, overlap=self.overlaps)) as turns:
             for part in turns:
-                yield part, True
-        if recheck is not None:
-            yield from _uncounted(recheck.compare())
+                yield part, None
+                if self.passes.dropped:
+                    return
+        for observer in self._observers:
+            if (reruns := observer.after_passes()) is not None:
+                with closing(reruns), closing(self.reduction.spare_turns(self._possible(reruns))) as spare:
+                    for rerun in spare:
+                        yield rerun.part, rerun
+
+    def _possible(self, reruns: Iterator[Rerun]) -> Iterator[Rerun]:
+        for rerun in reruns:
+            if self.left_early and rerun.is_joint:
+                raise GeneratorExit
+            if not rerun.is_joint and (self.left_early or not self.can_rerun):
+                return
+            yield rerun
+
+    def _has_all_gradients(self, part: MicroBatch) -> bool:
+        if self._rerun is not None:
+            return not self._rerun.is_joint
+        return self._waiting is None and part is self._parts[-1] and not self.passes.dropped
+
+    def _ask(self, part: MicroBatch, means: Any = None) -> None:
+        if self.passes.setting.weighting.asks:
+            self.reduction.pause()
+            self.passes.setting.weighting.ask(part, means)
 
     def _take_turn(self) -> MicroBatch:
         if (part := self._waiting) is None:
             raise RuntimeError(slips.SECOND_BACKWARD if self._in_turn else slips.OUTSIDE_THE_LOOP)
         self._waiting = None
-        if self.own_loop:
-            slips.refuse_stray_gradients(self._trained)
+        if self.frame is not None:
+            slips.refuse_stray_gradients(self.trained)
         return part
 
-    def _record(self, part: MicroBatch, loss: Term, metrics: dict[str, Term]) -> None:
-        passes = self.passes
-        if part.doubt and loss.is_mean:
-            passes.setting.context.promise.note("collated-rows", part.doubt)
-        if passes.watch is not None:
-            passes.watch.after_forward(part, loss)
-            if isinstance(self.reduction, ExactReduction):  # DDP adds up in `grad`.
-                passes.watch.find(breaches.stray_backward, slips.with_gradients(self._trained))
-        if not self.own_loop:
-            passes.see_buffers(part)
-        passes.record(part, loss, metrics)
-
     def _end_own_turn(self, part: MicroBatch) -> None:
-        slips.refuse_stray_gradients(self._trained)
-        if self._waiting is not None:
-            raise RuntimeError(slips.no_backward(part.number))
-        if self._counts:
+        if self.passes.dropped:
+            return
+        slips.refuse_stray_gradients(self.trained)
+        if self._waiting is None:
             self.passes.see_buffers(part)
-
-
-def _uncounted(parts: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, bool]]:
-    return ((part, False) for part in parts)
+            return
+        # As after `continue`. What the pass wrote may be half done.
+        self._waiting = None
+        self.passes.left_out.append(part.number)
+        self.passes.end_forward()
+        self._ask(part)
+        self.reduction.backward(_LEFT_OUT, ())

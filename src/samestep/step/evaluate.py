@@ -9,12 +9,16 @@ from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
+from samestep.runtime.generators import OwnGenerators
 from samestep.runtime.reach import reachable
 from samestep.runtime.run import require_context
+from samestep.runtime.seeding import current_seed
 from samestep.runtime.streams import Streams
 from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.graph import compiling_each_shape, is_compiled
 from samestep.step.passes.loss import Term, means, read_metrics, split_output, to_host
+from samestep.step.passes.packed_rows import keeping_documents_apart
 from samestep.step.passes.precision import Precision
 from samestep.step.sharding.refusals import checked_sharding
 
@@ -53,7 +57,10 @@ class Evaluation:
         self._model = model if self._sharded else model.to(context.device)
         self._loader, self._group = loader, context.group
         self._precision = Precision(precision, context.device)
-        self._streams = Streams(context.settings.seed, context.device)
+        self._streams = Streams(
+            self._group.gather("evaluate", current_seed(context.settings.seed))[0], context.device
+        )
+        self._hooks, self._is_compiled = keeping_documents_apart(model.modules()), False
         self._context, self._buffers = context, Buffers(model)
         self._buffers.include_training_state()
         self._looked_at: dict[int, object] = {}
@@ -78,8 +85,6 @@ class Evaluation:
             return
         for part, output in self.outputs(batch, fn):
             metrics = read_metrics(output, part.count)
-            if part.doubt and any(term.is_mean for term in metrics.values()):
-                self._context.promise.note("collated-rows", part.doubt)
             self._metrics.append(((batch.step, part.number), to_host(metrics)))
 
     def means(self) -> dict[str, float]:
@@ -102,15 +107,17 @@ class Evaluation:
         self, fn: Callable[[Any, Any], Any], batch: Batch, inputs: list[tuple[int, Any]], purpose: str
     ) -> list[Any]:
         if id(fn) not in self._looked_at:
+            objects = reachable({"model": self._model, "fn": fn}, services=True)
+            self._streams.own = own if (own := OwnGenerators(objects)).generators else None
+            self._is_compiled |= any(map(is_compiled, objects.values()))
             # Such as a teacher's, which evaluation would leave to follow the number of processes.
-            modules = (
-                value for value in reachable({"fn": fn}).values() if issubclass(type(value), nn.Module)
-            )
+            modules = (value for value in objects.values() if issubclass(type(value), nn.Module))
             self._buffers.include_others(module for module in modules if "running_mean" in module._buffers)
             self._looked_at[id(fn)] = fn
         outputs, start = [], self._buffers.snapshot()
         turns = closing(self._sharded.in_turns(purpose, inputs)) if self._sharded else nullcontext(inputs)
-        with self._streams, torch.no_grad(), _eval_mode(self._model), turns as taken:
+        compiling = compiling_each_shape(self._context.promise) if self._is_compiled else nullcontext()
+        with self._streams, self._hooks, compiling, torch.no_grad(), _eval_mode(self._model), turns as taken:
             for number, data in taken:
                 self._streams.key(purpose, batch.step, number)
                 try:

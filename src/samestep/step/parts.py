@@ -10,6 +10,7 @@ from samestep.runtime.run import Context
 from samestep.step import checks
 from samestep.step.observers import Observer
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.passes.passes import Setting
 from samestep.step.passes.precision import Precision
 from samestep.step.reduce.ddp import DdpReduction
 from samestep.step.sharding.model import sharded_of
@@ -24,9 +25,14 @@ class StepParts:
     model: nn.Module
     optimizers: Optimizers
     state: StepState
-    precision: Precision
+    setting: Setting
     observers: list[Observer]
+    recheck_every: int | None
     ddp: DdpReduction | None = None
+
+    @property
+    def precision(self) -> Precision:
+        return self.setting.precision
 
     def identity(self) -> dict[str, object]:
         """What a saved state must have in common with this step."""

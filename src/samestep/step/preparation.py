@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from samestep.loading.batch import Batch, portion_of
+from samestep.runtime.hardware import require_alike
 from samestep.step import checks
 from samestep.step.parts import StepParts
-from samestep.step.reduce.ddp import partial_batch
 from samestep.step.reduce.exact import ExactReduction
 from samestep.step.reduce.reduction import Reduction
 from samestep.step.reduce.sharded import ShardedReduction
@@ -42,9 +42,10 @@ class Preparation:
         group.activity.step = batch.step
         if portion.identity != self._agreed_loader:
             group.agree("a loader's first step", portion.identity, SAME_SCRIPT.format("dataset and Loader"))
-            if self._parts.ddp is not None and (message := partial_batch(batch, group.size)) is not None:
-                self._parts.context.promise.breach("ddp-partial-batch", message)
             self._agreed_loader = portion.identity
+        portion.agree()
+        if not self._prepared_for:  # A script may have changed a setting since init.
+            require_alike(self._parts.context, self._parts.precision.dtype)
         optimizers.refresh()
         if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
             facts = checks.trained_parameters(optimizers)

@@ -3,14 +3,14 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
-from samestep.step.passes.loss import Term, exact_sum, mean, means
+from samestep.step.passes.loss import Scalar, Term, exact_sum, mean, means
+from samestep.step.passes.means import Mean, Means
 
-Row = tuple[int, tuple[Any, ...], dict[str, tuple[Any, ...]]]
+Row = tuple[int, int, tuple[Any, ...], dict[str, tuple[Any, ...]], tuple[Any, ...] | None]
 
 
 @dataclass(slots=True)
@@ -18,21 +18,33 @@ class Outcome:
     """What one micro-batch's forward pass gave."""
 
     number: int
+    samples: int
     loss: Term
     metrics: dict[str, Term]
+    means: Means | None = None
+
+    def scalars(self) -> list[Scalar]:
+        terms = self.loss, *self.metrics.values(), *(self.means.counted if self.means else ())
+        return [part for term in terms for part in term[:2]]
 
     def as_row(self, numbers: Iterator[float]) -> Row:
-        """Plain tuples, which pickle several times faster than classes. `numbers` replace the tensors."""
-        loss, metrics = (next(numbers), next(numbers), self.loss.is_mean), {}
+        """Plain tuples, which pickle several times faster than classes. `numbers` replace the `scalars`."""
+        loss, metrics, means = (next(numbers), next(numbers), self.loss.is_mean), {}, None
         for name, term in self.metrics.items():
             metrics[name] = next(numbers), next(numbers), term.is_mean
-        return self.number, loss, metrics
+        if self.means is not None:
+            means = [(next(numbers), next(numbers), m.is_number) for m in self.means.counted], self.means[1]
+        return self.number, self.samples, loss, metrics, means
 
     @staticmethod
     def from_row(row: Row) -> "Outcome":
-        number, loss, metrics = row
+        number, samples, loss, metrics, means = row
         return Outcome(
-            number, Term(*loss), {name: Term(*t) for name, t in metrics.items()} if metrics else {}
+            number,
+            samples,
+            Term(*loss),
+            {name: Term(*term) for name, term in metrics.items()} if metrics else {},
+            Means([Mean(*each) for each in means[0]], means[1]) if means else None,
         )
 
 
@@ -42,19 +54,19 @@ class Summed:
     Attributes:
         norms: Of each trained piece's summed gradient, in the model's order.
         norm: Of all of them together.
-        count: The batch's samples or tokens.
+        count: The sum of the losses' counts, each of which stands for `unit` samples or tokens.
     """
 
-    def __init__(self, rows: Iterable[Row], norms: list[float]) -> None:
-        self.outcomes = list(map(Outcome.from_row, sorted(rows, key=itemgetter(0))))
-        self.losses = [outcome.loss for outcome in self.outcomes]
+    def __init__(self, outcomes: list[Outcome], norms: list[float], unit: float) -> None:
+        self.outcomes, self.losses, self._unit = outcomes, [outcome.loss for outcome in outcomes], unit
         self.count = math.fsum([loss.count for loss in self.losses])
         self.norms, self.norm = norms, math.sqrt(exact_sum([norm * norm for norm in norms]))
 
     def result(self, step: int, grad_norm: float, reason: str | None) -> "StepResult":
         loss, metrics = mean(self.losses), means([outcome.metrics for outcome in self.outcomes])
+        count = self.count if self._unit == 1 else round(self.count * self._unit, 6)
         return StepResult(
-            step, loss, grad_norm, bool(reason), metrics, self.count, reason, self.outcomes, self.norms
+            step, loss, grad_norm, bool(reason), metrics, count, reason, self.outcomes, self.norms
         )
 
 

@@ -32,13 +32,6 @@ _NO_GRADIENT = (
 )
 
 
-def no_backward(number: int) -> str:
-    return (
-        f"The loop over step.micro_batches went past micro-batch {number} without step.backward, as after "
-        "`continue`. To leave a micro-batch out, call step.backward(samestep.Loss(0, 0))."
-    )
-
-
 def with_gradients(trained: Mapping[Tensor, str]) -> list[str]:
     """Zeros are what `zero_grad(set_to_none=False)` leaves."""
     return [

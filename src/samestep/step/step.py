@@ -4,9 +4,9 @@ import math
 import sys
 import time
 import warnings
-import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import count
 from types import FrameType
 from typing import Any
@@ -16,35 +16,38 @@ from torch import nn, optim
 
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
-from samestep.runtime.determinism import explain_nondeterminism
 from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_context
-from samestep.runtime.streams import Streams
 from samestep.step import checks, observers, slips
+from samestep.step.advice import explain
 from samestep.step.attempt import Attempt
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.overflow import explain_overflow
+from samestep.step.own_loop import OwnLoop, make_way
 from samestep.step.parts import StepParts
-from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import LossFunction, compile_loss
 from samestep.step.passes.loss import mean_factor
-from samestep.step.passes.passes import Passes, Setting
-from samestep.step.passes.precision import Precision
-from samestep.step.passes.remembered import Remembered
-from samestep.step.passes.watch import PassWatch
+from samestep.step.passes.passes import Passes, setting_for
+from samestep.step.passes.remembered import Remembered, Together
 from samestep.step.preparation import SAME_SCRIPT, Preparation
-from samestep.step.recheck import Recheck
-from samestep.step.reduce.exact import ExactReduction
 from samestep.step.result import StepResult, Summed
+from samestep.step.seed import StepSeed
 from samestep.step.sharding import refusals
 from samestep.step.sharding.dealing import dealt_in_rounds
 from samestep.step.sharding.rows import broadcast_unsharded
+from samestep.step.skips import Skips
 from samestep.step.state import StepState
 from samestep.step.two_passes import TwoPasses
 
 _numbers = count()
+_BROKE_OFF = "a pass broke off, as for an error that the script caught (more micro_batches need less memory)"
+_NOTHING_COUNTED = "the batch has nothing to count"
+_SYNCED = (
+    "{} is a SyncBatchNorm in training mode, whose statistics follow the number of processes. Use BatchNorm "
+    'or GroupNorm, freeze it with eval(), or pass reduction="ddp", which does not promise equal bits.'
+)
 
 
 class Step:
@@ -63,7 +66,8 @@ class Step:
         clip_norm: The largest global gradient norm to apply.
         precision: "fp32", or "bf16" or "fp16" for autocast.
         scaler: Scales the loss. With "fp16" the default is `Scaler()`.
-        max_skips: The run stops at this many non-finite gradients in a row.
+        max_skips: The run stops at this many skipped steps in a row, by default 50. Without a scaler it also
+            stops once it has skipped this many, by default 3, and a hundredth of its updates more.
         shard_optimizer: Whether only a parameter's owner updates it. The default is to, for the optimizers
             of `torch.optim`. True vouches that no parameter's update depends on another or on chance.
         reduction: "exact", or "ddp" for the real DistributedDataParallel, which gives up equal bits.
@@ -82,7 +86,7 @@ class Step:
         clip_norm: float | None = None,
         precision: str = "fp32",
         scaler: Any = None,
-        max_skips: int = 50,
+        max_skips: int | None = None,
         shard_optimizer: bool | None = None,
         reduction: str = "exact",
         recheck_every: int | None = None,
@@ -95,16 +99,11 @@ class Step:
         checks.check_optimizers(optimizers)
         checks.check_schedulers(schedulers)
         checks.check_options(loss_fn, clip_norm, recheck_every, reduction, ddp_options)
-        checks.warn_if_compiled(
-            context.promise, model, vars(loss_fn).values() if isinstance(loss_fn, BatchLoss) else [loss_fn]
-        )
         self.model, self.optimizer, self.scheduler, self.clip_norm = model, optimizer, scheduler, clip_norm
         self.loss_fn: Any = loss_fn
         self.scaler = checks.choose_scaler(scaler, precision)
-        self._max_skips = whole_number("max_skips", max_skips, 1)
-        self._recheck_every = (
-            None if recheck_every is None else whole_number("recheck_every", recheck_every, 1)
-        )
+        self._skips = Skips(context, max_skips)
+        every = None if recheck_every is None else whole_number("recheck_every", recheck_every, 1)
         self._loss_fn = _compiled(loss_fn) if context.settings.mode == "graph" else loss_fn
         divided = None if shard_optimizer is None else flag("shard_optimizer", shard_optimizer)
         self._sharded = refusals.checked_sharding(model)
@@ -113,22 +112,18 @@ class Step:
         else:
             refusals.check_step(model, optimizers, loss_fn, reduction, recheck_every, divided)
         self._optimizers = Optimizers(model, optimizers, self._group, sharded=divided)
-        narrow = self.scaler is not None or any(p.dtype == torch.float16 for p in model.parameters())
-        streams, buffers = Streams(context.settings.seed, device), Buffers(model)
-        self._setting = Setting(context, Precision(precision, device), streams, buffers, narrow)
-        self._watch = PassWatch(context, model, buffers, loss_fn)
-        self._remembered = Remembered(buffers, self._watch)
-        self._state = StepState(model, self._optimizers, schedulers, self.scaler, self._remembered)
-        self._observers = list(observers.for_every_step)
-        self._parts = StepParts(
-            context,
-            next(_numbers),
-            model,
-            self._optimizers,
-            self._state,
-            self._setting.precision,
-            self._observers,
+        self._setting = setting = setting_for(
+            context, model, loss_fn, precision, scaled=self.scaler is not None
         )
+        self._remembered = Remembered(setting.buffers, setting.outside)
+        self._seed = StepSeed(context, setting.streams)
+        self._observers = list(observers.for_every_step)
+        more = Together([self._remembered, setting.weighting, self._seed, self._skips], self._observers)
+        self._state = StepState(model, self._optimizers, schedulers, self.scaler, more)
+        self._parts = StepParts(
+            context, next(_numbers), model, self._optimizers, self._state, setting, self._observers, every
+        )
+        self._observers[:0] = observers.checks_for(self)
         facts = {
             "precision": precision,
             "clip_norm": clip_norm,
@@ -138,12 +133,13 @@ class Step:
         }
         self._group.agree("Step()", facts | self._parts.identity(), SAME_SCRIPT.format("model and Step"))
         broadcast_unsharded(self._group, "Step()", model)
-        buffers.join_other_steps()
+        setting.buffers.join_other_steps()
         self._heap = Heap(holds_gradients=device.type == "cpu")
         self._prepared = Preparation(self._parts, self._sharded)
         # The step under way, and what must be undone when it ends.
         self._attempt: Attempt | None = None
-        self._open, self._dealt = ExitStack(), ExitStack()
+        self._loop: OwnLoop | None = None
+        self._dealt = ExitStack()
         if reduction == "ddp":
             self._parts.use_ddp(ddp_options)
 
@@ -160,7 +156,7 @@ class Step:
         """This process's micro-batches, on the device, for a loop of your own. It gives the bits of a call.
 
         The loop's body runs under that micro-batch's random streams, buffers and autocast. It calls
-        `backward` once, and `update` follows the loop. A step that rechecks has one or two more turns.
+        `backward` once, and `update` follows the loop. A few steps have more turns, which check the code.
 
         Example:
             ```py
@@ -171,19 +167,26 @@ class Step:
         """
         if self._context.settings.mode == "graph":
             warnings.warn("mode='graph' compiles loss_fn, so a loop of your own runs eagerly.", stacklevel=2)
-        turns = self._own_turns(self._begin(batch, sys._getframe(1)))
-        # Held weakly, so that leaving the loop gives the script its own random streams back at once.
-        self._open.callback(_close, weakref.ref(turns))
+        attempt = self._begin(batch, sys._getframe(1))
+        self._loop = loop = OwnLoop(attempt, _GivingUp(self), partial(self._break_off, attempt))
         self._optimizers.refuse_own_steps = True
-        self._open.callback(setattr, self._optimizers, "refuse_own_steps", False)
-        return turns
+        return loop.turns()
 
     def backward(self, loss: Any) -> None:
         """Take what `loss_fn` would return, once in each turn of the loop over `micro_batches`."""
-        if self._attempt is None:
+        if (attempt := self._attempt) is None:
             raise RuntimeError(slips.OUTSIDE_THE_LOOP)
-        with _GivingUp(self):
-            self._attempt.backward(loss)
+        try:
+            attempt.backward(loss)
+        except BaseException as error:
+            if attempt.excuses(error):
+                return
+            explain(error)
+            if isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off:
+                attempt.drop()
+            else:
+                self._give_up()
+            raise
 
     def update(self) -> StepResult:
         """End the step: sum the gradients of all processes and, if the sum is finite, apply it."""
@@ -191,25 +194,32 @@ class Step:
             raise RuntimeError(slips.NO_STEP)
         passes, batch, activity = attempt.passes, attempt.passes.batch, self._group.activity
         with _GivingUp(self):
-            self._open.close()
+            loop = self._close_loop()
             summed = attempt.finish()
-            self._context.promise.settle()
+            if loop is not None:
+                loop.check_gradients()
             factor = mean_factor(summed.losses, summed.count, batch.size) / passes.scale
-            norm = summed.norm * factor
+            norm = math.nan if passes.dropped else summed.norm * factor
             # All decide alike, since they decide on summed values.
-            overflowed = not math.isfinite(norm)
-            reason = None if summed.count else "the batch has nothing to count"
-            if summed.count and overflowed:
+            reason = _BROKE_OFF if passes.dropped else None if summed.count else _NOTHING_COUNTED
+            if overflowed := reason is None and not math.isfinite(norm):
                 reason = self._explain_overflow(attempt, summed)
         self._attempt = None
         if reason is None:
             activity.phase = "update"
             self._apply(attempt, factor * self._clipping(norm))
-        if summed.count:
+        if reason is None or overflowed:
             self._state.advance(overflowed=overflowed)
-        portion_of(batch).uses += 1
         activity.seconds_computing += time.perf_counter() - activity.seconds_waiting - self._started
-        return self._conclude(batch, summed.result(batch.step, norm, reason))
+        result = summed.result(batch.step, norm, reason)
+        if reason is None and not passes.left_out:
+            return self._conclude(batch, result)
+        self._skips.tell(
+            batch, result, passes.left_out, is_fault=passes.dropped or (overflowed and self.scaler is None)
+        )
+        self._conclude(batch, result)
+        self._skips.check(self._state.skips_in_a_row, self.updates)
+        return result
 
     @property
     def updates(self) -> int:
@@ -230,35 +240,41 @@ class Step:
     def _begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
         """`frame` runs the user's own loop."""
         if self._attempt is not None:
-            self._give_up()
-            raise RuntimeError(slips.NO_UPDATE)
+            self._end_earlier(self._attempt, batch)
+        make_way(self._context)
         if self._parts.ddp is not None:  # A hook may have turned it on.
-            checks.check_fits_ddp(self.loss_fn if frame is None else None, self._recheck_every)
+            checks.check_fits_ddp(self.loss_fn if frame is None else None, self._parts.recheck_every)
         self._prepared.prepare(batch)
+        self._state.begin(batch.epoch)
+        self._seed.begin()
         self._started = time.perf_counter() - self._group.activity.seconds_waiting
+        setting, portion, call = self._setting, portion_of(batch), self._call(batch)
         if self._sharded is not None:
-            self._dealt.enter_context(dealt_in_rounds(self._context, self._call(batch), portion_of(batch)))
+            self._dealt.enter_context(dealt_in_rounds(self._context, call, portion))
         for observer in self._observers:
             observer.before_step(self, batch)
         with _GivingUp(self):
-            watched = self._watch.begin(batch.step, frame, ddp=self._parts.ddp is not None)
-            if watched:
-                self._remembered.settle()
-            recheck, every = None, self._recheck_every
-            if every is not None and batch.step % every == 0:
-                assert isinstance(self._prepared.reduction, ExactReduction)
-                recheck = Recheck(self._context, self._prepared.reduction, batch, batch.step // every)
-            scale = 1.0 if self.scaler is None else self.scaler.get_scale()
-            passes = Passes(self._setting, batch, scale, self._observers, self._watch if watched else None)
-            self._attempt = Attempt(
-                self._call(batch),
-                passes,
-                self._prepared.reduction,
-                self._prepared.trained,
-                recheck,
-                own_loop=frame is not None,
+            self._remembered.settle(setting.outside.begin(frame), self._context.promise)
+            setting.weighting.begin(call, asks=frame is not None or not isinstance(self.loss_fn, BatchLoss))
+            passes = Passes(
+                setting, batch, portion.uses, 1.0 if self.scaler is None else self.scaler.get_scale()
             )
+            if self._parts.ddp is None and (name := setting.statistics.synced()) is not None:
+                self._context.promise.breach("collective", _SYNCED.format(name))
+            self._attempt = Attempt(
+                call, passes, self._prepared.reduction, self._prepared.trained, self._observers, frame
+            )
+        portion.uses += 1
         return self._attempt
+
+    def _end_earlier(self, attempt: Attempt, batch: Batch) -> None:
+        """A loop that broke off, as for a caught error, is a skipped step. Others may be waiting in it."""
+        if not (attempt.left_early or attempt.passes.dropped):
+            self._give_up()
+            raise RuntimeError(slips.NO_UPDATE)
+        attempt.drop()
+        self.update()
+        portion_of(batch).uses -= attempt.passes.batch is batch
 
     def _call(self, batch: Batch) -> str:
         return f"step {batch.step}" + (f" of Step {self._parts.number + 1}" if self._parts.number else "")
@@ -270,22 +286,32 @@ class Step:
         assert loss_fn is not None
         with closing(attempt.turns()) as turns:
             for part in turns:
-                attempt.backward(loss_fn(attempt.reduction.model, part.data))
+                try:
+                    attempt.backward(loss_fn(attempt.reduction.model, part.data))
+                except Exception as error:
+                    if not attempt.excuses(error):
+                        raise
 
-    def _own_turns(self, attempt: Attempt) -> Generator[Any, None, None]:
-        with _GivingUp(self), closing(attempt.turns()) as turns:
-            for part in turns:
-                yield part.data
-        self._group.activity.phase = "user code"
-        if attempt.passes.watch is not None:
-            self._open.enter_context(slips.guarding_gradients(self._prepared.trained))
+    def _break_off(self, attempt: Attempt) -> None:
+        if self._attempt is attempt and not attempt.reduction.can_break_off:
+            self._context.run.log.warning("samestep: %s is skipped, since %s.", attempt.call, _BROKE_OFF)
+            self._give_up()
+            return
+        for observer in self._observers:
+            observer.on_abandon(self)
+
+    def _close_loop(self) -> OwnLoop | None:
+        loop, self._loop, self._optimizers.refuse_own_steps = self._loop, None, False
+        if loop is not None:
+            loop.close()
+        return loop
 
     def _apply(self, attempt: Attempt, factor: float) -> None:
         batch, optimizers = attempt.passes.batch, self._optimizers
         with torch.set_grad_enabled(False), ExitStack() as borrowed:
             if optimizers.has_step_hooks or not optimizers.sharded:  # Other people's code may draw.
                 streams = borrowed.enter_context(self._setting.streams)
-                streams.key("update", batch.step, portion_of(batch).uses)
+                streams.key("update", batch.step, attempt.passes.use)
             attempt.reduction.update(factor)
             attempt.passes.adopt()
 
@@ -295,15 +321,17 @@ class Step:
 
     def _explain_overflow(self, attempt: Attempt, summed: Summed) -> str:
         def again(observer: observers.Observer) -> None:
-            batch = attempt.passes.batch
-            passes = Passes(self._setting, batch, attempt.passes.scale, [observer], None)
-            repeated = Attempt(
-                attempt.call, passes, attempt.reduction, self._prepared.trained, None, own_loop=False
-            )
-            self._run_loss_fn(repeated)
-            repeated.finish()
+            first, setting = attempt.passes, self._setting
+            setting.weighting.begin(attempt.call, asks=False)
+            passes = Passes(setting, first.batch, first.use, first.scale)
+            repeated = Attempt(attempt.call, passes, attempt.reduction, attempt.trained, [observer])
+            with ExitStack() as unseen:
+                for each in self._observers:
+                    unseen.enter_context(each.around_repeat(repeated))
+                self._run_loss_fn(repeated)
+            repeated.reduction.finish()
 
-        can_repeat = self._parts.ddp is None and not attempt.own_loop
+        can_repeat = self._parts.ddp is None and attempt.frame is None
         return explain_overflow(summed, self._optimizers, self._group, again if can_repeat else None)
 
     def _conclude(self, batch: Batch, result: StepResult) -> StepResult:
@@ -319,17 +347,14 @@ class Step:
         for observer in self._observers:
             observer.after_step(self, batch, result)
         self._dealt.close()
-        if result.skipped and result.count and self._state.skips_in_a_row >= self._max_skips:
-            raise FloatingPointError(
-                f"{self._state.skips_in_a_row} steps in a row were skipped. At step {batch.step}, "
-                f"{result.reason}. Check those samples and the learning rate, or raise Step(max_skips=...)."
-            )
         return result
 
     def _give_up(self) -> None:
         """Drop the step under way. Nothing of it has reached the weights."""
-        self._attempt = None
-        self._open.close()
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None and portion_of(attempt.passes.batch).uses == attempt.passes.use + 1:
+            portion_of(attempt.passes.batch).uses -= 1
+        self._close_loop()
         self._dealt.close()
         for parameter in self._prepared.trained:
             parameter.grad = None
@@ -348,14 +373,8 @@ class _GivingUp:
 
     def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
         if error is not None and not isinstance(error, GeneratorExit):
-            if isinstance(error, RuntimeError):
-                explain_nondeterminism(error)
+            explain(error)
             self._step._give_up()
-
-
-def _close(turns: "weakref.ref[Generator[Any, None, None]]") -> None:
-    if (alive := turns()) is not None and not alive.gi_running:  # type: ignore[attr-defined]
-        alive.close()
 
 
 def _compiled(loss_fn: LossFunction | BatchLoss | None) -> LossFunction | BatchLoss | None:

@@ -1,20 +1,19 @@
 """Drives a step with a `BatchLoss`: all outputs first, then the loss, then each micro-batch's backward."""
 
 import copy
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.checksum import checksums
 from samestep.step.attempt import Attempt
 from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
-from samestep.step.passes import breaches
 from samestep.step.passes.buffers import Changes
-from samestep.step.passes.loss import Seed, Term, counts_nothing, read_output
+from samestep.step.passes.loss import Seed, Term, counts_nothing, detached, read_output
 from samestep.step.reduce.exact import ExactReduction
+from samestep.step.result import Outcome
 
 
 class TwoPasses:
@@ -32,21 +31,27 @@ class TwoPasses:
         with self._passes.borrowing():
             whole = self._gather([self._first_pass(part) for part in reversed(self._parts)])
             if whole.size:
-                self._take_loss(whole)
+                with self._attempt.observed(None):
+                    self._take_loss(whole)
         with closing(self._attempt.turns()) as turns:
             for part in turns:
-                self._backward(part, whole)
+                try:
+                    self._backward(part, whole)
+                except Exception as error:
+                    if not self._attempt.excuses(error):
+                        raise
 
     def _first_pass(self, part: MicroBatch) -> Encoded:
         """Last to first, so that the graph which stays is the one that backward needs first."""
         passes, stays = self._passes, part is self._parts[0]
-        passes.enter(part)
-        try:
+        with self._attempt.observed(part), ExitStack() as undo:
+            passes.enter(part)
+            undo.callback(passes.leave)
             # `encode` may change its data in place.
             data = part.data if stays else map_tensors(part.data, copy.deepcopy)
             encoded = Encoded.read(part, self._functions.encode(self._reduction.model, data))
-            if passes.watch is not None:
-                passes.watch.after_forward(part, None)
+            self._attempt.listeners(part, _results(encoded.tensors))
+            passes.see_forward(part)
             passes.see_buffers(part)
             if stays:
                 self._held = encoded, passes.kept if part.number == 0 else passes.changes()
@@ -55,21 +60,17 @@ class TwoPasses:
                 tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in encoded.tensors
             ]
             return encoded._replace(tensors=plain)
-        finally:
-            passes.leave()
 
     def _gather(self, own: list[Encoded]) -> WholeBatch:
         context, passes = self._passes.setting.context, self._passes
         context.group.activity.phase = "exchange"
-        whole = WholeBatch(context.group, context.device, self._attempt.call, own, passes.news())
-        self._buffers.learn(whole.notes[0])
+        whole = WholeBatch(context.group, context.device, self._attempt.call, own, passes.note())
+        passes.learn(whole.notes)
         return whole
 
     def _take_loss(self, whole: WholeBatch) -> None:
         """On every process, from the buffers that micro-batch 0 left."""
         passes = self._passes
-        if passes.watch is not None:
-            passes.watch.check_parameters()
         passes.enter(None)
         try:
             passes.adopt(for_now=True)
@@ -83,27 +84,24 @@ class TwoPasses:
                 seed.backward()
         finally:
             passes.leave()
-        if passes.watch is not None:
-            passes.watch.note_start()
         # The gradients of parameters that the loss itself uses enter the sum with the first micro-batch.
         self._direct = {p: p.grad for p in self._reduction.parameters if p.grad is not None}
         for parameter in self._direct:
             parameter.grad = None
         for part in self._parts:
             rows = whole.rows[part.number]
-            own = Term(self._loss, (rows.stop - rows.start) * counted, True)
-            passes.record(part, own, metrics if rows.start == 0 else {})
+            own = detached(Term(self._loss, (rows.stop - rows.start) * counted, True))
+            self._attempt.record(
+                part, Outcome(part.number, part.count, own, metrics if rows.start == 0 else {})
+            )
 
     def _backward(self, part: MicroBatch, whole: WholeBatch) -> None:
         passes, attempt, rows = self._passes, self._attempt, whole.rows[part.number]
-        first = [tensor.detach()[rows] for tensor in whole.tensors]
         if self._held is not None and part is self._parts[0]:
             (encoded, written), self._held = self._held, None
             self._buffers.apply(written, passes.start)
         else:
             encoded = Encoded.read(part, self._functions.encode(self._reduction.model, part.data))
-            if passes.watch is not None and attempt.counts and checksums(encoded.tensors) != checksums(first):
-                passes.watch.find(breaches.second_pass, [""])
         passes.end_forward()
         passes.key("backward", part.number)
         pairs: list[tuple[Tensor, Tensor]] = [
@@ -114,12 +112,13 @@ class TwoPasses:
         if part.number == min(whole.rows):
             pairs += [(parameter, gradient.clone()) for parameter, gradient in self._direct.items()]
         seed = Seed([value for value, _ in pairs], [gradient for _, gradient in pairs]) if pairs else None
-        outputs = first if attempt.counts else encoded.tensors
-        results = {
-            "the loss": torch.as_tensor(self._loss),
-            **{f"encode's output {n}": t for n, t in enumerate(outputs)},
-        }
-        (self._reduction.add if attempt.counts else self._reduction.inspect)(
-            seed, attempt.listeners(part, results)
-        )
+        results = {"the loss": torch.as_tensor(self._loss), **_results(encoded.tensors)}
         attempt.end_turn()
+        if attempt.counts:
+            self._reduction.add(seed, attempt.listeners(part, results))
+        else:
+            attempt.rerun_backward(results, None, seed)
+
+
+def _results(outputs: list[Tensor]) -> dict[str, Tensor]:
+    return {f"encode's output {number}": tensor for number, tensor in enumerate(outputs)}

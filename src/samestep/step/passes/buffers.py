@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
 from samestep.step.exchange.broadcast import broadcast, copy_all, is_writable
+from samestep.step.passes.attributes import Attributes, Held, Values
 
 Place = tuple[str, str]  # A module's name, and the buffer's name in it.
-Attributes = dict[str, dict[str, Any]]  # By module.
 _ABSENT: Any = object()
 _of_steps: "weakref.WeakSet[Buffers]" = weakref.WeakSet()
 
@@ -22,8 +22,8 @@ _of_steps: "weakref.WeakSet[Buffers]" = weakref.WeakSet()
 class Snapshot:
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     values: dict[Place, Tensor] = field(default_factory=dict)
+    attributes: Held = field(default_factory=Held)
     # Only of modules that are not torch's own, and so may keep notes about their buffers.
-    attributes: Attributes = field(default_factory=dict)
     versions: dict[str, list[int]] = field(default_factory=dict)
     applied: set[str] = field(default_factory=set)
 
@@ -33,7 +33,7 @@ class Changes(NamedTuple):
 
     values: dict[Place, Tensor]
     replaced: frozenset[Place]
-    attributes: Attributes
+    attributes: Values
 
 
 NO_CHANGES = Changes({}, frozenset(), {})
@@ -45,19 +45,20 @@ class News(NamedTuple):
     # Each tensor's type, shape and strides, and whether it is on the CPU.
     forms: dict[Place, tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]]
     replaced: frozenset[Place]
-    attributes: Attributes
+    attributes: Values
 
 
 class Buffers:
     """Reads and rewrites buffers where they stand, since a module may replace or resize its own.
 
-    A non-persistent buffer that appears or changes shape is a cache, and is left alone. But a pass that
-    changes both a module's plain attributes and another of its buffers *entangles* them, as in a rotary
-    embedding with its cached length. All of that module's state then goes back, and is kept, together.
+    A non-persistent buffer that appears or changes shape is a cache, and is left alone. But where a pass
+    changes a module's plain attributes, such as a count of calls or the length of that cache, all of the
+    module's state goes back, and is kept, together.
 
     Attributes:
         modules: By name. Each pass starts from their buffers.
         shared: The names of those whose changes are kept. The others' are dropped.
+        others: The names of those that belong to another Step.
         noted: By module, the attributes that have been kept with its buffers.
     """
 
@@ -65,7 +66,9 @@ class Buffers:
         self.own = dict(model.named_modules())
         self.modules, self.shared = dict(self.own), set(self.own)
         self.noted: dict[str, set[str]] = {}
+        self.others: set[str] = set()
         self._news = News({}, frozenset(), {})
+        self._attributes, self._is_trial = Attributes(), True
         self._index()
 
     def join_other_steps(self) -> None:
@@ -81,52 +84,64 @@ class Buffers:
             self.include_others(other.modules[name] for name in other.shared)
 
     def include_others(self, modules: Iterable[nn.Module]) -> None:
-        self.include({f"other {id(module)}": module for module in modules})
+        self.others.update(self.include({f"other {id(module)}": module for module in modules}))
 
     def include(self, modules: Mapping[str, nn.Module]) -> list[str]:
-        """Returns the names of those that have buffers and are new."""
+        """Returns the names of those that are new."""
         known = set(map(id, self.modules.values()))
         new = {
             name: module
             for name, module in modules.items()
-            if id(module) not in known and isinstance(module._buffers, dict) and module._buffers
+            if id(module) not in known and isinstance(module._buffers, dict)
         }
-        self.modules |= new
+        self.modules = self.modules | new if new else self.modules
         self._index()
         return list(new)
 
-    def exclude(self, names: Iterable[str]) -> None:
-        for name in names:
-            del self.modules[name]
+    def put_on_trial(self, modules: Mapping[str, nn.Module]) -> None:
+        """Have passes start from their state too, before it is known whether they change any."""
+        self._is_trial = True
+        self.include(modules)
+
+    def share_changed(self, start: Snapshot) -> frozenset[str]:
+        """The modules on trial that the pass has changed, whose changes are kept from now on."""
+        names = set(self.modules) - self.shared - self.others
+        changed = names.intersection(self._ruled(start)) if names else set()
+        for name, key in start.values if names else ():
+            if name in names and name not in changed:
+                now, then = self._tables[name].get(key), start.values[name, key]
+                if not (_fits(now, then) and torch.equal(*map(_as_bytes, (now, then)))):
+                    changed.add(name)
+        self.shared |= changed
+        return frozenset(changed)
+
+    def end_trial(self) -> None:
+        self.modules = {name: m for name, m in self.modules.items() if name in self.shared | self.others}
+        self._is_trial = False
         self._index()
 
     def snapshot(self) -> Snapshot:
-        start = Snapshot()
+        start = Snapshot(attributes=self._attributes.hold())
         if not any(self._tables.values()):
             return start
         start.tables = {name: dict(table.items()) for name, table in self._tables.items() if table}
         start.values = _copies(dict(self.present()))
-        for name in self._foreign.intersection(start.tables):
-            start.attributes[name], start.versions[name] = (
-                dict(vars(self.modules[name])),
-                self._versions(name),
-            )
+        start.versions = {name: self._versions(name) for name in self._foreign.intersection(start.tables)}
         return start
 
     def restore(self, start: Snapshot) -> None:
+        ruled = self._ruled(start)
+        for name, keys in ruled.items():
+            self._attributes.put_back(name, keys, start.attributes)
+        start.applied.clear()
         if not start.tables and not any(self._tables.values()):
             return
-        entangled = self._entangled(start)
-        for name, changed in entangled.items():
-            _set_attributes(
-                self.modules[name], {key: start.attributes[name].get(key, _ABSENT) for key in changed}
-            )
         targets, sources = [], []
         for name, table in self._tables.items():
             for key, now in list(table.items()) if table else ():
                 then, saved = start.tables.get(name, {}).get(key, _ABSENT), start.values.get((name, key))
                 if now is not then or (saved is not None and not _fits(now, saved)):
-                    if name not in entangled and self._is_cache((name, key), now, saved):
+                    if name not in ruled and self._is_cache((name, key), now, saved):
                         continue
                     if then is _ABSENT:
                         del table[key]
@@ -141,24 +156,22 @@ class Buffers:
                     sources.append(saved)
         copy_all(targets, sources)
         start.versions = {name: self._versions(name) for name in start.versions}
-        start.applied.clear()
 
     def changes(self, start: Snapshot) -> Changes:
-        if not start.tables and not any(self._tables.values()):
+        ruled = {name: keys for name, keys in self._ruled(start).items() if name in self.shared}
+        if not (ruled or start.tables or any(self._tables.values())):
             return NO_CHANGES
-        entangled = {name: keys for name, keys in self._entangled(start).items() if name in self.shared}
         kept = {
             place: tensor
             for place, tensor in self.present()
             if place[0] in self.shared
-            and (place[0] in entangled or not self._is_cache(place, tensor, start.values.get(place)))
+            and (place[0] in ruled or not self._is_cache(place, tensor, start.values.get(place)))
         }
         replaced = [p for p, tensor in kept.items() if tensor is not start.tables.get(p[0], {}).get(p[1])]
         replaced += [p for p in start.values.keys() - kept.keys() if p[0] in self.shared and self.persists(p)]
         attributes = {
-            name: {key: own[key] for key in sorted({*keys, *self.noted.get(name, ())}) if key in own}
-            for name, keys in entangled.items()
-            for own in [vars(self.modules[name])]
+            name: self._attributes.read(name, {*keys, *self.noted.get(name, ())}, start.attributes)
+            for name, keys in ruled.items()
         }
         return Changes(_copies(kept), frozenset(replaced), attributes)
 
@@ -166,7 +179,8 @@ class Buffers:
         """With `start`, a later `restore` to it undoes this."""
         for name, values in changes.attributes.items():
             if name in self.modules:
-                _set_attributes(self.modules[name], values)
+                self._attributes.write(self.modules[name], name, values)
+                self.shared.add(name)
                 self.noted.setdefault(name, set()).update(values)
         targets, sources = [], []
         for (name, key), value in changes.values.items():
@@ -204,7 +218,7 @@ class Buffers:
             }
             attributes = map_tensors(self._news.attributes, lambda leaf: leaf.to(device))
             kept = Changes(values, self._news.replaced, attributes)
-        if kept.values or kept.replaced:
+        if any(kept):
             broadcast(group, "buffers", kept.values.values())
             self.apply(kept, start)
 
@@ -220,6 +234,10 @@ class Buffers:
     def _index(self) -> None:
         self._tables: dict[str, dict[str, Any]] = {name: m._buffers for name, m in self.modules.items()}
         self._foreign = {name for name, module in self.modules.items() if not is_torchs(module)}
+        followed = self.modules.keys() if self._is_trial else self._foreign | self.noted.keys()
+        self._attributes.follow(
+            {name: m for name, m in self.modules.items() if name in followed}, thorough=self._is_trial
+        )
 
     def _is_cache(self, place: Place, now: Tensor | None, saved: Tensor | None) -> bool:
         return not self.persists(place) and (saved is None or not _fits(now, saved))
@@ -228,21 +246,20 @@ class Buffers:
         tensors = self._tables[name].values()
         return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
 
-    def _entangled(self, start: Snapshot) -> dict[str, list[str]]:
-        """Each such module's changed attributes."""
-        found = {}
-        for name, then in start.attributes.items():
-            now = vars(self.modules[name])
-            changed = [
-                key
-                for key, value in now.items()
-                if then.get(key, _ABSENT) is not value and _can_travel(value)
-            ]
-            if changed and (name in start.applied or self._was_written(name, start)):
-                found[name] = changed
-        return found
+    def _ruled(self, start: Snapshot) -> dict[str, list[str]]:
+        """The changed attributes of each module that follows the rule with them."""
+        attributes, held = self._attributes, start.attributes
+        return {
+            name: keys
+            for name, keys in attributes.changed(held).items()
+            if attributes.follows_rule(name, keys, held)
+            or name in start.applied
+            or self._was_written(name, start)
+        }
 
     def _was_written(self, name: str, start: Snapshot) -> bool:
+        if name not in start.versions:
+            return False
         versions = dict(zip(start.tables[name], start.versions[name], strict=False))
         for (key, now), version in zip(self._tables[name].items(), self._versions(name), strict=True):
             is_same = now is start.tables[name].get(key) and version == versions.get(key)
@@ -285,18 +302,5 @@ def _fits(tensor: Tensor | None, saved: Tensor) -> bool:
     return tensor is not None and tensor.shape == saved.shape and tensor.dtype == saved.dtype
 
 
-def _can_travel(value: object) -> bool:
-    """To another process, and into a checkpoint."""
-    if type(value) in (tuple, torch.Size):
-        return all(map(_can_travel, value))  # type: ignore[call-overload]
-    if type(value) is Tensor:
-        return not value.requires_grad and value.layout == torch.strided
-    return value is None or type(value) in (bool, int, float, str, torch.dtype)
-
-
-def _set_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
-    for key, value in values.items():
-        if value is _ABSENT:
-            del vars(module)[key]
-        else:
-            vars(module)[key] = value
+def _as_bytes(tensor: Any) -> Tensor:
+    return torch.as_tensor(tensor).detach().resolve_conj().flatten().clone().view(torch.uint8)

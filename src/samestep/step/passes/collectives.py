@@ -16,6 +16,12 @@ _MOVES_DATA = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gath
 _TORCH, _OURS = (os.path.join(package.__path__[0], "") for package in (torch, samestep))
 
 
+def collectives_so_far() -> int:
+    """On the default group. Compiled ones bypass Python, and only torch's private counter shows them."""
+    group: Any = dist.group.WORLD
+    return 0 if group is None else int(group._get_sequence_number_for_group())
+
+
 @contextmanager
 def noticing_collectives(notice: Callable[[str], None], *, compiled: bool) -> Iterator[None]:
     """`notice(place)` runs before each, since one that the other processes lack would never return.
@@ -26,11 +32,9 @@ def noticing_collectives(notice: Callable[[str], None], *, compiled: bool) -> It
         yield
         return
     if compiled:
-        # Compiled collectives bypass Python, and only torch's private counter shows them.
-        count = dist.group.WORLD._get_sequence_number_for_group  # type: ignore[union-attr]
-        before = count()
+        before = collectives_so_far()
         yield
-        if count() != before:
+        if collectives_so_far() != before:
             notice("in compiled code")
         return
     with ExitStack() as undo:

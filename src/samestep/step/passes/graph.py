@@ -1,10 +1,13 @@
-"""`mode="graph"`: the loss function under `torch.compile`."""
+"""Passes under `torch.compile`: the script's own, and that of `mode="graph"`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import torch
+
+from samestep.runtime.promise import Promise
 
 LossFunction = Callable[[Any, Any], Any]
 MAX_GRAPHS = 256
@@ -20,28 +23,29 @@ def is_compiled(value: object) -> bool:
 
 
 def compile_loss(loss_fn: LossFunction) -> LossFunction:
+    """Inductor must not choose kernels by timing them."""
+    return torch.compile(loss_fn, dynamic=False, options={"deterministic": True})
+
+
+@contextmanager
+def compiling_each_shape(promise: Promise) -> Iterator[None]:
     """A process meets shapes in an order that follows the process count, so no kernel may depend on it.
 
     Each shape therefore gets its own graph: one generalised from earlier shapes, or a fall-back to eager
-    after too many, would round differently. Inductor must not choose kernels by timing them either.
+    after too many, would round differently.
     """
     from torch._dynamo import config, exc
 
-    compiled = torch.compile(loss_fn, dynamic=False, options={"deterministic": True})
-    limits = {
-        "recompile_limit": MAX_GRAPHS,
-        "accumulated_recompile_limit": MAX_GRAPHS,
-        "fail_on_recompile_limit_hit": True,
-    }
-
-    def run(model: Any, micro_batch: Any) -> Any:
-        try:
-            with config.patch(limits):
-                return compiled(model, micro_batch)
-        except exc.FailOnRecompileLimitHit as error:
-            raise RuntimeError(
-                f"mode='graph' compiles each shape on its own, and has reached its limit of {MAX_GRAPHS}. "
-                "Pad micro-batches to a few lengths, or use mode='eager'."
-            ) from error
-
-    return run
+    if promise.allows("compile"):
+        yield
+        return
+    limits: dict[str, Any] = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), MAX_GRAPHS)
+    try:
+        with config.patch(**limits, fail_on_recompile_limit_hit=True, automatic_dynamic_shapes=False):
+            yield
+    except exc.FailOnRecompileLimitHit:
+        promise.breach(
+            "compile",
+            "So that the bits do not follow the number of processes, each shape is compiled on its own, and "
+            f"that has reached its limit of {MAX_GRAPHS}. Pad micro-batches to a few lengths.",
+        )

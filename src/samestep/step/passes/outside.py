@@ -1,87 +1,77 @@
-"""Modules that run in a pass and are not part of the model, such as a teacher or a criterion."""
+"""What passes can reach beside the model's tensors: other modules, such as a teacher, and generators."""
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from types import FrameType
 from typing import Any
-from weakref import WeakSet
 
-from torch import Tensor, nn
+from torch import nn
 
-from samestep.runtime.checksum import checksums
-from samestep.runtime.hidden.marks import is_plain_tensor
-from samestep.step.passes.buffers import Buffers, modules_of_steps
+from samestep.runtime.checksum import is_plain_tensor
+from samestep.runtime.generators import OwnGenerators
+from samestep.runtime.reach import reachable, variables_of_frame
+from samestep.runtime.streams import Streams
+from samestep.step.batch_loss import BatchLoss
+from samestep.step.passes.buffers import Buffers
+from samestep.step.passes.graph import is_compiled
 
 PREFIX = "outside "
+# Of a Step, and after each load.
+FIRST_STEPS = 4
 # Finding out whether larger buffers change is not worth a copy of them. They may be quantized weights.
 _LARGEST_COPIED_BYTES = 64 * 2**20
 
 
 class Outside:
-    """Their buffers are treated as the model's are, once one of a Step's first passes has changed them.
+    """A module's state is treated as the model's is, once a pass of the first steps has changed it.
 
     Attributes:
-        modules: Those that the loss can reach, by `PREFIX` and their path.
-        ran: Those that were seen to run, reachable or not.
+        is_first: The step under way is one of the first.
+        is_compiled: Passes can reach code that torch.compile has taken.
     """
 
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self.modules: dict[str, nn.Module] = {}
-        self.ran: WeakSet[nn.Module] = WeakSet()
-        self._on_trial: list[str] = []
+    def __init__(self, model: nn.Module, loss_fn: object, buffers: Buffers, streams: Streams) -> None:
+        self._model, self._buffers, self._streams = model, buffers, streams
+        self._functions = vars(loss_fn) if isinstance(loss_fn, BatchLoss) else {"loss_fn": loss_fn}
+        self._steps = 0
+        self.is_first = self.is_compiled = False
 
-    def find(self, objects: Mapping[str, Any]) -> None:
+    def roots(self, frame: FrameType | None) -> dict[str, Any]:
+        """`frame` runs the user's own loop."""
+        roots = dict(self._functions) if frame is None else variables_of_frame(frame)
+        return {"model": self._model, "the loop's model": roots.pop("model", None), **roots}
+
+    def modules(self, objects: dict[str, Any]) -> dict[str, nn.Module]:
         own = set(map(id, self._buffers.own.values()))
-        self.modules = {
+        return {
             PREFIX + path: value
             for path, value in objects.items()
             if issubclass(type(value), nn.Module) and id(value) not in own
         }
 
-    def put_on_trial(self) -> None:
-        """Have passes start from the same buffers, before it is known whether they change any."""
-        small, total = {}, 0
-        for name, module in sorted(self.modules.items(), key=lambda entry: _buffer_bytes(entry[1])):
+    def start_again(self) -> None:
+        self._steps = 0
+
+    def begin(self, frame: FrameType | None) -> dict[str, nn.Module]:
+        """Returns the modules outside the model, in the first steps."""
+        self._steps += 1
+        self.is_first = self._steps <= FIRST_STEPS
+        if self._steps == FIRST_STEPS + 1:
+            self._buffers.end_trial()
+        # A loop may make a new generator for each step or epoch.
+        has_drawn = self._streams.own is not None and self._streams.own.drawn
+        if not (self.is_first or has_drawn):
+            return {}
+        objects = reachable(self.roots(frame), services=True)
+        own = OwnGenerators(objects)
+        self._streams.own, own.drawn = own if own.generators else None, has_drawn
+        if not self.is_first:
+            return {}
+        self.is_compiled |= any(map(is_compiled, objects.values()))
+        modules, small, total = self.modules(objects), {}, 0
+        for name, module in sorted(modules.items(), key=lambda entry: _buffer_bytes(entry[1])):
             if (total := total + _buffer_bytes(module)) <= _LARGEST_COPIED_BYTES:
                 small[name] = module
-        self._on_trial += self._buffers.include(small)
-
-    def changed(self, names: set[str]) -> None:
-        self._buffers.shared |= names.intersection(self._on_trial)
-
-    def end_trial(self) -> None:
-        self._buffers.exclude([name for name in self._on_trial if name not in self._buffers.shared])
-        self._on_trial = []
-
-    def forget(self) -> None:
-        """Between looks, only those that ran are held, so that the script can free the rest."""
-        running = set(self._running())
-        self.modules = {name: module for name, module in self.modules.items() if _root(name) in running}
-
-    def marks(self, *, running_only: bool) -> dict[str, int]:
-        """For each outermost module, a checksum of the parameters and persistent buffers that it holds."""
-        wanted = set(self._running()) if running_only else set(map(_root, self.modules))
-        tensors: dict[str, list[Tensor]] = {}
-        for name, module in self.modules.items():
-            if _root(name) in wanted:
-                persistent = (
-                    b for key, b in module._buffers.items() if key not in module._non_persistent_buffers_set
-                )
-                own = filter(is_plain_tensor, chain(module._parameters.values(), persistent))
-                tensors.setdefault(_root(name), []).extend(tensor for tensor in own if tensor is not None)
-        return {root: sum(checksums(own)) % 2**63 for root, own in tensors.items() if own}
-
-    def trained_elsewhere(self) -> set[str]:
-        """The outermost modules that another Step trains."""
-        trained = modules_of_steps()
-        return {_root(name) for name, module in self.modules.items() if id(module) in trained}
-
-    def _running(self) -> Iterator[str]:
-        return (_root(name) for name, module in self.modules.items() if module in self.ran)
-
-
-def _root(name: str) -> str:
-    return name.removeprefix(PREFIX).partition(".")[0]
+        self._buffers.put_on_trial(small)
+        return modules
 
 
 def _buffer_bytes(module: nn.Module) -> int:

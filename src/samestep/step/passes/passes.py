@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.runtime.run import Context
 from samestep.runtime.streams import Streams
-from samestep.step.observers import GradientListener, Observer
 from samestep.step.passes.buffers import NO_CHANGES, Buffers, Changes, News
-from samestep.step.passes.loss import Seed, Term, as_numbers, detached
+from samestep.step.passes.graph import compiling_each_shape
+from samestep.step.passes.hooks import PassHooks
+from samestep.step.passes.loss import Seed, Term, as_numbers
+from samestep.step.passes.outside import Outside
+from samestep.step.passes.packed_rows import keeping_documents_apart
 from samestep.step.passes.precision import Precision, seed_for
-from samestep.step.passes.watch import PassWatch
+from samestep.step.passes.statistics import Statistics
+from samestep.step.passes.weighting import Weighting
+from samestep.step.reduce.small_sums import Holdings
 from samestep.step.result import Outcome, Row
 
 _NOTHING: AbstractContextManager[object] = nullcontext()
@@ -28,51 +32,85 @@ class Setting(NamedTuple):
     precision: Precision
     streams: Streams
     buffers: Buffers
+    statistics: Statistics
+    weighting: Weighting
+    outside: Outside
+    hooks: PassHooks
     # Whether gradients pass through fp16.
     narrow: bool
+
+
+def setting_for(
+    context: Context, model: nn.Module, loss_fn: object, precision: str, *, scaled: bool
+) -> Setting:
+    streams, buffers = Streams(context.settings.seed, context.device), Buffers(model)
+    outside = Outside(model, loss_fn, buffers, streams)
+    outside.is_compiled = context.settings.mode == "graph" and loss_fn is not None
+    return Setting(
+        context,
+        Precision(precision, context.device),
+        streams,
+        buffers,
+        Statistics(context, buffers),
+        Weighting(context),
+        outside,
+        keeping_documents_apart(model.modules()),
+        narrow=scaled or any(p.dtype == torch.float16 for p in model.parameters()),
+    )
+
+
+class Note(NamedTuple):
+    """What a process tells the others of its passes, beside their losses."""
+
+    buffers: News | None
+    statistics: Holdings
+    # The modules outside the model that they changed.
+    changed: frozenset[str]
+    dropped: bool
+    left_out: list[int]
 
 
 class Passes:
     """Lives for one step. Passes run inside `borrowing`, each from `enter` to `leave`.
 
     Attributes:
+        use: Counts the earlier steps on this batch.
         start: The buffers as the step found them.
         kept: The buffers as micro-batch 0 left them, on the process that ran it.
-        watch: None unless this step is watched.
+        dropped: A pass broke off, so the gradients are not whole. After `learn`, on any process.
+        left_out: The micro-batches that a loop went past without a backward. After `learn`, everywhere.
     """
 
-    def __init__(
-        self,
-        setting: Setting,
-        batch: Batch,
-        scale: float,
-        observers: Sequence[Observer],
-        watch: PassWatch | None,
-    ) -> None:
-        self.setting, self.batch, self.scale, self.watch = setting, batch, scale, watch
-        self._observers, self._portion = observers, portion_of(batch)
-        self._activity = setting.context.group.activity
+    def __init__(self, setting: Setting, batch: Batch, use: int, scale: float) -> None:
+        self.setting, self.batch, self.use, self.scale = setting, batch, use, scale
+        self._portion, self._activity = portion_of(batch), setting.context.group.activity
         self.start, self.kept = setting.buffers.snapshot(), NO_CHANGES
-        self._kept_everywhere = False
+        self.dropped = self._kept_everywhere = False
         self._outcomes: list[Outcome] = []
-        self._autocast = self._watching = _NOTHING
-        if watch is not None:
-            watch.note_start()
+        self.left_out: list[int] = []
+        self._changed: frozenset[str] = frozenset()
+        self._autocast = _NOTHING
+        setting.statistics.begin(self._portion.micro_batches, self.start.values)
 
     def borrowing(self) -> ExitStack:
         """A block in which the global generators are the step's, and gradients are on."""
-        block = ExitStack()
-        block.enter_context(self.setting.streams)
+        setting, portion, block = self.setting, self._portion, ExitStack()
+        block.enter_context(setting.streams)
         block.enter_context(torch.set_grad_enabled(True))
+        block.enter_context(setting.hooks)
+        if setting.statistics.has_layers:
+            # Where full batches have micro-batches of one too, BatchNorm's own error is the right answer.
+            is_rare = portion.batch_size is None or portion.batch_size >= 2 * portion.micro_batches
+            block.enter_context(setting.statistics.following(spares_single=is_rare and self._has_single()))
+        if setting.outside.is_compiled:
+            block.enter_context(compiling_each_shape(setting.context.promise))
         return block
 
-    def enter(self, part: MicroBatch | None, *, watched: bool = True) -> None:
+    def enter(self, part: MicroBatch | None) -> None:
         """With None, for a loss over the whole batch."""
         self._activity.phase = "forward"
-        if self.watch is not None and watched:
-            watching = self.watch.over(part)
-            watching.__enter__()
-            self._watching = watching
+        self._samples = self.batch.size if part is None else part.count
+        self.setting.statistics.begin_pass()
         if part is None:
             self.key("batch loss", 0)
         else:
@@ -80,7 +118,7 @@ class Passes:
         self.resume_forward()
 
     def key(self, purpose: str, number: int) -> None:
-        self.setting.streams.key(purpose, self.batch.step, number, self._portion.uses)
+        self.setting.streams.key(purpose, self.batch.step, number, self.use)
 
     def resume_forward(self) -> None:
         self._autocast = self.setting.precision.autocast()
@@ -91,32 +129,43 @@ class Passes:
         self._end_autocast()
         self._activity.phase = "backward"
 
-    def _end_autocast(self) -> None:
-        autocast, self._autocast = self._autocast, _NOTHING
-        autocast.__exit__(None, None, None)
-
     def leave(self) -> None:
         self._end_autocast()
-        watching, self._watching = self._watching, _NOTHING
-        try:
-            self.setting.buffers.restore(self.start)
-        finally:
-            watching.__exit__(None, None, None)
+        self.setting.buffers.restore(self.start)
 
-    def minds_buffers_of(self, part: MicroBatch) -> bool:
-        return part.number == 0 or self.watch is not None
+    def see_forward(self, part: MicroBatch) -> None:
+        """Call it before backward, which may run checkpointed layers again."""
+        self._share_changed()
+        if self.setting.statistics.has_layers and any(part is own for own in self._portion.parts):
+            self.setting.statistics.add(part.number, part.count)
 
     def see_buffers(self, part: MicroBatch | None) -> None:
         """Call it once a pass has written all that it will."""
-        if self.watch is not None:
-            self.watch.see_buffers(part)
+        self._share_changed()
         if part is None or part.number == 0:
             self.kept, self._kept_everywhere = self.changes(), part is None
 
-    def news(self) -> News | None:
-        """What rank 0 must tell the others, for their `Buffers.learn`, before `adopt`."""
-        is_news = self.setting.context.group.rank == 0 and not self._kept_everywhere
-        return self.setting.buffers.news(self.kept) if is_news else None
+    def note(self) -> tuple[object, ...] | None:
+        """For every process's `learn`, before `adopt`. A plain tuple pickles faster."""
+        setting, news = self.setting, None
+        if setting.context.group.rank == 0 and not self._kept_everywhere:
+            self.kept = self.changes() if self.kept is NO_CHANGES else self.kept
+            news = setting.buffers.news(self.kept)
+        note = Note(news, setting.statistics.holdings(), self._changed, self.dropped, self.left_out)
+        return tuple(note) if any(note) else None
+
+    def learn(self, notes: Sequence[tuple[object, ...] | None]) -> None:
+        """A joint call."""
+        if not any(notes):
+            return
+        read = [Note(*note) if note else Note(None, {}, frozenset(), False, []) for note in notes]  # type: ignore[arg-type]
+        buffers, self.dropped = self.setting.buffers, any(note.dropped for note in read)
+        self.left_out = sorted(number for note in read for number in note.left_out)
+        buffers.learn(read[0].buffers)
+        buffers.shared.update(name for note in read for name in note.changed if name in buffers.modules)
+        if any(note.statistics for note in read):
+            whole = self.setting.statistics.combined([note.statistics for note in read], self.kept.values)
+            self.kept = self.kept._replace(values=self.kept.values | whole)
 
     def adopt(self, *, for_now: bool = False) -> None:
         """Give every process the kept buffers: for good, or until the pass ends. A joint call."""
@@ -129,22 +178,28 @@ class Passes:
     def changes(self) -> Changes:
         return self.setting.buffers.changes(self.start)
 
-    def record(self, part: MicroBatch, loss: Term, metrics: dict[str, Term]) -> None:
-        plain = detached(loss)
-        self._outcomes.append(Outcome(part.number, plain, metrics))
-        for observer in self._observers:
-            observer.after_forward(part, plain)
+    def record(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
 
     def seed(self, loss: Term) -> Seed | None:
-        size, micro_batches = self.batch.size, self._portion.micro_batches
-        return seed_for(loss, self.scale, size, micro_batches, narrow=self.setting.narrow)
-
-    def listeners(self, part: MicroBatch) -> list[GradientListener]:
-        return [partial(each.on_gradient, part) for each in self._observers if each.sees_gradients]
+        sizes = self._samples, self.batch.size, self._portion.micro_batches
+        return seed_for(loss, self.scale, *sizes, narrow=self.setting.narrow)
 
     def take_rows(self, norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
         """This process's outcomes and `norms` as Python numbers: the step's one wait for the device."""
         outcomes, self._outcomes = self._outcomes, []
-        scalars = [part for o in outcomes for term in (o.loss, *o.metrics.values()) for part in term[:2]]
-        numbers = iter(as_numbers([*scalars, *norms]))
+        numbers = iter(as_numbers([*(part for outcome in outcomes for part in outcome.scalars()), *norms]))
         return [outcome.as_row(numbers) for outcome in outcomes], list(numbers)
+
+    def _share_changed(self) -> None:
+        if self.setting.outside.is_first:
+            self._changed |= self.setting.buffers.share_changed(self.start)
+
+    def _has_single(self) -> bool:
+        """Alike on all processes where the batch is short, since one may compute another's micro-batch."""
+        is_short = self.batch.size < 2 * self._portion.micro_batches
+        return is_short or any(part.count == 1 for part in self._portion.parts)
+
+    def _end_autocast(self) -> None:
+        autocast, self._autocast = self._autocast, _NOTHING
+        autocast.__exit__(None, None, None)

@@ -15,17 +15,19 @@ _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = one_of("precision", name, _AUTOCAST_DTYPES)
-        self._device, self._dtype = device, _AUTOCAST_DTYPES[name]
+        self._device, self.dtype = device, _AUTOCAST_DTYPES[name]
 
     def autocast(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._dtype is None else torch.autocast(self._device.type, self._dtype)
+        return nullcontext() if self.dtype is None else torch.autocast(self._device.type, self.dtype)
 
 
-def seed_for(loss: Term, scale: float, samples: int, micro_batches: int, *, narrow: bool) -> Seed | None:
-    """Means are weighted by their share of `samples`. Totals wait for the global count.
+def seed_for(
+    loss: Term, scale: float, own_samples: int, samples: int, micro_batches: int, *, narrow: bool
+) -> Seed | None:
+    """Means are weighted by their count over the batch's `samples`. Totals wait for the global count.
 
-    With `narrow` (fp16), a total would overflow where a mean would not, so backward runs on the mean
-    and the gradients are multiplied back in fp32.
+    With `narrow` (fp16), a total, or a mean's weight in tokens, would overflow where a mean would not, so
+    backward runs on the mean and the gradients are multiplied back in fp32.
     """
     counts = None
     on_device = isinstance(loss.count, Tensor) and not loss.count.is_cpu
@@ -35,6 +37,11 @@ def seed_for(loss: Term, scale: float, samples: int, micro_batches: int, *, narr
     elif counts_nothing(loss):
         return None
     value = loss.value if loss.value.dtype == torch.float32 else loss.value.to(sum_dtype(loss.value.dtype))
+    if loss.is_mean and narrow and (on_device or loss.count != own_samples):
+        share = torch.as_tensor(loss.count / own_samples, dtype=value.dtype)
+        return Seed([value], [torch.full_like(value, scale * own_samples / samples)], share, counts)
+    if loss.is_mean and isinstance(loss.count, Tensor):
+        return Seed([value], [(scale * loss.count / samples).to(value)], None, counts)
     if loss.is_mean:
         return Seed([value], [torch.full_like(value, scale * loss.count / samples)])
     if not narrow:

@@ -1,79 +1,84 @@
 """What passes keep beyond the model's own tensors, for a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from samestep.step.passes import breaches
+from torch import nn
+
+from samestep.runtime.promise import Promise
+from samestep.runtime.reach import reachable
+from samestep.step.passes.attributes import can_travel
 from samestep.step.passes.buffers import Buffers, Changes
-from samestep.step.passes.outside import PREFIX
-from samestep.step.passes.watch import PassWatch
+from samestep.step.passes.outside import PREFIX, Outside
 
 
 class Remembered:
-    """Entangled attributes and outside modules' buffers are restored. The rest can only be compared."""
+    """Modules' attributes, and the buffers of modules outside the model."""
 
-    def __init__(self, buffers: Buffers, watch: PassWatch) -> None:
-        self._buffers, self._watch = buffers, watch
-        # A loaded state, until a step shows which modules the user's own loop reaches.
-        self._waiting: Mapping[str, Any] = {}
-        self._marks_as_built: dict[str, int] = {}
-        self._placed: set[str] = set()
+    def __init__(self, buffers: Buffers, outside: Outside) -> None:
+        self._buffers, self._outside = buffers, outside
+        # What is left of a loaded state, until a step shows which modules the user's own loop reaches.
+        self._attributes: dict[str, Any] = {}
+        self._values: dict[tuple[str, str], Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._waiting:
-            return dict(self._waiting)
         buffers = self._buffers
-        state: dict[str, dict[Any, Any]] = {
-            "attributes": {
-                name: {key: own[key] for key in sorted(keys) if key in own}
-                for name, keys in sorted(buffers.noted.items())
-                for own in [vars(buffers.modules[name])]
-            },
-            "buffers": {
-                place: tensor
-                for place, tensor in buffers.present()
-                if place[0] in buffers.noted or (place[0] in buffers.shared and place[0] not in buffers.own)
-            },
-            "values": self._watch.expected | self._watch.marks(),
-            "modules": self._watch.outside.marks(running_only=True),
+        attributes = {
+            name: {key: own[key] for key in sorted(keys) if key in own and can_travel(own[key])}
+            for name, keys in sorted(buffers.noted.items())
+            for own in [vars(buffers.modules[name])]
         }
+        values = {
+            place: tensor
+            for place, tensor in buffers.present()
+            if place[0] in buffers.noted or (place[0] in buffers.shared and place[0] not in buffers.own)
+        }
+        state = {"attributes": attributes | self._attributes, "buffers": values | self._values}
         return {key: part for key, part in state.items() if part}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        watch = self._watch
-        self._waiting, self._placed = state, set()
-        watch.expected = dict(state.get("values", {}))
-        watch.start_again()
-        watch.look_around()
-        self._place()
-        self._marks_as_built = watch.outside.marks(running_only=False) if state.get("modules") else {}
+        outside = self._outside
+        self._attributes, self._values = dict(state.get("attributes", {})), dict(state.get("buffers", {}))
+        outside.start_again()
+        if self._waiting():
+            self._place(outside.modules(reachable(outside.roots(None), services=True)))
 
-    def settle(self) -> None:
-        """At the start of a watched step."""
-        if not self._waiting:
+    def settle(self, reached: Mapping[str, nn.Module], promise: Promise) -> None:
+        """At the start of a step."""
+        if not (self._attributes or self._values):
             return
-        self._place()
-        saved, now = self._waiting.get("modules", {}), self._watch.outside.marks(running_only=False)
-        # One that has changed since the load may have been restored, and then moved on by the script.
-        moving = self._watch.outside.trained_elsewhere()
-        untouched = (n for n in now if self._marks_as_built.get(n, None if n in moving else now[n]) == now[n])
-        stale = [name for name in untouched if now[name] != saved.get(name, now[name])]
-        lost = {name for name, _ in self._waiting.get("buffers", {})}.difference(self._placed)
-        self._watch.find(
-            breaches.not_restored,
-            stale + sorted(n.removeprefix(PREFIX) for n in lost if n.startswith(PREFIX)),
-        )
-        self._waiting = {}
+        self._place(reached)
+        if lost := sorted(name.removeprefix(PREFIX) for name in self._waiting() if name.startswith(PREFIX)):
+            promise.note(
+                "lost-state",
+                f"The checkpoint has state that passes wrote to {lost[0]}, and they now reach no module of "
+                "that name. Give it the name that it had.",
+            )
+        self._attributes, self._values = {}, {}
 
-    def _place(self) -> None:
-        buffers, reached = self._buffers, self._watch.outside.modules
-        values, attributes = self._waiting.get("buffers", {}), self._waiting.get("attributes", {})
-        names = {name for name, _ in values}.difference(self._placed)
+    def _waiting(self) -> set[str]:
+        return {*self._attributes, *(name for name, _ in self._values)}
+
+    def _place(self, reached: Mapping[str, nn.Module]) -> None:
+        buffers, names = self._buffers, self._waiting()
         buffers.include({name: reached[name] for name in names if name in reached})
         names.intersection_update(buffers.modules)
-        self._placed |= names
         # As the model's own tensors, these were read to the device that they had.
-        own = {place: tensor for place, tensor in values.items() if place[0] in names}
-        buffers.apply(
-            Changes(own, frozenset(), {name: dict(attributes[name]) for name in names & attributes.keys()})
-        )
+        values = {place: self._values.pop(place) for place in list(self._values) if place[0] in names}
+        attributes = {name: self._attributes.pop(name) for name in names & self._attributes.keys()}
+        buffers.apply(Changes(values, frozenset(), attributes))
+
+
+class Together:
+    """The parts of a Step that each save some entries of one dict."""
+
+    def __init__(self, *lists: Sequence[Any]) -> None:
+        self._lists = lists
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for part in chain(*self._lists) for key, value in part.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for part in chain(*self._lists):
+            part.load_state_dict(state)

@@ -1,7 +1,7 @@
 """`reduction="ddp"`: the real DistributedDataParallel. Its sum follows the process count, so bits do too."""
 
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.group import Group
 from samestep.step.exchange.layout import as_real
@@ -20,10 +20,13 @@ from samestep.step.optim.pieces import Piece, sum_dtype
 from samestep.step.passes.loss import Term
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.accumulate import densify
-from samestep.step.result import Summed
+from samestep.step.reduce.reduction import Reduction
+from samestep.step.result import Row
 
 
-class DdpReduction:
+class DdpReduction(Reduction):
+    can_break_off = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -60,7 +63,7 @@ class DdpReduction:
         value = loss.value.to(sum_dtype(loss.value.dtype))
         value.backward(torch.full_like(value, self._weight(loss)))
 
-    def finish(self) -> Summed:
+    def finish(self) -> tuple[Iterable[Row], list[float]]:
         passes = self._passes
         del self._passes  # It holds the batch.
         self._gradients = {}
@@ -72,10 +75,10 @@ class DdpReduction:
         self.model.zero_grad()
         gradients = list(map(as_real, self._gradients.values()))
         rows, norms = passes.take_rows(torch._foreach_norm(gradients) if gradients else ())
-        notes = self._group.gather(self._call, (rows[: len(passes.batch)], passes.news()))
-        passes.setting.buffers.learn(notes[0][1])
+        notes = self._group.gather(self._call, (rows[: len(passes.batch)], passes.note()))
+        passes.learn([note[1] for note in notes])
         summed = {piece: norm * self._undo() for piece, norm in zip(self._gradients, norms, strict=True)}
-        return Summed(
+        return (
             [row for note in notes for row in note[0]],
             [summed.get(piece, 0.0) for piece in self._optimizers.pieces],
         )
@@ -111,16 +114,4 @@ class DdpReduction:
             lent = map_tensors(spare if self._group.rank == lender else [], lambda leaf: leaf.to("cpu"))
             borrowed = self._group.gather(call, lent)[lender]
             spare = spare or map_tensors(borrowed, lambda leaf: leaf.to(self._device))
-        return parts + spare * (max(counts) - len(parts))
-
-
-def partial_batch(batch: Batch, processes: int) -> str | None:
-    """What a user must know if one round of passes does not span the batch."""
-    if (micro_batches := portion_of(batch).micro_batches) == processes:
-        return None
-    return (
-        f'Under reduction="ddp", a loss that gathers from other processes, or a SyncBatchNorm, sees one '
-        f"micro-batch of each: {processes} of {micro_batches} here, or about "
-        f"{batch.size * processes // micro_batches} of the batch's {batch.size} samples. Set micro_batches "
-        "to the number of processes, or use samestep.BatchLoss, which sees the whole batch on any number."
-    )
+        return parts + [part._replace() for part in spare] * (max(counts) - len(parts))

@@ -1,6 +1,6 @@
 """The exact reduction: gradients summed in tree order, finished and applied by their owners."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from itertools import chain
 
@@ -20,15 +20,18 @@ from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.accumulate import Accumulator
 from samestep.step.reduce.lists import TensorList
-from samestep.step.result import Summed
+from samestep.step.reduce.reduction import Reduction
+from samestep.step.result import Row
 
 
-class ExactReduction:
+class ExactReduction(Reduction):
     """For one set of trained parameters and one number of micro-batches. Building it is a joint call.
 
     Attributes:
         parameters: Those that train.
     """
+
+    can_break_off = True
 
     def __init__(
         self, model: nn.Module, optimizers: Optimizers, group: Group, device: torch.device, micro_batches: int
@@ -61,6 +64,7 @@ class ExactReduction:
                 if number in parts:
                     yield parts[number]
                 else:
+                    passes.setting.weighting.ask()
                     self.add(None, ())
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
@@ -74,20 +78,19 @@ class ExactReduction:
         self._accumulator.add(self._move, seed, listeners, send)
 
     def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
-        """Before or after the turns, run a backward whose gradients only the listeners get."""
         self._accumulator.inspect(seed, listeners)
 
-    def finish(self) -> Summed:
+    def finish(self) -> tuple[Iterable[Row], list[float]]:
         self._exchange.finish_sums()
         passes = self._passes
         del self._passes  # It holds the batch.
         rows, norms = passes.take_rows(self._flat_totals.norms())
-        notes = self._group.gather(self._call, (rows, norms, self._accumulator.unused, passes.news()))
-        all_rows, all_norms, unused, news = zip(*notes, strict=True)
-        passes.setting.buffers.learn(news[0])
+        notes = self._group.gather(self._call, (rows, norms, self._accumulator.unused, passes.note()))
+        all_rows, all_norms, unused, of_passes = zip(*notes, strict=True)
+        passes.learn(of_passes)
         self._unused = {self.parameters[index] for index in set.intersection(*unused)}
         by_owner = list(map(iter, all_norms))
-        return Summed(chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces])
+        return chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces]
 
     def update(self, factor: float) -> None:
         if factor != 1:

@@ -1,20 +1,22 @@
 """What a step asks of the part that sums its gradients."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from torch import nn
 
 from samestep.loading.batch import MicroBatch
-from samestep.step.observers import GradientListener
-from samestep.step.passes.loss import Term
+from samestep.step.observers import GradientListener, Rerun
+from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
-from samestep.step.result import Summed
+from samestep.step.result import Row
 
 
 class Reduction(Protocol):
     # What `loss_fn` gets.
     model: nn.Module
+    # Whether `finish` still works after a pass has raised.
+    can_break_off: bool
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         """The micro-batches to run, each with one `backward`. With `overlap`, sums may leave early."""
@@ -22,8 +24,20 @@ class Reduction(Protocol):
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
         """Add the gradient of the current turn's loss."""
 
-    def finish(self) -> Summed:
-        """Sum the gradients of all processes."""
+    def pause(self) -> None:
+        """Between a forward and its backward, make way for a joint call."""
+        return
+
+    def spare_turns(self, reruns: Iterator[Rerun]) -> Generator[Rerun, None, None]:
+        """After the turns, those for passes that do not count. Processes may have unequal numbers."""
+        yield from reruns
+
+    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+        """In a spare turn, run a backward whose gradients only the listeners get, if it can."""
+        return
+
+    def finish(self) -> tuple[Iterable[Row], list[float]]:
+        """Sum the gradients of all processes. Returns every micro-batch's row, and each piece's norm."""
 
     def update(self, factor: float) -> None:
         """Apply the sum times `factor`, and leave all processes with the same weights. Gradients are off."""

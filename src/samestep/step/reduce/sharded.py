@@ -1,7 +1,6 @@
 """The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,29 +8,29 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.step.observers import GradientListener
+from samestep.step.observers import GradientListener, Rerun
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.passes import breaches
 from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
-from samestep.step.passes.watch import PassWatch
 from samestep.step.reduce.accumulate import densify
 from samestep.step.reduce.lists import TensorList
-from samestep.step.result import Summed
+from samestep.step.reduce.reduction import Reduction
+from samestep.step.result import Row
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
 from samestep.step.sharding.model import Sharded
 from samestep.step.sharding.rows import Claim, fetch, put_back
 from samestep.step.sharding.sums import Sums
-from samestep.step.sharding.watch import changed, marks
 
 # Of the weights that an owner holds at a time, beside its shards.
 _UPDATED_AT_ONCE = 2**23
 
 
-class ShardedReduction:
+class ShardedReduction(Reduction):
     """For one set of trained parameters and one number of micro-batches, which are dealt in rounds."""
+
+    can_break_off = False
 
     def __init__(
         self, sharded: Sharded, optimizers: Optimizers, device: torch.device, micro_batches: int
@@ -52,7 +51,7 @@ class ShardedReduction:
         self._call, self._passes = call, passes
         self._totals: dict[Piece, Tensor] = {}
         self._sums.clear()
-        with self._sharded.running(call), self._watching(passes.watch):
+        with self._sharded.running(call):
             for first in range(0, portion.micro_batches, group.size):
                 self._sums.begin_round(first)
                 if first + group.position in parts:
@@ -60,6 +59,9 @@ class ShardedReduction:
                     self._sharded.refuse_stray_gradients()
                 else:
                     group.activity.phase = "exchange"
+                    if passes.setting.weighting.asks:
+                        self.pause()
+                        passes.setting.weighting.ask()
                     self._lockstep.serve(self._send)
                 self._sharded.end_pass()
                 self._sums.settle()
@@ -70,20 +72,31 @@ class ShardedReduction:
             self._sharded.backward(seed.backward, lambda unit: self._give(unit, seed, listeners))
         self._lockstep.serve(self._send)
 
-    def finish(self) -> Summed:
+    def pause(self) -> None:
+        self._lockstep.serve()
+
+    def spare_turns(self, reruns: Iterator[Rerun]) -> Generator[Rerun, None, None]:
+        """Forward only."""
+        with self._sharded.running(self._call):
+            while any(self._group.gather(self._call, (rerun := next(reruns, None)) is not None)):
+                if rerun is not None:
+                    yield rerun
+                self._sharded.end_pass()
+
+    def finish(self) -> tuple[Iterable[Row], list[float]]:
         passes, pieces = self._passes, self._optimizers.pieces
         del self._passes  # It holds the batch.
         self._totals = {piece: t.view(piece.weights().shape) for piece, t in self._sums.totals().items()}
         rows, norms = passes.take_rows(TensorList([*self._totals.values()]).norms())
         own = dict(zip(self._totals, norms, strict=True))
         numbered = {number: own[piece] for number, piece in enumerate(pieces) if piece in own}
-        all_rows, found, news = zip(
-            *self._group.gather(self._call, (rows, numbered, passes.news())), strict=True
+        all_rows, found, of_passes = zip(
+            *self._group.gather(self._call, (rows, numbered, passes.note())), strict=True
         )
-        passes.setting.buffers.learn(news[0])
+        passes.learn(of_passes)
         used = {number: norm for each in found for number, norm in each.items()}
         self._used = [piece for number, piece in enumerate(pieces) if number in used]
-        return Summed(chain(*all_rows), [used.get(number, 0.0) for number in range(len(pieces))])
+        return chain(*all_rows), [used.get(number, 0.0) for number in range(len(pieces))]
 
     def update(self, factor: float) -> None:
         """Owners fetch the weights from the shards, so they see whatever the script did to those."""
@@ -102,19 +115,6 @@ class ShardedReduction:
             finally:
                 for piece, blank in zip(lent, blanks, strict=True):
                     piece.weights().data = blank
-
-    @contextmanager
-    def _watching(self, watch: PassWatch | None) -> Iterator[None]:
-        """A pass's change to a shard, or to a weight outside the blocks, would reach later passes."""
-        if watch is None:
-            yield
-            return
-        weights = dict(self.model.named_parameters())
-        before = marks(weights)
-        with self._sharded.watch.edits() as lost:
-            yield
-        watch.find(breaches.parameters, [f"model.{name}" for name in changed(weights, before)])
-        watch.find(breaches.lost_edits, [f"model.{name}" for name in lost])
 
     def _portions(self) -> list[list[Piece]]:
         """In each, every owner has about as much to do. A hook on the optimizer expects one call a step."""

@@ -2,25 +2,24 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.diagnose.evidence import Evidence
+from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.checksum import checksum, read_checksums
 from samestep.runtime.joint_work import all_or_none
-from samestep.runtime.run import Context
-from samestep.step.observers import GradientListener
-from samestep.step.reduce.exact import ExactReduction
+from samestep.step.attempt import Attempt
+from samestep.step.observers import GradientListener, Observer, Rerun, Results
 from samestep.text import printable
 
 _CALL = "rechecking a step"
 # Checksums of one computation of a micro-batch, by what they are of.
-Evidence = dict[str, int]
+Sums = dict[str, int]
 
 
 class MismatchError(RuntimeError):
@@ -29,19 +28,28 @@ class MismatchError(RuntimeError):
 
 class _Computation(NamedTuple):
     rank: int
-    evidence: Evidence
+    evidence: Sums
 
 
-class Recheck:
-    """For one step. Building it, and running through `compare`, are joint calls."""
+class Rechecks(Observer):
+    def __init__(self, every: int) -> None:
+        self._every = every
 
-    def __init__(self, context: Context, reduction: ExactReduction, batch: Batch, turn: int) -> None:
+    def before_passes(self, attempt: Attempt) -> Observer | None:
+        turn, rest = divmod(attempt.passes.batch.step, self._every)
+        return None if rest else _Recheck(attempt, turn)
+
+
+class _Recheck(Observer):
+    """For one step. Building it, and running through its reruns, are joint calls."""
+
+    def __init__(self, attempt: Attempt, turn: int) -> None:
         """`turn` counts the rechecks, so that each of a process's micro-batches gets one in time."""
-        self._context, self._group, self._step, self.reduction = context, context.group, batch.step, reduction
+        self._context, batch, attempt.overlaps = attempt.passes.setting.context, attempt.passes.batch, False
+        self._group, self._step, self._names = self._context.group, batch.step, list(attempt.trained.values())
         parts = portion_of(batch).parts
         self._lent = parts[turn % len(parts)] if parts else None
-        self._own: dict[str, Tensor] = {}
-        self._trial: dict[str, Tensor] = {}
+        self._own = Evidence()
         # Before the pass, which may change its data in place.
         self._sizes = all_or_none(
             TypeError,
@@ -51,28 +59,19 @@ class Recheck:
             worded=False,
         )
 
-    def borrowed(self) -> Iterator[MicroBatch]:
-        group, data = self._group, self._packed
+    def before_backward(self, part: MicroBatch, results: Results) -> GradientListener | None:
+        return self._own.see(results) if part is self._lent else None
+
+    def after_passes(self) -> Generator[Rerun, None, None]:
+        """Ends after the borrowed micro-batch if all agree. Otherwise all run the disputed one, and raise."""
+        group, data, trial = self._group, self._packed, Evidence()
         if group.size > 1:
             following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
             data = torch.empty(self._sizes[following], dtype=torch.uint8, device="cpu")
             group.transfer([(self._packed, preceding)], [(data, following)])()
         if (part := self._unpack(data)) is not None:
-            yield part
-
-    def listeners(
-        self, part: MicroBatch, results: Mapping[str, Any], *, counts: bool
-    ) -> list[GradientListener]:
-        if counts and part is not self._lent:
-            return []
-        sums = self._own if counts else self._trial
-        sums.update({name: checksum(torch.as_tensor(value)) for name, value in results.items()})
-        return [lambda name, gradient: sums.update({f"the gradient of {name!r}": checksum(gradient)})]
-
-    def compare(self) -> Iterator[MicroBatch]:
-        """Ends at once if all agree. Otherwise it yields the disputed micro-batch, and then raises."""
-        group = self._group
-        owns, trials = zip(*group.gather(_CALL, (_read(self._own), _read(self._trial))), strict=True)
+            yield Rerun(part, trial.see, is_joint=True)
+        owns, trials = zip(*group.gather(_CALL, (self._own.read(), trial.read())), strict=True)
         lender = next((rank for rank, own in enumerate(owns) if own != trials[rank - 1]), None)
         if lender is None:
             return
@@ -80,11 +79,8 @@ class Recheck:
         group.broadcast(_CALL, data, lender)
         part = self._unpack(data)
         assert part is not None
-        self._trial = {}
-        yield part
-        thirds, devices = zip(
-            *group.gather(_CALL, (_read(self._trial), str(self._context.device))), strict=True
-        )
+        yield Rerun(part, (trial := Evidence()).see, is_joint=True)
+        thirds, devices = zip(*group.gather(_CALL, (trial.read(), str(self._context.device))), strict=True)
         first = [
             _Computation(lender, owns[lender]),
             _Computation((lender - 1) % group.size, trials[lender - 1]),
@@ -92,7 +88,7 @@ class Recheck:
         places = [
             f"host {printable(m.host)}, device {d}" for m, d in zip(group.members, devices, strict=True)
         ]
-        order = [f"the gradient of {name!r}" for name in self.reduction.names.values()]
+        order = [f"the gradient of {name!r}" for name in self._names]
         raise MismatchError(
             f"At step {self._step}, two computations of micro-batch {part.number} differ in "
             f"{_difference(first[0].evidence, first[1].evidence, order)}. "
@@ -112,11 +108,7 @@ class Recheck:
         return part and part._replace(data=map_tensors(part.data, lambda leaf: leaf.to(self._context.device)))
 
 
-def _read(sums: Mapping[str, Tensor]) -> Evidence:
-    return dict(zip(sums, read_checksums(list(sums.values())), strict=True))
-
-
-def _difference(one: Evidence, other: Evidence, gradients: Sequence[str]) -> str:
+def _difference(one: Sums, other: Sums, gradients: Sequence[str]) -> str:
     differing = {name for name in {*one, *other} if one.get(name) != other.get(name)}
     named = [name for name in gradients if name in differing]
     more = f" (and {len(named) - 1} later in the model)" if len(named) > 1 else ""
