@@ -173,23 +173,30 @@ def test_a_scheduler_that_is_stepped_after_the_save_is_refused(tmp_path, run):
     assert "after maybe_save()" in refusal_of(scheduled, tmp_path, 6, how="after the save")
 
 
-def test_a_save_waits_for_the_scheduler_at_an_epochs_end(tmp_path, run):
+@pytest.mark.parametrize("killed_at", [3, 5])
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("make", [halving, ByHand])
+@pytest.mark.parametrize("loop", ["from 0", "from the loader", "repeat"])
+def test_a_scheduler_that_is_stepped_after_each_epoch(tmp_path, run, loop, make, listed, killed_at):
+    """Saves are due at each epoch's last step, before that epoch's `scheduler.step()`."""
+
     def train(killed_at=None):
         step, loader = start([1.0] * 2)
-        scheduler = halving(step.optimizer)
-        with ss.Checkpoints(tmp_path, step, loader, scheduler, every=2) as checkpoints:
-            for _ in range(loader.epoch, 3):
-                for batch in loader:
+        scheduler = make(step.optimizer)
+        with ss.Checkpoints(tmp_path, step, *[loader] * listed, every=2) as checkpoints:
+            first = 0 if loop == "from 0" else loader.epoch
+            for epoch in range(first, 4):
+                for batch in loader.repeat(epochs=epoch + 1) if loop == "repeat" else loader:
                     if batch.step == killed_at:
                         raise KeyError
                     step(batch)
                     checkpoints.maybe_save()
                 scheduler.step()
-        return checkpoints.resumed_from, weight(step)
+        return checkpoints.resumed_from is not None, weight(step)
 
     with pytest.raises(KeyError):
-        train(killed_at=3)
-    assert train() == (3, 3.5)
+        train(killed_at)
+    assert train() == (True, 3.75)
 
 
 def keep_by_rank(folder, until, **options):

@@ -21,7 +21,7 @@ from samestep.checkpoint.unlisted.loaders import UnlistedLoaders
 from samestep.checkpoint.unlisted.schedulers import UnlistedSchedulers, rates_of
 from samestep.checkpoint.unlisted.sight import in_sight
 from samestep.checkpoint.values import Encoder, decode
-from samestep.loading.loader import Loader, identity_of, marks_of
+from samestep.loading.loader import Loader, epoch_loop_of, identity_of, marks_of
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.streams import global_states, restore_global_states
 from samestep.scaler.scaler import Scaler
@@ -219,7 +219,8 @@ class Contents:
                 parts_of(item).state.load(*steps[name])
             elif id(item) not in replayed:
                 _load(item, self.ranks.patched(name, decode(saved[name]["state"], read, device), patches))
-        epoch = max((loader.epoch for loader in self.loaders.values()), default=0)
+        loaders = *self.loaders.values(), *self.unlisted_loaders.restored.values()
+        epoch = max((loader.epoch for loader in loaders), default=0)
         for name, comparison in comparisons.items():
             comparison.finish(
                 changes, steps[name].fresh if name in steps else (), name if len(steps) > 1 else ""
@@ -235,7 +236,6 @@ class Contents:
             )
             if any(updates) and not any(name.partition("-")[0] == "Loader" for name in manifest.objects):
                 self.unlisted_loaders.lost()
-        self.unlisted_schedulers.resumed()
         for name, marks in self._marks.items():
             then = decode(saved[name].get("marks", {}), read, device) if name in saved else {}
             changes.of_data += [
@@ -247,20 +247,21 @@ class Contents:
         restore_global_states(
             decode(manifest.random[min(self._run.rank, manifest.processes - 1)], read, _CPU), device
         )
+        self.unlisted_schedulers.resumed(
+            ends_epoch=any(epoch_loop_of(each).unfinished is not None for each in loaders)
+        )
+        self.unlisted_loaders.resumed(self.stateful())
         return changes
+
+    def stateful(self) -> dict[str, Any]:
+        """The listed objects and the unlisted schedulers."""
+        return self.unlisted_schedulers.stateful() | self.objects
 
     def differences_at_start(self, manifest: Manifest) -> Iterator[str]:
         """How a run that has not begun differs from the start of the one that wrote this. No file is read."""
         for name in filter(manifest.objects.__contains__, self.objects):
-            then, now = (
-                entry["identity"]
-                | entry.get("marks", {})
-                | entry.get("settings", {}).get("openings", {}).get(START, {})
-                for entry in (
-                    manifest.objects[name],
-                    Encoder().encode({"identity": self.identity(name), **self._facts(name)}, name),
-                )
-            )
+            own = Encoder().encode({"identity": self.identity(name), **self._facts(name)}, name)
+            then, now = _at_start(manifest.objects[name]), _at_start(own)
             for fact in filter(then.__contains__, now):
                 if not same(str(then[fact]), str(now[fact])):
                     yield shown(f"{fact} was {then[fact]} and is now {now[fact]}")
@@ -316,6 +317,11 @@ def _fit_step(step: Step, saved: Mapping[str, Any], parts: Parts, device: torch.
     if "optimizers" in changed:
         shared |= {"param_groups": None, "schedulers": None}
     return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, parts.read, device)), reshaped)
+
+
+def _at_start(entry: Mapping[str, Any]) -> dict[str, Any]:
+    openings = entry.get("settings", {}).get("openings", {})
+    return {**entry["identity"], **entry.get("marks", {}), **openings.get(START, {})}
 
 
 def _state_of(item: Any) -> Any:

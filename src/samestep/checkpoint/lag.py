@@ -1,24 +1,25 @@
 """Keeps `maybe_save` from saving before the loop has stepped its scheduler, which a resume would skip."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from samestep.loading.batch import Batch, portion_of
+from samestep.loading.loader import Loader, epoch_loop_of, trail_of
 from samestep.runtime.promise import Promise
-from samestep.step.optim.schedulers import times_stepped
 
 
 class Lag:
-    def __init__(self, schedulers: Mapping[str, Any]) -> None:
-        """Those that no `Step` advances."""
-        self._schedulers = {name: each for name, each in schedulers.items() if hasattr(each, "last_epoch")}
+    def __init__(self, schedulers: Mapping[str, Any], loaders: Iterable[Loader]) -> None:
+        """`schedulers` has those that no `Step` advances."""
+        self._loaders = list(loaders)
+        self._schedulers = schedulers
         self._as_opened = self._counts()
         # Those that the loop steps before an update. A resumed loop does that too.
         self._leading: set[str] | None = None
-        self._at_maybe_save: dict[str, int] | None = None
+        self._at_maybe_save: dict[str, object] | None = None
         self._late: set[str] = set()
         self._epoch: int | None = None
-        self._at_epoch_start: dict[str, int] = {}
+        self._at_epoch_start: dict[str, object] = {}
         self._ends_epoch = self._waited = False
 
     def before_step(self, batch: Batch, promise: Promise) -> None:
@@ -45,12 +46,25 @@ class Lag:
         """At `maybe_save`: whether an epoch has just ended, and a scheduler has yet to be stepped for it."""
         self._at_maybe_save = now = self._counts()
         is_pending = self._ends_epoch and len(_moved(self._at_epoch_start, now)) < len(now)
-        self._waited = is_pending and not self._waited
+        self._waited = is_pending and not self._waited and not any(map(_would_end_epoch, self._loaders))
         return self._waited
 
-    def _counts(self) -> dict[str, int]:
-        return {name: times_stepped(scheduler) for name, scheduler in self._schedulers.items()}
+    def _counts(self) -> dict[str, object]:
+        return {name: _count(scheduler) for name, scheduler in self._schedulers.items()}
 
 
-def _moved(then: Mapping[str, int], now: Mapping[str, int]) -> set[str]:
+def _count(scheduler: Any) -> object:
+    """One that is written by hand counts in some whole number of its own."""
+    if hasattr(scheduler, "last_epoch"):
+        return scheduler.last_epoch
+    return [value for value in getattr(scheduler, "__dict__", {}).values() if type(value) is int]
+
+
+def _would_end_epoch(loader: Loader) -> bool:
+    """Whether a resume would take the script through the rest of this epoch's turn."""
+    loop = epoch_loop_of(loader).save(trail_of(loader).latest.position, lambda: {"step"})
+    return loop is not None and bool(loop["unfinished"])
+
+
+def _moved(then: Mapping[str, object], now: Mapping[str, object]) -> set[str]:
     return {name for name, count in now.items() if count != then[name]}

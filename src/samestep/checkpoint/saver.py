@@ -68,7 +68,7 @@ class Saver(Observer):
             contents.loaders,
             resumed.step if resumed else None,
             has_step=bool(contents.steps),
-            objects=contents.objects | contents.unlisted_schedulers.stateful(),
+            objects=contents.stateful(),
         )
         self._revisions = dict(slots)
         self._saved_step, self._trained_since_save = self._progress.step, False
@@ -79,7 +79,7 @@ class Saver(Observer):
             1 if self._minutes < math.inf else (options.every or math.inf) / 2
         )
         self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
-        self._wholeness, self._lag = Wholeness(contents), Lag(contents.schedulers)
+        self._wholeness, self._lag = Wholeness(contents), Lag(contents.schedulers, contents.loaders.values())
         self._resumed_at, self._has_begun = resumed and resumed.step, False
         self._newest = resumed.step if resumed else None
         trends = self._jointly(

@@ -24,6 +24,7 @@ class UnlistedLoaders:
         self._names = {id(identity_of(loader)): name for name, loader in self._found.items()}
         # Before anything is read, and only where one of them is sure to be trained on.
         self._marks = {} if listed else {name: marks_of(loader) for name, loader in self._found.items()}
+        self.restored: dict[str, Loader] = {}
         self._used: dict[str, Progress] = {}
         # The batches that the loop passes over before it trains on one.
         self._leads: dict[str, int] = {}
@@ -63,7 +64,12 @@ class UnlistedLoaders:
                     yield f"{fact} was {then} and is now {now[fact]}"
             loader.load_state_dict(entry["state"])
             self._leads[name], self._starts[name] = entry["lead"], trail_of(loader).latest.order()
-            self._used[name] = Progress({name: loader}, None, has_step=True)
+            self.restored[name] = loader
+
+    def resumed(self, objects: Mapping[str, Any]) -> None:
+        """All of `objects` have been loaded."""
+        for name, loader in self.restored.items():
+            self._used[name] = Progress({name: loader}, None, has_step=True, objects=objects)
 
     def look(self) -> None:
         """At `maybe_save`."""

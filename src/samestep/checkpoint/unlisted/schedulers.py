@@ -4,6 +4,8 @@ import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn, optim
@@ -36,10 +38,20 @@ class UnlistedSchedulers:
         # From a resume until the next update: how far the saved run's were, and these as they were restored.
         self._behind: dict[str, int] = {}
         self._restored: dict[str, dict[str, Any]] = {}
+        self._ends_epoch = False
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def stateful(self) -> dict[str, Any]:
-        return {name: each for name, each in self.found.items() if _has_methods(each)}
+        """Each with the methods of a listed one."""
+        return {
+            name: SimpleNamespace(
+                optimizer=each.optimizer,
+                step=each.step,
+                state_dict=partial(_state_of, each),
+                load_state_dict=partial(_load, each),
+            )
+            for name, each in self.found.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         later = self._among(in_sight()) if self._optimizers else {}
@@ -84,8 +96,9 @@ class UnlistedSchedulers:
             group.update(values)
         return [] if len(fitting) == 1 else [name for name, each in self.found.items() if each in schedulers]
 
-    def resumed(self) -> None:
-        """Everything has been loaded."""
+    def resumed(self, *, ends_epoch: bool) -> None:
+        """Everything has been loaded. With `ends_epoch`, the script has yet to end the saved epoch."""
+        self._ends_epoch = ends_epoch
         self._restored = {name: copy.deepcopy(_state_of(each)) for name, each in self.found.items()}
         self._groups = self._snapshot() if self.found else []
 
@@ -95,10 +108,10 @@ class UnlistedSchedulers:
         for name, scheduler in self.found.items():
             then = restored.get(name, {}).get("last_epoch", 0)
             moved = times_stepped(scheduler) - then
-            if then > 0 and moved >= then + self._leads.get(name, 0):
+            if then == 0:
+                self._leads.setdefault(name, moved)
+            elif moved >= max(then + self._leads.get(name, 0), 1 + self._ends_epoch):
                 extra[name] = moved - then
-            elif then == 0:
-                self._leads[name] = moved
         if extra:  # The script has stepped them up to the resumed step by itself, on top of the load.
             for group, values in self._groups:
                 group.update(values)
