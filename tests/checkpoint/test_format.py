@@ -180,7 +180,7 @@ class Exact(nn.Module):
 
 
 def train_exactly(folder, until):
-    with ss.init(seed=1, device="cpu", allow=["buffer-writes", "pass-state"]):
+    with ss.init(seed=1, device="cpu", allow=["buffer-writes"]):
         model = Exact()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5)
         scheduler = schedulers.MultiStepLR(optimizer, [2, 5], 0.5)

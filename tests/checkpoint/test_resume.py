@@ -107,7 +107,7 @@ EXACT = [name for name in SETUPS if name != "ddp"]
 def train(folder, until, names):
     """For each setup: its steps' results by step, and its digests."""
     found = {}
-    with ss.init(seed=5, device="cpu", allow=["buffer-writes", "ddp-partial-batch", "pass-state"]):
+    with ss.init(seed=5, device="cpu", allow=["buffer-writes", "ddp-partial-batch"]):
         for name in names:
             ss.seed_everything(1)
             *steps, loader = SETUPS[name]()

@@ -1,7 +1,7 @@
 """What `Step` refuses before it trains, and what processes must have in common."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -11,12 +11,10 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.arguments import suggest
-from samestep.runtime.promise import Promise
 from samestep.scaler.scaler import Scaler
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.schedulers import needs_metric
-from samestep.step.passes.graph import is_compiled
 from samestep.step.sharding.model import sharded_of
 from samestep.step.sharding.rows import is_sharded
 
@@ -62,15 +60,6 @@ def check_model(model: object, reduction: str) -> None:
                 "and give Step the model that it got. With tensor parallelism, keep your own loop, and use "
                 "samestep's Loader and Scaler in it."
             )
-
-
-def warn_if_compiled(promise: Promise, model: nn.Module, functions: Iterable[object]) -> None:
-    if any(map(is_compiled, (*functions, *model.modules()))):
-        promise.breach(
-            "compile",
-            "torch.compile chooses kernels by the order in which a process meets shapes, so the bits may "
-            "follow the number of processes. Leave compiling to samestep.init(mode='graph').",
-        )
 
 
 def check_optimizers(optimizers: Sequence[object]) -> None:

@@ -54,7 +54,9 @@ class UnlistedSchedulers:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        later = self._among(in_sight()) if self._optimizers else {}
+        # Each of torch's schedulers leaves this key, and to look takes some milliseconds.
+        has_any = any("initial_lr" in group for each in self._optimizers for group in each.param_groups)
+        later = self._among(in_sight()) if has_any else {}
         counts = {name: times_stepped(each) for name, each in later.items() if _would_differ_if_new(each)}
         return {
             "states": {name: _state_of(scheduler) for name, scheduler in self.found.items()},
