@@ -64,14 +64,16 @@ class EpochCode:
             partial(restore_global_states, device=context.device),
         )
         self._kept = [*self._schedules, *self._rates, *self._settings, _keep(*streams)]
-        self._large = {f"the model of {name}": step.model.parameters for name, step in steps.items()}
+        self._large: dict[str, Callable[[], Any]] = {
+            f"the model of {name}": partial(_parameters, step) for name, step in steps.items()
+        }
         for name, item in listed.items():
             if any(item is other for other in (*optimizers, *schedulers)):
                 continue
             if _bytes_in(item.state_dict()) <= _MOST_BYTES:
                 self._kept.append(_keep(item.state_dict, item.load_state_dict))
             else:
-                self._large[name] = lambda item=item: [item.state_dict()]
+                self._large[name] = item.state_dict
         # As of the first empty epoch: the large states' digests, and what the script had changed by then.
         self._digests: dict[str, str] | None = None
         self._early: list[_Kept] = []
@@ -132,11 +134,15 @@ class EpochCode:
             )
 
     def _digest(self) -> dict[str, str]:
-        return {name: digest_of(list(read())) for name, read in self._large.items()}
+        return {name: digest_of(read()) for name, read in self._large.items()}
 
 
 def _keep(read: Callable[[], Any], load: Callable[[Any], None], *, is_assigned: bool = False) -> _Kept:
     return _Kept(read, load, copy.deepcopy(read()), is_assigned)
+
+
+def _parameters(step: Step) -> list[Tensor]:
+    return list(step.model.parameters())
 
 
 def _rates(optimizer: optim.Optimizer) -> list[dict[str, Any]]:

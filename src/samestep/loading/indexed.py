@@ -30,7 +30,6 @@ class IndexedFeed(Feed):
     ) -> None:
         self._order, self._fetcher, self._stages = order, fetcher, stages
         self._latest: tuple[Draw, Task] | None = None
-        self.steps_per_epoch = order.steps_per_epoch
         # Not methods: a cycle through `self` would keep the workers alive after the loader.
         self._step: Callable[[int], tuple[Draw, list[Task]]] = partial(_step, order, own, stages)
         self._workers = None
@@ -65,6 +64,9 @@ class IndexedFeed(Feed):
         else:
             parts = self._workers.take(len(tasks))
         return Delivery(parts, draw.size, draw.epoch, draw.after)
+
+    def steps_per_epoch(self) -> int:
+        return self._order.steps_per_epoch()
 
     def save(self, position: Position) -> dict[str, Any]:
         return self._order.save(position)
