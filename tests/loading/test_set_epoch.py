@@ -1,4 +1,5 @@
 import multiprocessing
+import random
 
 import pytest
 import torch
@@ -79,7 +80,28 @@ def test_it_is_called_once_an_epoch():
     assert calls == [0, 1, 2, 0, 1]
 
 
-def test_a_change_of_length_is_told():
+class Shuffling(Dated):
+    def __init__(self):
+        self.items = list(range(6))
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.items)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_that_builds_on_the_epoch_before_is_told_every_epoch_after_a_resume(workers):
+    def orders(start, **options):
+        loader = ss.Loader(Shuffling(), batch_size=6, micro_batches=1, shuffle=False, **options)
+        loader.load_state_dict({"step": start})
+        return [part.tolist() for batch in loader.repeat(epochs=5) for part in batch]
+
+    assert orders(3, num_workers=workers) == orders(0)[3:]
+
+
+def test_a_change_of_length_is_refused():
     class Growing(Dated):
         def __len__(self):
             return 7 + max(0, self.epoch)

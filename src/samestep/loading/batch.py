@@ -15,8 +15,6 @@ class MicroBatch(NamedTuple):
     data: Any
     # Its rows, if `collate_fn` or `post_process` dropped or repeated samples.
     rows: int | None = None
-    # Never set. It goes once nothing reads it.
-    doubt: str = ""
     # What making it showed to break the promise: causes, each with its message.
     notes: tuple[tuple[str, str], ...] = ()
 

@@ -14,7 +14,8 @@ class Carried:
     """The stream is read inside `with` this, so that only what reading changes is kept."""
 
     def __init__(self, dataset: Any, saved: Mapping[str, Any] | None) -> None:
-        self._roots = {"dataset": dataset}
+        is_users = any(any(users_classes(type(each))) for each in Holdings({"": dataset}).objects.values())
+        self._roots = {"dataset": dataset} if is_users else {}
         self._settings, generators = Settings(self._roots), Holdings(self._roots).generators
         self._built = {path: get_state(each) for path, each in generators.items()}
         if saved is not None:

@@ -4,9 +4,13 @@ import operator
 import weakref
 from typing import Any
 
+from samestep.loading.copies import Copy
+from samestep.loading.digests import digest_of
+from samestep.loading.holdings import Holdings
 from samestep.loading.isolation import isolated
 from samestep.loading.members import outermost
 
+_COPIED_BYTES = 256 * 2**20
 # Who told each dataset last, by the dataset's id. Training, evaluation and a sampler may share one.
 _tellers: "weakref.WeakValueDictionary[int, Epochs]" = weakref.WeakValueDictionary()
 
@@ -23,6 +27,7 @@ class Epochs:
         self.listeners = list(outermost(dataset, lambda each: callable(getattr(each, "set_epoch", None))))
         self.notes: tuple[tuple[str, str], ...] = ()
         self._seed = seed
+        self._furthest: dict[int, int] = {}
         self._told: dict[int, tuple[int, int, int]] = {}
 
     def tell(self, epoch: int) -> None:
@@ -31,12 +36,33 @@ class Epochs:
             last, call = _tellers.get(id(listener)), (self._seed, epoch, number)
             if last is None or last._told[id(listener)] != call:
                 length = operator.length_hint(listener)
-                with isolated(self._seed) as streams:
-                    streams.key("set_epoch", epoch, number)
-                    listener.set_epoch(epoch)
+                furthest = -1 if last is None else last._furthest[id(listener)]
+                if epoch > furthest + 1:
+                    self._catch_up(listener, number, range(furthest + 1, epoch + 1))
+                else:
+                    self._call(listener, number, epoch)
                 if operator.length_hint(listener) != length:
                     self.notes = (_resized(listener, length),)
+            self._furthest[id(listener)] = max(epoch, -1 if last is None else last._furthest[id(listener)])
             self._told[id(listener)], _tellers[id(listener)] = call, self
+
+    def _call(self, listener: Any, number: int, epoch: int) -> None:
+        with isolated(self._seed) as streams:
+            streams.key("set_epoch", epoch, number)
+            listener.set_epoch(epoch)
+
+    def _catch_up(self, listener: Any, number: int, epochs: range) -> None:
+        """After a resume. One that builds on its last call, as by shuffling in place, is told every epoch."""
+        before = Copy(Holdings({"dataset": listener}), most_bytes=_COPIED_BYTES)
+        self._call(listener, number, epochs[-1])
+        if all(type(edit.now) is int and edit.now == epochs[-1] for edit in before.edits()):
+            return
+        once = Copy(Holdings({"dataset": listener}), most_bytes=_COPIED_BYTES)
+        self._call(listener, number, epochs[-1])
+        if any(digest_of(edit.then) != digest_of(edit.now) for edit in once.edits()):
+            before.restore()
+            for epoch in epochs:
+                self._call(listener, number, epoch)
 
 
 def _resized(dataset: Any, length: int) -> tuple[str, str]:

@@ -1,11 +1,12 @@
 """What data code holds: the attributes, items and variables that it can read, each under a lasting name."""
 
+import builtins
 import dis
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from operator import is_
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Holdings:
         objects: All that were reached, by path.
         generators: The random generators among them.
         bulk: The arrays and the long containers, which are not looked into.
+        methods: The names that the user's classes define.
         tables: All else that a script could set. Of a library, only datasets and what is called have one.
     """
 
@@ -67,6 +69,7 @@ class Holdings:
         self.objects: dict[str, Any] = {}
         self.bulk: dict[str, Any] = {}
         self.tables: list[Table] = []
+        self.methods: set[str] = set()
         self._named: set[str] = set()
         self._records: list[tuple[str, dict[str, Any]]] = []
         pending, seen = deque((path, root, 0, True) for path, root in roots.items()), {id(without)}
@@ -83,7 +86,8 @@ class Holdings:
             for name, child in self._open(path, value, is_watched) if depth < reach.MAX_DEPTH else ():
                 pending.append((name, child, depth + 1, is_watched))
         # A configuration also holds what the loop counts, so only what the code names is of interest.
-        self.tables += (_some_of(path, own, self._named) for path, own in self._records)
+        for path, own in self._records:
+            self._watch(path, own, self._named & own.keys(), partial(_put, own))
         del self.tables[_MOST_TABLES:]
         self.generators = {path: value for path, value in self.objects.items() if is_generator(value)}
         self._seen = self.read()
@@ -122,6 +126,13 @@ class Holdings:
         self._views = [table.values for table in self.tables]
         self._flat = [*chain.from_iterable(self._views), ABSENT]
 
+    def _watch(self, path: str, own: Mapping[str, Any], names: Collection[str], put: Any) -> None:
+        if keys := sorted(name for name in names if not _is_definition(name, own.get(name))):
+            values = _Values(partial(map, own.get, keys))
+            self.tables.append(
+                Table(path, values, lambda: {key: own[key] for key in keys if key in own}, put)
+            )
+
     def _open(self, path: str, value: Any, is_watched: bool) -> Iterator[tuple[str, Any]]:
         kind = type(value)
         tables = self.tables if is_watched else []
@@ -141,7 +152,9 @@ class Holdings:
                 if base is not value:
                     yield base.__name__, base
                     continue
-                self.tables.append(Table(path, vars(base).values(), vars(base).copy, partial(_assign, base)))
+                names = [name for name in vars(base) if not name.startswith(("__", "_abc_"))]
+                self.methods.update(names)
+                self._watch(path, vars(base), names, partial(_assign, base))
                 yield from ((f"{path}.{name}", item) for name, item in vars(base).items())
         elif issubclass(kind, dict | list | deque | set) or kind in (tuple, Items):
             yield from self._items(path, value, is_watched)
@@ -195,12 +208,19 @@ class Holdings:
         self._named |= named
         known = function.__globals__
         if loaded := [name for name in loaded if type(known.get(name)) is not ModuleType]:
-            self.tables.append(_some_of(f"the globals of {path}", known, loaded))
+            self._watch(
+                f"the globals of {path}", known, set(loaded) - vars(builtins).keys(), partial(_put, known)
+            )
             yield from ((name, known.get(name)) for name in loaded)
         for name in _names_in(code)[0]:
             module = known.get(name)
             if type(module) is ModuleType and _is_users_module(module):
-                self.tables.append(_some_of(f"{name} in {path}", vars(module), named))
+                self._watch(
+                    f"{name} in {path}",
+                    vars(module),
+                    named & vars(module).keys(),
+                    partial(_put, vars(module)),
+                )
                 yield from ((f"{name}.{each}", vars(module).get(each)) for each in sorted(named))
 
 
@@ -272,12 +292,11 @@ def _names_in(code: CodeType) -> tuple[list[str], frozenset[str]]:
     return sorted(loaded), frozenset(named)
 
 
-def _some_of(path: str, table: dict[str, Any], names: Collection[str]) -> Table:
-    keys = sorted(names)
-    values = _Values(lambda: map(table.get, keys, repeat(None)))
-    return Table(
-        path, values, lambda: {key: table[key] for key in keys if key in table}, partial(_put, table)
-    )
+def _is_definition(name: str, value: Any) -> bool:
+    kind = type(value)
+    if kind in (FunctionType, BuiltinMethodType) or issubclass(kind, type):
+        return bool(value.__name__ == name)
+    return kind in (ModuleType, staticmethod, classmethod, property)
 
 
 def _read_dict(table: dict[Any, Any]) -> dict[Any, Any]:

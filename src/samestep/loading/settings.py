@@ -31,7 +31,7 @@ class Settings:
     @property
     def names(self) -> set[Any]:
         """Of the attributes and methods that the data code has."""
-        return {key for table in self._held.read() for key in table}
+        return self._held.methods.union(*self._held.read())
 
     def look(self) -> list[str]:
         """The paths of what the script has changed since the last call."""
