@@ -15,8 +15,8 @@ from samestep.loading.digests import values_in
 from samestep.loading.holdings import ABSENT, Edit, Holdings, is_plain
 from samestep.loading.observers import DataObserver, Fetch
 
-# After the first, these fetches are checked.
-_SECOND, _EVERY = 256, 4096
+# The first fetch is checked, and then one in so many.
+_EVERY = 4096
 _COPIED_BYTES = 2**20
 # Prime, so that what the data code does at every nth count stays rare.
 _FAR_AHEAD = 1_000_003
@@ -31,7 +31,7 @@ class Refetcher(DataObserver):
 
     def on_fetch(self, fetch: Fetch) -> MicroBatch:
         call, self._calls = self._calls, self._calls + 1
-        if (call != _SECOND and call % _EVERY) or (again := fetch.repeatable()) is None:
+        if call % _EVERY or (again := fetch.repeatable()) is None:
             return fetch()
         trial = _Trial(self.roots, again)
         part = fetch()

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from samestep.loading.holdings import SCALARS
 from samestep.loading.marks import digest, marks_in
-from samestep.loading.members import attributes_of
+from samestep.loading.members import attributes_of, is_remote
+from samestep.loading.orders import describe
 from samestep.loading.refusals import is_stream
 from samestep.order.seeds import derive_seed
 from samestep.runtime.run import active_context
@@ -67,7 +68,9 @@ class Claim:
 
     @cached_property
     def _marks(self) -> dict[str, str]:
-        return {"the stream": ""} if is_stream(self._dataset) else dict(marks_in(self._dataset))
+        if is_stream(dataset := self._dataset):
+            return {"the stream": ""}
+        return {"the shards": str(describe(dataset))} if is_remote(dataset) else dict(marks_in(dataset))
 
 
 def seed_to_begin_with(of_run: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from samestep.loading.feed import Delivery, Feed, Probe
 from samestep.loading.fetch import Fetcher, Task
+from samestep.loading.members import is_remote
 from samestep.loading.orders import sources_in
 from samestep.loading.stages import Stages
 from samestep.loading.workers import Workers
@@ -39,7 +40,7 @@ class IndexedFeed(Feed):
             self._step = lru_cache(2 * ahead + 2)(self._step)
             self._workers = Workers(fetcher, partial(_tasks, self._step), **worker_options)
         sources = sources_in(dataset)
-        self._is_remote = remote = any(map(needs_staging, sources))
+        self._is_remote, remote = is_remote(dataset), any(map(needs_staging, sources))
         self._ahead = Ahead(sources, order.plan, own) if remote and isinstance(order, Planned) else None
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
@@ -80,7 +81,7 @@ class IndexedFeed(Feed):
 
     def first_probe(self, position: Position) -> Probe | None:
         if self._is_remote:
-            return None  # It would download another host's shard.
+            return None
         self._order.seek(position)
         draw = self._order.draw(position.step, range(1))
         return _probe(draw, position.step, 0, draw.parts[0]) if len(draw.parts[0]) else None

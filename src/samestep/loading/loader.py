@@ -24,6 +24,7 @@ from samestep.loading.feed import Probe
 from samestep.loading.fetch import Recipe
 from samestep.loading.isolation import CPU
 from samestep.loading.marks import marks_in
+from samestep.loading.members import is_remote
 from samestep.loading.orders import Request, indexed_by_order, sources_in
 from samestep.loading.refusals import check_dataset, check_stream, checked_sizes, is_stream
 from samestep.loading.sampling import Sampling
@@ -227,7 +228,8 @@ class Loader:
             self._agree = lambda: None
             return
         feed = self._training.feed
-        marks = {} if self._is_stream else self._marks or dict(marks_in(self.dataset))
+        is_unread = self._is_stream or is_remote(self.dataset)
+        marks = self._marks or ({} if is_unread else dict(marks_in(self.dataset)))
         with self._changes:
             self._changes.refresh(feed)
             probe = feed.first_probe(position)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep.order.mixture import Mixture, sources_of
+from samestep.shards.dataset import needs_staging
 
 
 def members_of(dataset: Any) -> list[Any]:
@@ -30,6 +31,11 @@ def outermost(dataset: Any, is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
             if id(member) not in seen:
                 seen.add(id(member))
                 pending.append(member)
+
+
+def is_remote(dataset: Any) -> bool:
+    """Whether reading it at will would download shards that this host may not need."""
+    return any(True for _ in outermost(dataset, needs_staging))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
