@@ -311,6 +311,32 @@ def test_a_new_head_and_new_adapters_are_no_fault(run, tmp_path, caplog):
     assert "layers.0.2.weight" in caplog.text
 
 
+def test_a_language_models_head_is_new_only_if_the_files_are_of_another_class(run, tmp_path):
+    from transformers import AutoConfig, ElectraForMaskedLM, ElectraModel
+
+    config = AutoConfig.for_model("electra", vocab_size=8, hidden_size=4, num_hidden_layers=2)
+    ElectraModel(config).save_pretrained(tmp_path)
+    ss.shard(ElectraForMaskedLM(config), weights=tmp_path)
+    config.architectures = ["ElectraForMaskedLM"]
+    with pytest.raises(ss.PromiseError, match=r"lacks generator_lm_head\.bias, in"):
+        ss.shard(ElectraForMaskedLM(config), weights=tmp_path)
+
+
+def test_prompt_tuning_gets_the_saved_head(run, tmp_path):
+    from peft import PromptTuningConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=8, hidden_size=4, intermediate_size=4, num_hidden_layers=2, num_attention_heads=1
+    )
+    (saved := LlamaForCausalLM(config)).save_pretrained(tmp_path)
+    model = get_peft_model(
+        LlamaForCausalLM(config), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=1)
+    )
+    ss.shard(model, weights=tmp_path)
+    assert torch.equal(model.base_model.lm_head.weight.full_tensor(), saved.lm_head.weight)
+
+
 def test_a_stale_index_does_not_hide_a_newer_file(run, tmp_path):
     def loaded():
         return Pretrained(tmp_path, nn.Linear(1, 1)).read("weight", torch.empty(1, 1), None).item()

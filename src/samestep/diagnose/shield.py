@@ -43,7 +43,7 @@ def shielded(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterat
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), default_cache()
     writable = [os.path.realpath(path) for path in (scratch, *caches) if path.is_dir()]
     named = [word.rpartition("=")[2] for word in command]
-    likely = [os.path.realpath(path) for path in (".", Path.home(), tempfile.gettempdir(), *named)]
+    likely = [os.path.realpath(path) for path in (".", str(Path.home()), tempfile.gettempdir(), *named)]
     with (
         tempfile.TemporaryDirectory(dir=scratch) as layers,
         subprocess.Popen(

@@ -246,12 +246,15 @@ class Trainer:
 
     def _on_main(self, failure: str, work: Callable[[], T]) -> T | None:
         """Rank 0 does the work and gets its result. If it fails, every process raises."""
-        results: list[T] = []
+        result = None
+
+        def on_main() -> None:
+            nonlocal result
+            result = work() if self.run.is_main else None
+
         gather = partial(context_of(self.run).group.gather, "a hook's file")
-        all_or_none(
-            OSError, gather, failure, lambda: self.run.is_main and results.append(work()), worded=False
-        )
-        return results[0] if results else None
+        all_or_none(OSError, gather, failure, on_main, worded=False)
+        return result
 
     def _loader_or_default(self, loader: Loader | None) -> Loader:
         if (chosen := self.val_loader if loader is None else loader) is None:

@@ -1,7 +1,9 @@
 """Tells a parameter that pretrained files have lost from a new one, such as a head's or an adapter's."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,16 +19,23 @@ def lost_from(
     """Those that the pretrained model cannot have done without."""
     named = dict(model.named_parameters())
     in_other_blocks = {(_role(name), p.shape) for name, p in named.items() if p in loaded and p in in_blocks}
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     first = next(iter(named.values()), None)
     # transformers' own word for the body. Its pooler serves only some heads.
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    inner: Any = getattr(model, "get_base_model", lambda: model)()
     body = getattr(inner, "base_model", inner)
     in_body = set(body.parameters()) if isinstance(body, nn.Module) and body is not inner else set()
+    saved_as = getattr(getattr(inner, "config", None), "architectures", None) or ()
+    is_as_saved = type(inner).__name__ in saved_as and hasattr(inner, "get_output_embeddings")
+    saved_head = inner.get_output_embeddings() if is_as_saved else None
 
     def is_lost(parameter: Tensor, name: str) -> bool:
         layer = model.get_submodule(name.rpartition(".")[0])
         is_plain = next(layer.children(), None) is None and not isinstance(layer, nn.ParameterDict)
-        if is_plain and any(sibling in loaded for sibling in layer.parameters()):
+        # A tied weight may be there for the sake of another layer.
+        if is_plain and any(each in loaded and uses[each] == 1 for each in layer.parameters()):
+            return True
+        if layer is saved_head:
             return True
         if parameter in in_blocks:
             return (_role(name), parameter.shape) in in_other_blocks

@@ -82,6 +82,8 @@ class Pretrained:
         prefix = f"{getattr(self._model, 'base_model_prefix', '')}."
         for name in names:
             yield from (name, bare := _bare(name), bare.removeprefix(prefix), prefix + bare)
+            if hasattr(self._model, "prompt_encoder"):  # peft wraps a model once less for prompt tuning.
+                yield name.removeprefix("base_model.")
 
 
 def _bare(name: str) -> str:
