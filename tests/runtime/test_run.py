@@ -73,3 +73,8 @@ def test_ranks_share_the_global_streams_and_can_ask_for_their_own():
     ss.seed_everything(42)
     assert shared == (torch.rand(1).item(),) * 2
     assert own == (11634565476329561818, 16672190732089641252)
+
+
+def test_running_out_of_memory_outside_a_step_gets_advice():
+    with pytest.raises(RuntimeError, match="micro_batches"), ss.init(device="cpu"):
+        torch.empty(2**60, dtype=torch.uint8)

@@ -16,6 +16,7 @@ import torch
 from samestep.arguments import flag, whole_number
 from samestep.launchers.placement import Placement
 from samestep.order.seeds import derive_seed
+from samestep.runtime.advice import explain_memory
 from samestep.runtime.group import Group
 from samestep.runtime.interruptions import raised_by_handler
 from samestep.runtime.log import RankLog
@@ -150,6 +151,9 @@ class Run:
     def _close(self, error: BaseException | None, *, at_exit: bool = False) -> None:
         if os.getpid() != self._pid:
             return
+        # An own loop's forward pass raises past the Step. At exit, its traceback is already out.
+        if error is not None and (note := explain_memory(error)) and at_exit:
+            self.log.warning("%s", note)
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if clean:

@@ -16,10 +16,10 @@ from torch import nn, optim
 
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
+from samestep.runtime.advice import explain
 from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_context
 from samestep.step import checks, observers, slips
-from samestep.step.advice import explain
 from samestep.step.attempt import Attempt
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors

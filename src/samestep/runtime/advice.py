@@ -11,8 +11,14 @@ _OUT_OF_MEMORY = (
 
 
 def explain(error: BaseException) -> None:
-    if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        if _OUT_OF_MEMORY not in getattr(error, "__notes__", ()):
-            error.add_note(_OUT_OF_MEMORY)
-    elif isinstance(error, RuntimeError):
+    if not explain_memory(error) and isinstance(error, RuntimeError):
         explain_nondeterminism(error)
+
+
+def explain_memory(error: BaseException) -> str | None:
+    """The note that it has added, if any."""
+    is_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if not is_memory or _OUT_OF_MEMORY in getattr(error, "__notes__", ()):
+        return None
+    error.add_note(_OUT_OF_MEMORY)
+    return _OUT_OF_MEMORY
