@@ -19,7 +19,7 @@ SPOILED = 13
 
 class Data:
     def __init__(self):
-        self.generator = np.random.default_rng(None if fault == "unseeded" else 0)
+        self.calls = 0
         self.words = list({f"word {number}" for number in range(48)})
 
     def __len__(self):
@@ -27,8 +27,11 @@ class Data:
 
     def __getitem__(self, index):
         sample = torch.linspace(0, index, 4).sin() + torch.rand(4)
-        if fault in ("unseeded", "own generator"):
-            sample += self.generator.random()
+        if fault == "unseeded":
+            sample += np.random.default_rng().random()
+        if fault == "counts calls":
+            self.calls += 1
+            sample += self.calls
         if fault == "set order":
             sample += int(self.words[index].split()[1])
         if index == SPOILED:
@@ -46,7 +49,9 @@ def across_parameters(optimizer, *_):
     torch._foreach_div_(gradients, sum(gradient.norm() for gradient in gradients))
 
 
-with ss.init(seed=1, device="cpu") as run:
+# The run itself would refuse these, and leave `verify` nothing to find.
+waived = ["data-state", "different-data"] if fault in ("unseeded", "counts calls") else []
+with ss.init(seed=1, device="cpu", allow=waived) as run:
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(
         model.parameters(), lr=0.01 * (run.world_size if fault == "lr" else 1), momentum=0.9

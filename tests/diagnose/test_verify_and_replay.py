@@ -158,11 +158,11 @@ RESUMED = "killed on 2, resumed on 1"
     [
         ("unseeded", "1 process again", 0, "data: micro-batch 0 has the same samples", "that is not seeded"),
         (
-            "own generator",
+            "counts calls",
             "2 processes",
             0,
             "data: micro-batch 2 has the same samples",
-            "a generator of its own",
+            "such as a counter",
         ),
         ("rank", "2 processes", 0, "forward: micro-batch 2 has the same data", "loss_fn reads the rank"),
         ("hook", "2 processes", 0, "gradient: micro-batch 2 .* gradient for '0.bias'\\.", "a gradient hook"),
@@ -255,7 +255,7 @@ def test_replay_leads_from_a_nan_to_its_samples(command, with_nan):
 
 
 def test_replay_of_a_changed_script_is_a_mismatch(command, with_nan):
-    done = command("replay", "--step", 7, SCRIPT, "own generator", with_nan)
+    done = command("replay", "--step", 7, SCRIPT, "counts calls", with_nan)
     assert done.exit_code == 1
     assert "MISMATCH: step 6 gave" in done.stdout
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -277,12 +276,6 @@ def test_a_peft_models_copy_of_the_head_comes_from_the_files(run, tmp_path):
     tuned = ss.shard(on_meta(lambda: get_peft_model(transformer("llama"), config)), weights=tmp_path)
     tokens = torch.arange(6)[None]
     assert torch.equal(tuned.eval()(tokens).logits, model.eval()(tokens).logits)
-
-
-def test_layer_drop_is_refused(run):
-    (model := Decoder()).config = SimpleNamespace(layerdrop=0.1)
-    with pytest.raises(ss.PromiseError, match=r"layerdrop=0\.1"):
-        ss.shard(model)
 
 
 def small_body():

@@ -16,7 +16,7 @@ _CAUSES: dict[Varied, dict[str, str]] = {
     "nothing": {
         "start": "the weights or optimizer settings come from an unseeded source. Call samestep.init() "
         "before you build the model.",
-        "data": "the dataset, collate_fn or post_process has a generator of its own that is not seeded, or "
+        "data": "the dataset, collate_fn or post_process makes a generator that is not seeded, or "
         f"takes its order from a set or a folder listing. {_OWN_GENERATOR} Sort sets and listings.",
         "forward": f"the model or loss_fn has an unseeded generator of its own, or uses {_KERNEL}. "
         f"{_OWN_GENERATOR}",
@@ -29,7 +29,7 @@ _CAUSES: dict[Varied, dict[str, str]] = {
         "rank or the world size. Do the same on every process, and do not scale the learning rate by the "
         "world size.",
         "data": "the dataset or Loader reads the rank or the world size, or carries state from one sample to "
-        f"the next, such as a generator of its own. batch_size is global. {_OWN_GENERATOR}",
+        "the next, such as a counter. batch_size is global.",
         "forward": "the model or loss_fn reads the rank or the world size, calls a collective, or carries "
         "state from one micro-batch to the next, such as a counter or a generator of its own. A "
         "micro-batch's loss must depend on that micro-batch alone.",
