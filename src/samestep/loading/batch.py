@@ -39,6 +39,8 @@ class Portion:
     after: Bookmark | None = None
     # The loader's, which a short batch falls below. None with a batch sampler.
     batch_size: int | None = None
+    # The samples that could not be read, over all processes.
+    skipped: int = 0
     # A joint call before each step on this batch. The first refuses processes that hold different data.
     agree: Callable[[], None] = lambda: None
     # Called when the script itself takes the micro-batches.

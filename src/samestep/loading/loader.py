@@ -293,7 +293,9 @@ class Loader:
         activity.phase = "user code"
         activity.micro_batches += len(parts)
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
-        portion = Portion(parts, self.micro_batches, self._identity, batch_size=self.batch_size)
+        portion = Portion(
+            parts, self.micro_batches, self._identity, batch_size=self.batch_size, skipped=planned - size
+        )
         batch = Batch(position.step, epoch, size, portion)
         batch.difficulties = course.stages.difficulties(position.step)
         for cause, message in (note for part in fetched for note in part.notes):
