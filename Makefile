@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-slow test-cluster test-vendor test-gpu soak bench bench-gpu docs
+.PHONY: demo test lint test-slow test-cluster test-vendor test-vision test-gpu soak bench bench-gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,10 @@ test-vendor: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(PYTHON) tests/launchers/install-vendors
 	$(BIN)/pytest -m vendor -rs
 
+# In an environment of its own, since torchvision needs the very PyTorch that it was built for.
+test-vision: $(VENV)-vision/.ready
+	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py
+
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu -rs tests/gpu
 
@@ -40,7 +44,7 @@ soak: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
-	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/scaler.py
@@ -60,6 +64,11 @@ docs: $(VENV)/.dev
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)-vision/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 hypothesis pytest pytest-timeout --editable .
 	touch $@
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml

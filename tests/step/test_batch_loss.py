@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import samestep as ss
 from support.processes import agreed_on, errors_on
-from support.warned import promise_warnings
+from support.warned import refusal_of
 from support.workloads import course, points
 
 BACKEND = {"SAMESTEP_EXCHANGE": "backend"}
@@ -149,15 +150,16 @@ def test_an_overflow_keeps_the_queue_and_names_the_cause(run):
     assert ss.digest(model) == before
 
 
-def messages_of(loss):
-    with promise_warnings() as messages, ss.init(device="cpu"):
+def digest_with(loss, steps=4, folder=None):
+    with ss.init(device="cpu"):
         model = Towers()
         step = ss.Step(model, optim.SGD(model.parameters()), ss.BatchLoss(lambda m, b: m.left(b[0]), loss))
-        course(step, ss.Loader(points(), batch_size=16, micro_batches=2), 4)
-    return messages
+        loader = ss.Loader(points(), batch_size=16, micro_batches=2)
+        with ss.Checkpoints(folder, step, loader) if folder else nullcontext():
+            return course(step, loader, steps)[0]
 
 
-def test_a_loss_that_breaks_the_promise_is_named():
+def test_a_loss_that_changes_the_model_is_right_or_refused(tmp_path):
     def moves_the_encoder(model, outputs):
         model.left[0].bias.data += 0.1
         return outputs.std()
@@ -170,9 +172,10 @@ def test_a_loss_that_breaks_the_promise_is_named():
         model.temperature.data.clamp_(max=0.5)
         return outputs.std() * model.temperature
 
-    assert "gave other outputs when it ran again" in "".join(messages_of(moves_the_encoder))
-    assert "model.centre, which a resume would lose" in "".join(messages_of(keeps_an_attribute))
-    assert messages_of(clamps_its_temperature) == []
+    assert "When it ran again" in refusal_of(digest_with, moves_the_encoder)
+    digest_with(keeps_an_attribute, 2, tmp_path)
+    assert digest_with(keeps_an_attribute, 4, tmp_path) == digest_with(keeps_an_attribute)
+    assert refusal_of(digest_with, clamps_its_temperature) is None
 
 
 def one_step(encode, **options):

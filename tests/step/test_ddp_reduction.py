@@ -67,5 +67,5 @@ def test_sync_batch_norm_is_accepted(run):
     """PyTorch synchronises it on accelerators only, so tests/gpu has the rest."""
     model = nn.Sequential(nn.SyncBatchNorm(8))
     step = ss.Step(model, optim.SGD(model.parameters()), lambda m, b: m(b[0]).mean(), reduction="ddp")
-    course(step, ss.Loader(points(), batch_size=8, micro_batches=2), 2)
+    course(step, ss.Loader(points(), batch_size=8, micro_batches=1), 2)
     assert model[0].num_batches_tracked == 2

@@ -46,13 +46,13 @@ def flip(gradient):
 
 
 def with_a_fault(fault, own_loop=False, folder=None):
-    """It starts at step 3. `once` strikes the first pass of the step, which is the recheck."""
+    """It starts at step 3. `once` strikes the pass after the process's own, which is the recheck."""
     with ss.init(device="cpu") as run:
         step, loader = build("mlp", micro_batches=4, recheck_every=3)
-        guilty, strikes = run.rank == run.world_size // 2, iter([True])
+        guilty, strikes = run.rank == run.world_size // 2, []
         faults = {
             "always": lambda g: flip(g) if guilty else g,
-            "once": lambda g: flip(g) if guilty and next(strikes, False) else g,
+            "once": lambda g: flip(g) if guilty and strikes and strikes.pop() else g,
             "erratic": lambda g: g + int.from_bytes(os.urandom(3)) / 2**24 * guilty,
             "code": lambda g: g + int.from_bytes(os.urandom(3)) / 2**24,
         }
@@ -66,6 +66,7 @@ def with_a_fault(fault, own_loop=False, folder=None):
                     step.model[2].bias.data[0] += guilty
                     before = ss.digest(step.model)
                 elif batch.step == 3:
+                    strikes += [True] + [False] * len(batch)
                     step.model[2].weight.register_hook(faults[fault])
                 if own_loop:
                     for micro_batch in step.micro_batches(batch):

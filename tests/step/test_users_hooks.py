@@ -24,7 +24,7 @@ def hook_calls_in_three_steps():
     layout.BUCKET_BYTES = 64
     counts = {}
     with ss.init(device="cpu"):
-        step, loader = build("mlp")
+        step, loader = build("mlp", shard_optimizer=True)
         course(step, loader, 1)
         for kind, register in REGISTRARS.items():
             calls = []
@@ -43,7 +43,7 @@ def test_an_optimizer_hook_runs_once_a_step_on_any_processes():
 @pytest.mark.parametrize("place", ["optimizer", "its class", "Tensor", "autograd"])
 def test_a_replaced_function_is_called(run, place):
     step, loader = build("mlp", micro_batches=1)
-    course(step, loader, 1)
+    course(step, loader, 2)
     owner, name = {
         "optimizer": (step.optimizer, "step"),
         "its class": (torch.optim.AdamW, "step"),
@@ -60,7 +60,7 @@ def test_a_replaced_function_is_called(run, place):
         return original(*args, **kwargs)
 
     with patch.object(owner, name, replacement):
-        course(step, loader, 3)
+        course(step, loader, 4)
     assert len(calls) == 2
 
 

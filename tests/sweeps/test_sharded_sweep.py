@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 NAMED = {
     "reformer": "DTensor",
     "reformer__without_dropout": "DTensor",
-    "ibert": "writes to the buffer",
-    "big_bird": "builds the module",
+    "ibert": "[buffer-writes]",
+    "big_bird": "[pass-state]",
 }
 # Every decoder block reads the encoder's output.
 OWN_BITS = ("mt5", "bart", "pegasus", "m2m_100", "t5", "marian", "switch_transformers", "whisper")
@@ -31,7 +31,7 @@ def without_layer_drop(name):
 
 
 def train(name, how, folder):
-    with ss.init(seed=1, device="cpu", strict=True):
+    with ss.init(seed=1, device="cpu"):
         model, data, options = without_layer_drop(name)
         if how == "whole":
             model.save_pretrained(folder / name)

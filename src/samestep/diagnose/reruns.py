@@ -92,7 +92,7 @@ class Reruns:
             self._data = Snapshot(self._data_objects, most_bytes=None)
 
     def see(self, part: MicroBatch, results: Results) -> GradientListener | None:
-        if len(results) != 2 or "the loss's count" not in results:
+        if "the loss's count" not in results:  # A BatchLoss's, of which there may be two.
             (outputs := Evidence()).see(results)
             now = outputs.read()
             first = self._first_passes.setdefault(part.number, now)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from inspect import CO_OPTIMIZED
+from itertools import islice
 from operator import is_, itemgetter
 from types import CellType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from samestep.runtime.checksum import is_plain_tensor
 MOST_ITEMS = 2**16
 # Of arrays and tensors together, the smallest first.
 MOST_BYTES = 32 * 2**20
+# Of one container. More are a dataset.
+_MOST_ARRAYS = 512
 _LARGE = 2**18
 ABSENT: Any = object()
 
@@ -50,6 +53,7 @@ class Snapshot:
     ) -> None:
         """`objects` come from `reachable`, and `frame` adds its variables. Parameters are left out."""
         self._parts: list[Changes] = []
+        self._most_arrays = None if most_bytes is None else _MOST_ARRAYS
         self._arrays: dict[int, tuple[int, str, Any]] = {}
         for path, value in objects.items():
             self._take(path, value)
@@ -74,14 +78,14 @@ class Snapshot:
         elif generators.is_generator(value):
             self._parts.append(_whole(path, value, generators.get_state, _equal, generators.set_state))
         elif issubclass(kind, dict) and len(value) <= MOST_ITEMS:
-            self._take_items(f"{path}[{{!r}}]".format if "{" not in path else str, value)
+            self._take_items(partial(_item_name, path), value)
         elif issubclass(kind, list | deque | set) and len(value) <= MOST_ITEMS:
             self._parts.append(_whole(path, value, list, _same_items, _put_items))
-            self._note_arrays((f"{path}[{at}]", item) for at, item in enumerate(value))
+            self._note_arrays(partial(_item_name, path), enumerate(value))
         elif issubclass(kind, list):
             self._parts.append(_whole(path, value, len, _equal, _truncate))
         elif kind is tuple:
-            self._note_arrays((f"{path}[{at}]", item) for at, item in enumerate(value[:MOST_ITEMS]))
+            self._note_arrays(partial(_item_name, path), enumerate(value))
         elif issubclass(kind, type):
             for base in reach.users_classes(value):
                 self._take_table(f"{base.__name__}.".__add__, base, partial(_vars, base), _put_attribute)
@@ -111,7 +115,7 @@ class Snapshot:
         self, name: Callable[[Any], str], holder: Any, read: Callable[[], dict[Any, Any]], put: Any
     ) -> None:
         earlier = read()
-        self._note_arrays((name(key), item) for key, item in earlier.items() if _is_array(item))
+        self._note_arrays(name, earlier.items())
 
         def changes() -> Iterator[Change]:
             later = read()
@@ -121,10 +125,10 @@ class Snapshot:
 
         self._parts.append(changes)
 
-    def _note_arrays(self, values: Iterable[tuple[str, Any]]) -> None:
-        for path, value in values:
+    def _note_arrays(self, name: Callable[[Any], str], items: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in islice(items, self._most_arrays):
             if _is_array(value):
-                self._arrays.setdefault(id(value), (value.nbytes, path, value))
+                self._arrays.setdefault(id(value), (value.nbytes, name(key), value))
 
 
 @contextmanager
@@ -160,6 +164,10 @@ def _whole(path: str, value: Any, read: Any, same: Callable[[Any, Any], bool], p
             yield Change(path, (id(value), ABSENT), then, now, partial(put, value))
 
     return changes
+
+
+def _item_name(path: str, key: Any) -> str:
+    return f"{path}[{key!r}]" if type(key) in (str, int) else path
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -115,6 +115,7 @@ class Evaluation:
                 )
             finally:
                 self._buffers.restore(start)
+                self._buffers.end_trial()
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
         losses = None if loss is None else loss.repeat(samples)

@@ -114,7 +114,6 @@ class Training:
     def _run_epoch(self, epoch: int) -> None:
         trainer = self._trainer
         fire(trainer, "on_epoch_begin")
-        self._check_clipping()
         self._steps_in_epoch = steps_into_epoch(self._loader)
         for batch in self._loader.repeat(steps=trainer.state.max_steps, epochs=epoch + 1):
             self._take_step(batch)
@@ -196,17 +195,6 @@ class Training:
             clip_norm=args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None,
             scaler=Scaler() if trainer.accelerator.mixed_precision == "fp16" else None,
         )
-
-    def _check_clipping(self) -> None:
-        trainer = self._trainer
-        trained = {parameter for group in trainer.optimizer.param_groups for parameter in group["params"]}
-        idle = (name for name, p in trainer.model.named_parameters() if p.requires_grad and p not in trained)
-        if (trainer.args.max_grad_norm or 0) > 0 and (name := next(idle, None)):
-            self._context.promise.note(
-                "clipping",
-                f"{name} requires a gradient, but is not in the optimizer. The stock Trainer counts such "
-                "gradients in the norm that it clips, and samestep does not. Freeze it, or let it train.",
-            )
 
     def _find_position(self, path: str, steps_per_epoch: int) -> None:
         """A stock folder has only the step."""

@@ -38,6 +38,7 @@ class Updates:
         self._context = parts_of(step).context
         self._told: set[str] = set()
         self._is_hooked = False
+        self._epoch: int | None = None
 
     @contextmanager
     def showing_gradients(self) -> Iterator[None]:
@@ -76,6 +77,7 @@ class Updates:
         trainer.current_gradient_accumulation_steps = len(counts)
         with alone(trainer.args, portion_of(batch).micro_batches):
             _passes(trainer, self._step, self._model, batch, items, self._tallies)
+        self._check_clipping(batch)
         for _ in range(len(batch) - 1):
             fire(trainer, "on_substep_end")
         self._told = set()
@@ -88,6 +90,23 @@ class Updates:
         trainer.current_flos += math.fsum(count.flos for count in counts)
         trainer.state.num_input_tokens_seen += sum(count.tokens for count in counts)
         return result
+
+    def _check_clipping(self, batch: Batch) -> None:
+        """In the first step of each epoch, since a callback may freeze or thaw between them."""
+        trainer, is_first = self._trainer, batch.epoch != self._epoch
+        self._epoch = batch.epoch
+        if not is_first or self._step.clip_norm is None:
+            return
+        trained = {parameter for group in trainer.optimizer.param_groups for parameter in group["params"]}
+        idle = [
+            name for name, p in trainer.model.named_parameters() if p.grad is not None and p not in trained
+        ]
+        if names := [name for own in self._context.group.gather("Trainer.train()", idle) for name in own]:
+            self._context.promise.breach(
+                "clipping",
+                f"{names[0]} gets a gradient, but is not in the optimizer. The stock Trainer counts such "
+                "gradients in the norm that it clips, and samestep does not. Freeze it, or let it train.",
+            )
 
     def _count(self, inputs: Any) -> _Count:
         trainer = self._trainer

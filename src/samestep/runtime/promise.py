@@ -25,6 +25,7 @@ CAUSES = (
     "different-hardware",
     "different-weights",
     "epoch-loop",
+    "layerdrop",
     "lost-state",
     "missing-weights",
     "mixed-means",

@@ -125,6 +125,8 @@ class Evaluation:
                         outputs.append(fn(self._model, data))
                 finally:
                     self._buffers.restore(start)
+        if outputs:
+            self._buffers.end_trial()
         return outputs
 
 

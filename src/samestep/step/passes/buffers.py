@@ -116,9 +116,11 @@ class Buffers:
         return frozenset(changed)
 
     def end_trial(self) -> None:
-        self.modules = {name: m for name, m in self.modules.items() if name in self.shared | self.others}
-        self._is_trial = False
-        self._index()
+        """From now on, only what is known to change is followed, which costs less."""
+        if self._is_trial:
+            kept, self._is_trial = self.shared | self.others, False
+            self.modules = {name: module for name, module in self.modules.items() if name in kept}
+            self._index()
 
     def snapshot(self) -> Snapshot:
         start = Snapshot(attributes=self._attributes.hold())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.runtime.promise import Promise
 from samestep.runtime.run import require_context
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
@@ -37,6 +38,17 @@ def check_can_shard(model: object) -> None:
             raise ValueError(
                 f"shard cannot divide {name}, a {type(parameter).__name__} of {parameter.dtype}. It takes "
                 "dense, real parameters that are not quantized."
+            )
+
+
+def refuse_layer_drop(model: nn.Module, promise: Promise) -> None:
+    for name, chance in getattr(getattr(model, "config", None), "__dict__", {}).items():
+        if name.endswith("layerdrop") and chance:
+            promise.breach(
+                "layerdrop",
+                f"The model's config has {name}={chance}, but every micro-batch must run the same blocks of "
+                "a sharded model. transformers ignores it in some models, and in others the run stops. Set "
+                "it to 0.",
             )
 
 

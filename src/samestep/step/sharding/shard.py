@@ -60,6 +60,7 @@ def shard(
     fill = partial(tensors.fill, weights, in_blocks)
     all_or_none(ValueError, partial(group.gather, _CALL), "Cannot shard the model", fill)
     del in_blocks, fill
+    refusals.refuse_layer_drop(model, context.promise)
 
     lockstep, mesh = Lockstep.of(context), _mesh(context)
     tensors.install(list(model.buffers()))
