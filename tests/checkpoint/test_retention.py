@@ -23,7 +23,7 @@ def steps_in(folder):
 
 def train(folder, until, factor, *, keep=3):
     """Just before step 35, the weights are multiplied by `factor`."""
-    with ss.init(seed=7, device="cpu"), suppress(FloatingPointError):
+    with ss.init(seed=7, device="cpu", allow=["skipped-steps"]), suppress(FloatingPointError):
         model = mlp()
         step = ss.Step(model, torch.optim.Adam(model.parameters(), lr=0.01), classification_loss)
         loader = ss.Loader(points(), batch_size=16, micro_batches=2)

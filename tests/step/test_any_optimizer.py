@@ -17,7 +17,7 @@ import samestep as ss
 from samestep.step.step import parts_of
 from support import optimizers as kinds
 from support.optimizers import Slopes, ones, quarters, slope_loss, use_small_chunks
-from support.processes import agreed_on, run_on
+from support.processes import agreed_on, errors_on, run_on
 from support.warned import promise_warnings, refusal_of
 
 CUT, STEPS = 3, 7
@@ -38,8 +38,11 @@ def all_but_the_last(parameters):
 
 
 def hooked(parameters):
-    """Its hooks look across the gradients, and edit every weight."""
-    optimizer = sgd(parameters := list(parameters))
+    return add_hooks(sgd(parameters := list(parameters)), parameters)
+
+
+def add_hooks(optimizer, parameters):
+    """They look across the gradients, and edit every weight."""
 
     def normalise(*_):
         parameters[0].grad.mul_(parameters[2].grad)
@@ -147,6 +150,7 @@ CASES = {
     "add a group": (all_but_the_last, add_a_group),
     "freeze and thaw": (sgd, freeze_and_thaw),
     "hooks": (hooked, clamp),
+    "late hooks": (sgd, at(4)(add_hooks)),
     "subclass, clamp": (kinds.Momentum, clamp),
     "subclass, clear state": (kinds.Momentum, clear_state),
     "subclass, reload": (kinds.Momentum, reload),
@@ -342,7 +346,6 @@ def what_cannot_be_right(folder):
         "that another process holds": (sgd, {}, lambda o, w: o.state[w]["momentum_buffer"].sum().item()),
         "A copy of the optimizer holds only": (sgd, {}, lambda optimizer, _: copy.deepcopy(optimizer)),
         "has changed its size": (sgd, {}, resize),
-        "got a step hook after the first step": (sgd, {}, lambda o, _: o.register_step_pre_hook(nothing)),
     }
 
     def train(folder, make, options, slip):
@@ -366,7 +369,26 @@ def what_cannot_be_right(folder):
 def test_what_cannot_be_made_right_is_refused_before_it_is_saved(tmp_path):
     for words, (refusal, saves) in agreed_on(2, what_cannot_be_right, tmp_path).items():
         assert words in refusal
-        assert saves == ("step hook" in words)  # Which does its harm only in the next update.
+        assert saves == 0
+
+
+def hook_late(ranks):
+    """Two Steps share the optimizer, and its hook changes nothing."""
+    with ss.init(device="cpu") as run:
+        model = Slopes()
+        optimizer = sgd(model.parameters())
+        steps = [ss.Step(model, optimizer, slope_loss) for _ in range(2)]
+        for batch in ones().repeat(steps=3):
+            if batch.step == 1 and run.rank in ranks:
+                optimizer.register_step_post_hook(nothing)
+            for step in steps:
+                step(batch)
+        return model.values()
+
+
+def test_a_late_hook_must_come_on_every_process():
+    assert agreed_on(2, hook_late, [0, 1]) == hook_late([])
+    assert all("a new step hook" in output for output in errors_on(2, hook_late, [0]))
 
 
 def vouched_for(folder, until):

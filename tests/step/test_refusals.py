@@ -22,17 +22,16 @@ def plateau():
 
 def mean_or_total(model, micro_batch):
     loss = model(micro_batch[0]).mean()
-    return ss.Loss(loss, 1) if (calls.append(1) or len(calls) % 2) else loss
+    return ss.Loss(loss, 1) if len(micro_batch[0]) % 2 else loss
 
 
-calls = []
 REFUSED = {
     r"scalar, not a tensor of shape \(4, 4\)": lambda: one_step(loss_fn=lambda m, b: m(b[0])),
     "scalar, not NoneType": lambda: one_step(loss_fn=lambda m, b: None),
     "no graph.*detach": lambda: one_step(loss_fn=lambda m, b: m(b[0]).sum().detach()),
     r"no graph.*item\(\)": lambda: one_step(loss_fn=lambda m, b: m(b[0]).sum().item()),
     "finite and not negative": lambda: one_step(loss_fn=lambda m, b: ss.Loss(m(b[0]).sum(), -1)),
-    "a mean for some micro-batches": lambda: one_step(loss_fn=mean_or_total),
+    "a mean for some micro-batches": lambda: one_step(loss_fn=mean_or_total, loader=loader(batch_size=7)),
     "function of .model, micro_batch.": lambda: one_step(loss_fn=nn.CrossEntropyLoss()),
     "has max_norm.*renorm_": lambda: one_step(nn.Embedding(8, 4, max_norm=1)),
     "no values yet": lambda: one_step(nn.LazyLinear(4)),
@@ -54,6 +53,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
 @pytest.mark.parametrize("message", REFUSED)
 def test_refused(run, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -183,6 +183,7 @@ class Optimizers:
             ]
             for optimizer in self.optimizers
         ]
+        signature += self._updaters  # A step hook, under any Step that has the optimizer, replaces one.
         if signature == self._signature:
             return
         self._name_parameters()
@@ -240,23 +241,18 @@ class Optimizers:
         if not owned or (self._vouched and self.sharded):
             return
         hooked = any(has_step_hooks(each.optimizer) for each in owned)
-        divided = self.sharded and self._group.size > 1
-        if divided and any(each.settled for each in owned):
-            if hooked:
-                note(
-                    "The optimizer got a step hook after the first step, when its work was already divided, "
-                    "so the hook sees only this process's share of the gradients and of the new weights. "
-                    "Register it before the first step, or pass Step(shard_optimizer=False). If it looks at "
-                    "neither, pass shard_optimizer=True.",
-                )
-        elif any(self._group.gather("choosing what trains", hooked)) if divided else hooked:
+        if self.sharded and self._group.size > 1 and not any(each.settled for each in owned):
+            # At the first step, one process's hook is enough. Later, that would cost every step a call.
+            hooked = any(self._group.gather("choosing what trains", hooked))
+        if hooked:
             self._run_whole(owned)
+            self._follow()
 
     def _run_whole(self, owned: list[OwnedOptimizer]) -> None:
         states = self._local_states()
         if self.sharded:
             on_host = map_tensors(states, lambda tensor: tensor.detach().to("cpu", copy=True))
-            parts = self._group.gather("choosing what trains", on_host)
+            parts = self._group.gather("taking up a new step hook, as all must", on_host)
             states = {key: state for part in parts for key, state in part.items()}
         for old in owned:
             pieces = dict(old.pieces)
@@ -264,8 +260,8 @@ class Optimizers:
             new = WholeOptimizer(old.optimizer, self._model, self._group.size)
             new.masters.stand_in = self._under_ddp
             for parameter, parts in pieces.items():
-                new.cut(parameter)
-                new.pieces[parameter] = parts
+                for piece, before in zip(new.cut(parameter), parts, strict=True):
+                    piece.owner = before.owner
             new.adopt()
             with torch.no_grad():
                 new.load(
