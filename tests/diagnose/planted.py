@@ -49,9 +49,8 @@ def across_parameters(optimizer, *_):
     torch._foreach_div_(gradients, sum(gradient.norm() for gradient in gradients))
 
 
-# The run itself would refuse these, and leave `verify` nothing to find.
-waived = ["data-state", "different-data"] if fault in ("unseeded", "counts calls") else []
-with ss.init(seed=1, device="cpu", allow=waived) as run:
+# The run itself would refuse two of the faults, and leave `verify` nothing to find.
+with ss.init(seed=1, device="cpu", strict=fault not in ("unseeded", "counts calls")) as run:
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(
         model.parameters(), lr=0.01 * (run.world_size if fault == "lr" else 1), momentum=0.9

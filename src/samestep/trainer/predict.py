@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.loading.batch import portion_of
 from samestep.loading.loader import Loader, skips_samples
 from samestep.loading.transfer import map_tensors
 from samestep.runtime.run import require_context
@@ -22,7 +23,7 @@ def predict(
 
     Args:
         model: The model that `fn` gets.
-        loader: Its samples. It may shuffle.
+        loader: Its samples. It may shuffle, or choose some with a sampler.
         fn: `fn(model, micro_batch)` returns a tensor, array or list with one row for each sample, or a tuple
             or dict of those. Use a list where rows differ in shape.
         precision: "fp32", or "bf16" or "fp16" for autocast.
@@ -30,20 +31,22 @@ def predict(
     Returns:
         What `fn` would return for the whole dataset as one micro-batch.
     """
-    group = require_context("predict").group
+    context = require_context("predict")
+    group = context.group
     evaluation = Evaluation(model, loader, precision)
-    own = [
-        ((batch.step, part.number), part.indices, _detached(output))
-        for batch in evaluation.batches()
-        for part, output in evaluation.outputs(batch, fn)
-    ]
+    own, skipped = [], 0
+    for batch in evaluation.batches():
+        skipped += portion_of(batch).skipped
+        for part, output in evaluation.outputs(batch, fn):
+            own.append(((batch.step, part.number), part.indices, _detached(output)))
     everyone = sorted((entry for part in group.gather("predict", own) for entry in part), key=lambda e: e[0])
     group.activity.phase = "user code"
+    context.promise.settle()
     sizes = [len(indices) for _, indices, _ in everyone]
-    if skips_samples(loader) and sum(sizes) < len(loader.dataset):
+    if skipped and skips_samples(loader):
         raise ValueError(
-            f"The loader skipped {len(loader.dataset) - sum(sizes)} sample(s), so the outputs would not line "
-            "up with the dataset. Predict on a Subset without them."
+            f"The loader skipped {skipped} sample(s), so the outputs would not line up with the dataset. "
+            "Predict on a Subset without them."
         )
     order = np.argsort(np.concatenate([indices for _, indices, _ in everyone]), kind="stable")
     return _join([output for _, _, output in everyone], sizes, order, "fn's output")
