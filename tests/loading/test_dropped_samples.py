@@ -35,6 +35,7 @@ def ones_thrice(samples):
 
 
 HOLED, NEGATIVE = [1.0, None, None, None, 0.0, 0.0, 0.0, 0.0], [1.0, -1.0, -1.0, -1.0, 0.0, 0.0, 0.0, 0.0]
+UNEQUAL = [(2, 3), (4, 1), (2, 2)]
 CASES = {
     "None": (HOLED, {"collate_fn": without_none}, 0.2),
     "raises on none but None": ([None] * 4 + HOLED, {"collate_fn": without_none}, 0.2),
@@ -60,13 +61,15 @@ def means(workers):
             )
             evaluated = ss.evaluate(model, loader, lambda _, x: {"mean": x.mean()})["mean"]
             found[name] = step(next(iter(loader))).loss, 1 - model.weight.item(), evaluated
+        found["reward"] = reward_step(UNEQUAL)[:2]
     return found
 
 
 def test_the_mean_and_the_gradient_are_over_the_samples_that_are_left():
     alone = agreed_on(1, means, 0)
-    assert alone == {name: pytest.approx((right,) * 3, abs=1e-6) for name, (*_, right) in CASES.items()}
     assert agreed_on(2, means, 1) == alone
+    del alone["reward"]
+    assert alone == {name: pytest.approx((right,) * 3, abs=1e-6) for name, (*_, right) in CASES.items()}
 
 
 def made(samples, **options):
@@ -166,8 +169,8 @@ def reward_loss(model, rows):
     return (rejected - chosen).mean()
 
 
-@pytest.mark.parametrize("lengths", [[(2, 3), (4, 1), (2, 2)], [(1, 2), (3, 1), (1, 5)]])
-def test_a_reward_collators_pairs_weigh_the_same(run, lengths):
+def reward_step(lengths):
+    """The update, a plain loop's, and the micro-batches' weights."""
     pairs = [(torch.full((a,), 1.0 + at), torch.ones(b)) for at, (a, b) in enumerate(lengths)]
     loader = ss.Loader(pairs, batch_size=3, micro_batches=2, shuffle=False, collate_fn=chosen_then_rejected)
     model = torch.nn.Linear(1, 1, bias=False)
@@ -175,5 +178,10 @@ def test_a_reward_collators_pairs_weigh_the_same(run, lengths):
     (plain,) = torch.autograd.grad(reward_loss(model, chosen_then_rejected(pairs)), model.weight)
     batch = next(iter(loader))
     ss.Step(model, torch.optim.SGD(model.parameters(), lr=1), reward_loss)(batch)
-    assert [part.count for part in portion_of(batch).parts] == [2, 1]
-    torch.testing.assert_close(-model.weight, plain)
+    return -model.weight.item(), plain.item(), [part.count for part in portion_of(batch).parts]
+
+
+@pytest.mark.parametrize("lengths", [UNEQUAL, [(1, 2), (3, 1), (1, 5)]])
+def test_a_reward_collators_pairs_weigh_the_same(run, lengths):
+    update, plain, weights = reward_step(lengths)
+    assert (update, weights) == (pytest.approx(plain), [2, 1])

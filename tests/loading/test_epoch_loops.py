@@ -160,8 +160,7 @@ def test_a_change_that_cannot_be_saved_is_refused_only_if_the_data_shows_its_los
 
 
 def from_zero(job):
-    print("resumed in epoch", job.loader.epoch)
-    for _ in range(3):
+    for _ in range(job.loader.epoch if "resume" in vars(job) else 0, 3):
         for batch in job.loader:
             job.step(batch)
             job.save()
@@ -191,6 +190,12 @@ def from_the_loaders_epoch(job):
         job.scheduler.step()
 
 
+def subtracting(job):
+    for _ in range(3 - job.loader.epoch):
+        job.epoch()
+        job.scheduler.step()
+
+
 def counting_what_is_left(job):
     left = 3 - job.loader.epoch
     for _ in range(left):
@@ -206,12 +211,25 @@ def counting_what_is_left(job):
         saving_between_epochs,
         from_the_loaders_epoch,
         counting_what_is_left,
+        subtracting,
     ],
 )
 @pytest.mark.filterwarnings("error")
 def test_three_epochs_take_twelve_steps_and_halve_twice_however_they_are_cut(run, tmp_path, script):
     for kills in [(8,), (4, 6, 10), (12,)]:
         assert outcome(tmp_path, script, lambda: Worth(8), *kills) == (12, 4 + 2 + 1), kills
+
+
+def on_two_processes(folder):
+    with ss.init(device="cpu"):
+        cases = [(from_zero, 8, 0), (off_after, 4, 1)]
+        return [
+            outcome(folder, s, lambda: Worth(8), kill, micro_batches=2, num_workers=n) for s, kill, n in cases
+        ]
+
+
+def test_so_do_they_on_two_processes(tmp_path):
+    assert agreed_on(2, on_two_processes, tmp_path) == [(12, 7), (12, 4)]
 
 
 def test_a_finished_run_goes_on_for_more_epochs(run, tmp_path):

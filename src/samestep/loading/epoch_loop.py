@@ -102,8 +102,9 @@ class EpochLoop:
             shown = saved["epoch"] if again else epoch
             # As in `range(3 - loader.epoch)`, the script may count the epochs that are left.
             counts_left = any(
-                then is not None and now is not None and then != now and (not then or then - now == shown)
+                then - now == shown or (turn.subtracts and not then)
                 for then, now in zip(saved["bounds"], turn.bounds, strict=False)
+                if then is not None and now is not None and then != now
             )
             self._starts_over = turn.values == saved["first"] and not counts_left
             self._next = 0 if self._starts_over else shown

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache, reduce
-from itertools import takewhile
+from inspect import CO_OPTIMIZED
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from samestep.runtime.reach import is_users, variables_of_frame
+from samestep.runtime.reach import is_users
 
 # A frame's code, and the instruction that it is at.
 Spot = tuple[CodeType, int]
@@ -22,6 +23,8 @@ class Turn(NamedTuple):
     bounds: list[int | None]
     # The attributes that the rest of the turn sets, and the methods that it calls.
     rest: frozenset[str]
+    # Whether a `for` statement has a minus in it.
+    subtracts: bool = False
 
 
 class _Loop(NamedTuple):
@@ -30,6 +33,7 @@ class _Loop(NamedTuple):
     variables: list[str]
     # Each a variable, and the attributes taken of it.
     bounds: list[list[str]]
+    subtracts: bool
 
 
 def spots(frame: FrameType | None) -> list[Spot]:
@@ -41,6 +45,7 @@ def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
     values: list[Any] = []
     bounds: list[int | None] = []
     rest: set[str] = set()
+    subtracts = False
     for each in _users_frames(frame):
         code, at = each.f_code, each.f_lasti
         earlier = [place for other, place in outside if other is code]
@@ -49,12 +54,13 @@ def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
             for loop in _loops(code)
             if loop.start < at < loop.stop and not any(loop.start < place < loop.stop for place in earlier)
         ]
-        known = variables_of_frame(each) if loops else {}
+        known = _variables(each) if loops else {}
         for loop in loops:
             values += (v for name in loop.variables if type(v := known.get(name)) in (int, float, str))
             bounds += (_whole(known, *names) for names in loop.bounds)
+            subtracts |= loop.subtracts
             rest.update(_rest(code, at, loop.stop))
-    return Turn(values, bounds, frozenset(rest)) if values else None
+    return Turn(values, bounds, frozenset(rest), subtracts) if values else None
 
 
 def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -65,6 +71,18 @@ def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
         ):
             yield frame
         frame = frame.f_back
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & CO_OPTIMIZED:
+        return {**frame.f_globals, **frame.f_locals}
+    # Reading them refills the one dict that `locals()` returns, which the script may have kept.
+    for load, call in pairwise(_instructions(frame.f_code)):
+        if load.argval in ("locals", "vars") and "CALL" in call.opname and not call.arg:
+            return {}
+    known = {**frame.f_globals, **(shared := frame.f_locals)}
+    shared.clear()  # It would keep the loop's batch alive.
+    return known
 
 
 @lru_cache(256)
@@ -90,7 +108,8 @@ def _loops(code: CodeType) -> list[_Loop]:
                 bounds[-1].append(each.argval)
             elif each.opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")):
                 bounds += ([name] for name in _names(each, "LOAD"))
-        loops.append(_Loop(loop.offset, loop.argval, variables, bounds))
+        subtracts = any(each.opname == "BINARY_OP" and each.argrepr == "-" for each in header)
+        loops.append(_Loop(loop.offset, loop.argval, variables, bounds, subtracts))
     return loops
 
 
