@@ -20,7 +20,7 @@ SPOILED = 13
 class Data:
     def __init__(self):
         self.calls = 0
-        self.words = list({f"word {number}" for number in range(48)})
+        self.words = list({f"word {number}" for number in range(48 * (fault == "set order"))})
 
     def __len__(self):
         return 48
