@@ -51,6 +51,12 @@ def mean_times_count(model, micro_batch):
     return ss.Loss((model(tokens)[..., 0].square() * kept).sum() / kept.sum() * kept.sum(), kept.sum())
 
 
+def token_mean(model, micro_batch):
+    tokens, labels = micro_batch
+    kept = (labels != -100) & (tokens[0, 0] % 2 == 0)
+    return (model(tokens)[..., 0].square() * kept).sum() / kept.sum().clamp(min=1)
+
+
 def empty_micro_batches(run, loss_fn=mean_times_count):
     step = step_of(Language(), loss_fn)
     found = course(step, loader_of(sentences()), STEPS)
@@ -142,6 +148,7 @@ def evaluation(run):
 FEATURES = {
     "vision": partial(workload, "vision"),
     "language": partial(workload, "language"),
+    "token mean": partial(empty_micro_batches, loss_fn=token_mean),
     "deep tree": partial(workload, "mlp", micro_batches=29),
     "recheck": partial(workload, "mlp", recheck_every=2),
     "replicated optimizer": partial(workload, "mlp", shard_optimizer=False),

@@ -119,7 +119,7 @@ def in_backward(fault):
     layout.BUCKET_BYTES = 2**16
     torch.optim.SGD([torch.zeros(1)])  # Its first use imports for seconds, which would count as a stall.
     ss.init(device=NAME).close()
-    with ss.init(device=NAME, timeout=120 if fault == "out of memory" else 6) as run:
+    with ss.init(device=NAME, timeout=120 if fault == "out of memory" else 6, allow=["collective"]) as run:
         patient = dist.new_group(timeout=timedelta(days=1))
         course(step_of(large_model(), loss_fn), ss.Loader(points(), batch_size=8, micro_batches=4), 1)
 

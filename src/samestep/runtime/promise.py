@@ -15,7 +15,6 @@ CAUSES = (
     "changed-model",
     "changed-schedule",
     "clipping",
-    "collated-rows",
     "collective",
     "compile",
     "data-state",
