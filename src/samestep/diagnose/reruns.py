@@ -83,13 +83,16 @@ class Reruns:
         if self._start is None:
             self._objects = self._reach()
             self._start = self._snapshot()
-        if self.part is not None and part is self.part and self._before is None:
+        if part is not None and self._before is None and self._is_last(part):
             is_only = len(self._attempt.passes.batch) == 1
             self._objects |= {} if is_only else self._reach("'")
             self._before = self._start if is_only else self._snapshot()
             # The pass may change its data in place. A copy would lie otherwise in memory, which changes bits.
-            self._data_objects = reachable({"data": [self.part.data]}, services=True, most_items=None)
+            self._data_objects = reachable({"data": [part.data]}, services=True, most_items=None)
             self._data = Snapshot(self._data_objects, most_bytes=None)
+
+    def _is_last(self, part: MicroBatch) -> bool:
+        return part is self.part
 
     def see(self, part: MicroBatch, results: Results) -> GradientListener | None:
         if "the loss's count" not in results:  # A BatchLoss's, of which there may be two.

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache, reduce
-from inspect import CO_OPTIMIZED
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from samestep.runtime.reach import is_users
+from samestep.runtime.reach import is_users, locals_of
 
 # A frame's code, and the instruction that it is at.
 Spot = tuple[CodeType, int]
@@ -54,7 +53,7 @@ def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
             for loop in _loops(code)
             if loop.start < at < loop.stop and not any(loop.start < place < loop.stop for place in earlier)
         ]
-        known = _variables(each) if loops else {}
+        known = each.f_globals | (locals_of(each) or {}) if loops else {}
         for loop in loops:
             values += (v for name in loop.variables if type(v := known.get(name)) in (int, float, str))
             bounds += (_whole(known, *names) for names in loop.bounds)
@@ -71,18 +70,6 @@ def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
         ):
             yield frame
         frame = frame.f_back
-
-
-def _variables(frame: FrameType) -> dict[str, Any]:
-    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & CO_OPTIMIZED:
-        return {**frame.f_globals, **frame.f_locals}
-    # Reading them refills the one dict that `locals()` returns, which the script may have kept.
-    for load, call in pairwise(_instructions(frame.f_code)):
-        if load.argval in ("locals", "vars") and "CALL" in call.opname and not call.arg:
-            return {}
-    known = {**frame.f_globals, **(shared := frame.f_locals)}
-    shared.clear()  # It would keep the loop's batch alive.
-    return known
 
 
 @lru_cache(256)

@@ -1,5 +1,6 @@
 """The objects that a function, a dataset or a module can get at, each under a name that a user would know."""
 
+import dis
 import os
 import site
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import CO_OPTIMIZED
-from itertools import islice
+from itertools import islice, pairwise
 from types import (
     BuiltinMethodType,
     CellType,
@@ -131,7 +132,7 @@ def locals_of(frame: FrameType) -> dict[str, Any] | None:
     code = frame.f_code
     if not code.co_flags & CO_OPTIMIZED or sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if "locals" in code.co_names or "vars" in code.co_names:
+    if _calls_locals(code):
         return None
     variables = dict(shared := frame.f_locals)
     shared.clear()  # It would keep a pass's tensors alive.
@@ -202,6 +203,15 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, object]]:
     code, defaults = function.__code__, function.__defaults__ or ()
     yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
     yield from (function.__kwdefaults__ or {}).items()
+
+
+@lru_cache(256)
+def _calls_locals(code: CodeType) -> bool:
+    """`vars(args)` does not."""
+    steps = pairwise(dis.get_instructions(code)) if {"locals", "vars"}.intersection(code.co_names) else ()
+    return any(
+        load.argval in ("locals", "vars") and "CALL" in call.opname and not call.arg for load, call in steps
+    )
 
 
 def _is_service(value: object) -> bool:
