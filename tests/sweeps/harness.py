@@ -131,4 +131,4 @@ def check(runs, refused=None):
         return
     assert [(found.refusal, found.complaints) for found in everyone] == [(None, ())] * len(everyone)
     assert {found.digest for found in after} == {alone.digest}
-    assert alone.distance < 1e-5
+    assert alone.distance < 1e-5, alone.distance

@@ -24,8 +24,15 @@ NAMES = [
 ]
 
 
-def images():
-    return [(torch.randn(3, PIXELS, PIXELS), torch.randint(CLASSES, ())) for _ in range(32)]
+def images(dtype=torch.float32):
+    return [(torch.randn(3, PIXELS, PIXELS, dtype=dtype), torch.randint(CLASSES, ())) for _ in range(32)]
+
+
+def classifier(model, loss_fn):
+    """BatchNorm over two values, as in these models' last maps, magnifies the rounding of fp32 beyond 1e-5."""
+    has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
+    dtype = torch.float64 if has_batch_norm else torch.float32
+    return Case(model.to(dtype), images(dtype), loss_fn)
 
 
 def of_torchvision(name):
@@ -37,8 +44,8 @@ def of_torchvision(name):
         model = models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=CLASSES)
     else:
         model = models.get_model(name, num_classes=CLASSES)
-    return Case(
-        model, images(), lambda model, rows: F.cross_entropy(model(rows[0]), rows[1], label_smoothing=0.1)
+    return classifier(
+        model, lambda model, rows: F.cross_entropy(model(rows[0]), rows[1], label_smoothing=0.1)
     )
 
 
@@ -66,7 +73,7 @@ def of_timm(name):
         meter.update((loss := criterion(model(mixed), targets)).item(), len(mixed))
         return loss
 
-    return Case(model, images(), loss_fn)
+    return classifier(model, loss_fn)
 
 
 def with_boxes():
@@ -100,7 +107,7 @@ def detector(name):
     options = {"min_size": (56, 64), "max_size": 96}
     anchors = AnchorGenerator(((16, 24),), ((0.5, 1.0, 2.0),))
     if name == "SSD":
-        model = detection.SSD(backbone, DefaultBoxGenerator([[2]], scales=[0.25, 0.4]), (64, 64), CLASSES)
+        model = detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]], scales=[0.25, 0.4]), (64, 64), CLASSES)
     elif name in ("RetinaNet", "FCOS"):
         backbone.out_channels = 32
         anchors = anchors if name == "RetinaNet" else AnchorGenerator(((8,),), ((1.0,),))
