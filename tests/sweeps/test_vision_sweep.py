@@ -29,7 +29,7 @@ def images(dtype=torch.float32):
 
 
 def classifier(model, loss_fn):
-    """BatchNorm over two values, as in these models' last maps, magnifies the rounding of fp32 beyond 1e-5."""
+    """BatchNorm over two values, as in these models' last maps, magnifies fp32's rounding beyond 1e-5."""
     has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
     dtype = torch.float64 if has_batch_norm else torch.float32
     return Case(model.to(dtype), images(dtype), loss_fn)

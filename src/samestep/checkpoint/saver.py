@@ -27,11 +27,11 @@ from samestep.checkpoint.trend import Trend
 from samestep.checkpoint.wholeness import Wholeness
 from samestep.checkpoint.writer import Writer
 from samestep.loading.batch import Batch, portion_of
+from samestep.observers import Observer
 from samestep.runtime import signals
 from samestep.runtime.interruptions import inside_handler
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.watch.deadlines import enforcing
-from samestep.step.observers import Observer
 from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.result import StepResult
 from samestep.step.step import Step, parts_of

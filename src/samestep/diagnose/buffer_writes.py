@@ -11,9 +11,9 @@ from torch import Tensor
 from samestep.diagnose.findings import Findings
 from samestep.diagnose.reruns import Reruns
 from samestep.loading.batch import MicroBatch
+from samestep.observers import Rerun
 from samestep.runtime.checksum import checksum, is_plain_tensor
 from samestep.step.attempt import Attempt
-from samestep.step.observers import Rerun
 from samestep.step.passes.attributes import InPlace
 from samestep.step.passes.buffers import Changes, Place, is_torchs
 from samestep.step.passes.outside import PREFIX

@@ -8,8 +8,8 @@ import torch
 from samestep.diagnose.findings import Findings
 from samestep.diagnose.reruns import Reruns
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import Rerun, Results
 from samestep.step.attempt import Attempt
-from samestep.step.observers import Rerun, Results
 from samestep.step.passes.loss import Term
 from samestep.step.passes.means import means_in
 

@@ -13,7 +13,7 @@ from samestep.loading.batch import MicroBatch
 from samestep.loading.copies import Copy, is_array
 from samestep.loading.digests import values_in
 from samestep.loading.holdings import ABSENT, Edit, Holdings, is_plain
-from samestep.loading.observers import DataObserver, Fetch
+from samestep.observers import Fetch, Observer
 
 # The first fetch is checked, and then one in so many.
 _EVERY = 4096
@@ -24,9 +24,9 @@ _FAR_AHEAD = 1_000_003
 Values = dict[str, object] | None
 
 
-class Refetcher(DataObserver):
+class Refetcher(Observer):
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        super().__init__(roots)
+        self.roots = roots
         self._calls = 0
 
     def on_fetch(self, fetch: Fetch) -> MicroBatch:

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import Observer
 from samestep.step.attempt import Attempt
-from samestep.step.observers import Observer
 from samestep.step.passes.collectives import noticing_collectives
 
 

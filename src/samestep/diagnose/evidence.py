@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from samestep.observers import GradientListener, Results
 from samestep.runtime.checksum import checksum, read_checksums
-from samestep.step.observers import GradientListener, Results
 
 
 class Evidence:

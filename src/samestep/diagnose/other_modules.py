@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from samestep.observers import Observer
 from samestep.runtime.checksum import checksums, is_plain_tensor
 from samestep.runtime.reach import is_users, reachable
-from samestep.step.observers import Observer
 from samestep.step.passes.outside import PREFIX
 from samestep.step.step import Step, parts_of
 

@@ -16,10 +16,10 @@ from samestep.diagnose.recheck import Rechecks
 from samestep.diagnose.reruns import History, Reruns
 from samestep.diagnose.snapshot import undoing
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.reach import reachable
 from samestep.step import slips
 from samestep.step.attempt import Attempt
-from samestep.step.observers import GradientListener, Observer, Rerun, Results
 from samestep.step.passes.collectives import collectives_so_far, noticing_collectives
 from samestep.step.passes.loss import Term
 from samestep.step.reduce.ddp import DdpReduction

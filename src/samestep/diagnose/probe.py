@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NoReturn
 
+from samestep import observers
 from samestep.checkpoint import redirect
 from samestep.checkpoint.options import Options
-from samestep.step import observers
 
 
 class Probe(observers.Observer, ABC):

@@ -12,9 +12,9 @@ from torch import Tensor
 from samestep.diagnose.evidence import Evidence
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
+from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.joint_work import all_or_none
 from samestep.step.attempt import Attempt
-from samestep.step.observers import GradientListener, Observer, Rerun, Results
 from samestep.text import printable
 
 _CALL = "rechecking a step"

@@ -15,9 +15,9 @@ from samestep.diagnose.parameters import ParameterWrites
 from samestep.diagnose.snapshot import Change, Snapshot, but_activations, undoing
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
+from samestep.observers import GradientListener, Rerun, Results
 from samestep.runtime.reach import locals_of, reachable
 from samestep.step.attempt import Attempt
-from samestep.step.observers import GradientListener, Rerun, Results
 from samestep.step.passes.loss import Term
 
 # Of the changes that are tried one by one, to name those at fault.

@@ -22,9 +22,9 @@ from samestep.loading.isolation import (
     show_worker,
 )
 from samestep.loading.keyed import Keyed
-from samestep.loading.observers import default_observer
 from samestep.loading.stages import Stage, truncate
 from samestep.loading.transfer import map_tensors, pinnable
+from samestep.observers import check_of_data
 from samestep.order.permutation import Indices
 from samestep.runtime.streams import Streams
 from samestep.shards.errors import DecodeError, blames_sample
@@ -72,7 +72,7 @@ class Fetcher:
         self.epochs = Epochs(dataset, recipe.seed)
         self._roots = recipe.roots(None if self._in_memory else dataset)
         self._keyed = Keyed(self._roots, recipe.seed, recipe.device)
-        self._observer = default_observer(self._roots)
+        self._observer = check_of_data(self._roots)
 
     def __getitem__(self, task: Task) -> MicroBatch:
         if not self._runs_code and not task.is_probe:

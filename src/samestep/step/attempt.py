@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import NOTHING, GradientListener, Observer, Rerun, Results
 from samestep.step import slips
-from samestep.step.observers import NOTHING, GradientListener, Observer, Rerun, Results
 from samestep.step.passes.loss import Seed, Term, detached, read_output
 from samestep.step.passes.means import means_in
 from samestep.step.passes.passes import Passes

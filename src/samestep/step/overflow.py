@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch
+from samestep.observers import Observer
 from samestep.runtime.group import Group
-from samestep.step.observers import Observer
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.result import Summed
 

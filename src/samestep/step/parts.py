@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from samestep.observers import Observer
 from samestep.runtime.run import Context
 from samestep.step import checks
-from samestep.step.observers import Observer
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Setting
 from samestep.step.passes.precision import Precision

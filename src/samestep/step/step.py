@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from samestep import observers
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.advice import explain
 from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_context
-from samestep.step import checks, observers, slips
+from samestep.step import checks, slips
 from samestep.step.attempt import Attempt
 from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
@@ -123,7 +124,7 @@ class Step:
         self._parts = StepParts(
             context, next(_numbers), model, self._optimizers, self._state, setting, self._observers, every
         )
-        self._observers[:0] = observers.checks_for(self)
+        self._observers[:0] = observers.checks_of_passes(self)
         facts = {
             "precision": precision,
             "clip_norm": clip_norm,

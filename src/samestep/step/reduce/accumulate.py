@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from samestep.observers import GradientListener
 from samestep.step.exchange.layout import Sums, as_real
-from samestep.step.observers import GradientListener
 from samestep.step.optim.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.passes.loss import Seed
 from samestep.step.reduce.nested import Nesting

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
+from samestep.observers import GradientListener
 from samestep.runtime.group import Group
 from samestep.step.exchange.layout import as_real
-from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
 from samestep.step.passes.loss import Term

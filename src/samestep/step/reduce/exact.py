@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import GradientListener
 from samestep.runtime.group import Group
 from samestep.step.exchange.carrier import Exchange
 from samestep.step.exchange.collective import CollectiveExchange
 from samestep.step.exchange.layout import as_real
 from samestep.step.exchange.wiring import Wiring
-from samestep.step.observers import GradientListener
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece
 from samestep.step.passes.loss import Seed, Term

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import nn
 
 from samestep.loading.batch import MicroBatch
-from samestep.step.observers import GradientListener, Rerun
+from samestep.observers import GradientListener, Rerun
 from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
 from samestep.step.result import Row

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.step.observers import GradientListener, Rerun
+from samestep.observers import GradientListener, Rerun
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.pieces import Piece, sum_dtype
 from samestep.step.passes.loss import Seed, Term

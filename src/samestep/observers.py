@@ -1,20 +1,32 @@
-"""The one way to look inside steps, for the checks, the step record, `verify` and `replay`."""
+"""The one way to look inside fetches and steps: for the checks, the step record, `verify` and `replay`."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from samestep.loading.batch import Batch, MicroBatch
-from samestep.step.passes.loss import Term
-from samestep.step.result import StepResult
+if TYPE_CHECKING:
+    from samestep.loading.batch import Batch, MicroBatch
+    from samestep.step.passes.loss import Term
+    from samestep.step.result import StepResult
 
 GradientListener = Callable[[str, Tensor], None]  # Gets a parameter's name, and its gradient.
 # What a forward gave, by name: the loss, and any outputs of a BatchLoss's encode.
 Results = Mapping[str, Any]
 NOTHING: AbstractContextManager[object] = nullcontext()
+
+
+class Fetch(Protocol):
+    """The making of one micro-batch."""
+
+    def __call__(self) -> MicroBatch: ...
+
+    def repeatable(self) -> Callable[[bool], MicroBatch] | None:
+        """Before the call: what makes it again, or if asked a variant of it. None if nothing can."""
 
 
 class Rerun(NamedTuple):
@@ -32,10 +44,18 @@ class Observer:
 
     sees_gradients = False
 
+    def on_fetch(self, fetch: Fetch) -> MicroBatch:
+        """In the process or worker that fetches. Returns the result of `fetch`, to which it may add notes."""
+        return fetch()
+
+    def on_probe(self, fetch: Fetch) -> MicroBatch:
+        """The same, for a fetch that the loop never gets."""
+        return fetch()
+
     def before_step(self, step: Any, batch: Batch) -> None:
         pass
 
-    def before_passes(self, attempt: Any) -> "Observer | None":
+    def before_passes(self, attempt: Any) -> Observer | None:
         """May return another, which gets the calls from `around_pass` to `before_update` in this step."""
 
     def around_pass(self, part: MicroBatch | None) -> AbstractContextManager[object]:
@@ -79,7 +99,13 @@ class Observer:
 for_every_step: list[Observer] = []
 
 
-def checks_for(step: Any) -> list[Observer]:
-    """By name, since `diagnose` is built on this part."""
+def checks_of_passes(step: Any) -> list[Observer]:
+    """These two go by name, since `diagnose` is built on the parts that call them."""
     checks: list[Observer] = import_module("samestep.diagnose.passes").checks_for(step)
     return checks
+
+
+def check_of_data(roots: Mapping[str, Any]) -> Observer:
+    """`roots` are the dataset and the functions, by name."""
+    check: Observer = import_module("samestep.diagnose.data").Refetcher(roots)
+    return check
