@@ -55,8 +55,8 @@ class Agreement:
         if len(set(fetched)) > 1:
             return "rank-in-data", (
                 f"Each process made the same micro-batch, and they differ ({who_has_what(fetched)}). The "
-                "data code follows the rank, or the processes read other files or in another order. The "
-                "loader shares out the samples and keys the generators, so leave the rank out of the data."
+                "data code follows the rank or an unseeded generator, or the processes read other files. The "
+                "loader shares out the samples and keys the global generators, so draw from those."
             )
         return None
 

@@ -31,7 +31,6 @@ CAUSES = (
     "not-repeatable",
     "optimizer",
     "other-run",
-    "packed-rows",
     "parameter-writes",
     "pass-state",
     "rank-in-data",
