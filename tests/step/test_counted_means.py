@@ -40,6 +40,18 @@ def guarded(logits, labels, _):
     return tokens(logits, labels) if (labels >= 0).any() else logits.sum() * 0
 
 
+def penalties(weight):
+    anchor = torch.ones_like(weight)
+    near = (
+        (anchor * (weight - anchor).square()).sum() / 2
+        + F.l1_loss(weight, anchor)
+        + F.mse_loss(weight, anchor)
+    )
+    return (
+        near + (weight @ weight.T).square().mean() + weight.sigmoid().mean() + (0.5 * weight * weight).sum()
+    )
+
+
 def each_sample(logits, labels, _):
     return sum(F.cross_entropy(*pair) for pair in zip(logits, labels.clamp(min=0), strict=True)) / len(logits)
 
@@ -63,6 +75,14 @@ LOSSES = {
     "chosen rows": lambda z, y, _: F.mse_loss(z[y >= 0], torch.ones_like(z[y >= 0]).detach()),
     "chosen losses": lambda z, y, _: tokens(z, y, reduction="none")[y.flatten() >= 0].mean(),
     "checkpointed": lambda z, y, _: checkpoint(tokens, z, y, use_reentrant=False),
+    "more penalties": lambda z, y, m: tokens(z, y) + 0.1 * penalties(m[0].weight),
+    "no NaN": lambda z, y, _: torch.nan_to_num(tokens(z, y)),
+    "where any": lambda z, y, _: torch.where((y >= 0).any(), tokens(z, y), 0.0),
+    "a learnt weight": lambda z, y, m: tokens(z, y) * (-2 * m[1].bias[0]).exp() + m[1].bias[0],
+    "a term that is off": lambda z, y, _: tokens(z, y) + 0.0 * z.sum() + 0 * z.square().mean(),
+    "mean over a mask's mean": lambda z, y, _: (
+        (z[..., 0].square() * (y >= 0)).mean() / (y >= 0).float().mean()
+    ),
     "a guard": guarded,
     # These are means over samples, which only look alike.
     "sum over samples": lambda z, y, _: masked(z, y) / len(z),
@@ -72,6 +92,8 @@ LOSSES = {
 }
 MIXED = {
     "tokens and samples": lambda z, y, _: tokens(z, y) + z.square().mean(),
+    "a function of the mean": lambda z, y, _: tokens(z, y).exp(),
+    "a weight times data": lambda z, y, m: tokens(z, y) + (next(m.parameters())[0, 0] * z.detach()).mean(),
     "two counts": lambda z, y, _: tokens(z, y) + tokens(z[:, :2], y[:, :2]),
     "a weight for each pass": lambda z, y, _: tokens(z, y) * z.detach().std(),
 }

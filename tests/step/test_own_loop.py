@@ -248,10 +248,40 @@ def test_state_in_the_loops_variables_is_refused(run):
     step, loader = simple()
     centre = torch.zeros(4)
     with pytest.raises(ss.PromiseError, match="Passes change centre,"):
-        for x, _ in step.micro_batches(next(iter(loader))):
-            outputs = step.model(x)
-            centre = (centre + outputs.detach().mean(0)) / 2
-            step.backward((outputs - centre).square().mean())
+        for batch in loader.repeat(steps=2):
+            for x, _ in step.micro_batches(batch):
+                outputs = step.model(x)
+                centre = (centre + outputs.detach().mean(0)) / 2
+                step.backward((outputs - centre).square().mean())
+            step.update()
+
+
+def test_a_loop_may_pair_a_second_loaders_micro_batches_by_hand(run):
+    def by_iterator(step, first, second):
+        others = iter(second)
+        for micro_batch in step.micro_batches(first):
+            step.backward(loss_of(step, micro_batch) + loss_of(step, next(others)))
+
+    def by_index(step, first, second):
+        others, at = list(second), 0
+        for micro_batch in step.micro_batches(first):
+            step.backward(loss_of(step, micro_batch) + loss_of(step, others[at]))
+            at += 1  # noqa: SIM113
+
+    def by_zip(step, first, second):
+        for micro_batch, other in zip(step.micro_batches(first), second, strict=True):
+            step.backward(loss_of(step, micro_batch) + loss_of(step, other))
+
+    digests = set()
+    for pair in (by_iterator, by_index, by_zip):
+        torch.manual_seed(0)
+        step, _ = simple()
+        loaders = (ss.Loader(points(), batch_size=16, micro_batches=4, seed=seed) for seed in (1, 2))
+        for batches in zip(*(loader.repeat(steps=19) for loader in loaders), strict=True):
+            pair(step, *batches)
+            step.update()
+        digests.add(ss.digest(step.model))
+    assert len(digests) == 1
 
 
 def test_a_rerun_leaves_the_loops_variables_as_they_were(run):

@@ -104,6 +104,17 @@ def test_a_mixture_of_zeros_and_tens(run):
     assert not model._forward_pre_hooks
 
 
+def test_a_running_maximum_is_not_averaged(run):
+    def loss_fn(model, x):
+        model.running_max.copy_(torch.maximum(model.running_max, x.max()))
+        return model(x).mean()
+
+    (model := nn.Linear(1, 1)).register_buffer("running_max", torch.zeros(()))
+    step = ss.Step(model, optim.SGD(model.parameters()), loss_fn)
+    step(next(iter(ss.Loader(torch.tensor([[9.0], [1]]), batch_size=2, micro_batches=2, shuffle=False))))
+    assert model.running_max == 9
+
+
 def with_eleven_samples(batch_size=8):
     with ss.init(device="cpu"):
         model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))

@@ -119,6 +119,12 @@ def remembers(self, x):
     return x - sum(self.means) / len(self.means)
 
 
+def logs_and_counts(self, x):
+    self.calls += 1
+    self.log.append(x.mean().item())
+    return x * (2 if self.calls > 100 else 1)
+
+
 def averages(self, x):
     self.mean.lerp_(x.mean(0), 0.1)
     return x if self.training else x - self.mean
@@ -163,6 +169,7 @@ QUEUE = {"queue": torch.zeros(320, 8), "at": torch.tensor(0)}
 REFUSED = {
     "closure's counter": (counter_in_closure, "pass-state.*change calls,"),
     "list": (plain(remembers, means=[]), "pass-state.*change model.means,"),
+    "counter beside a list": (plain(logs_and_counts, calls=0, log=[]), "pass-state.*count in model.calls,"),
     "late module": (plain(builds_late), "pass-state.*model.projection"),
     "parameter": (plain(sets_a_parameter), "parameter-writes.*model.net.0.bias"),
     "teacher's weights": (teacher_moved_in_the_loss, "parameter-writes.*teacher.0.bias"),
@@ -403,6 +410,8 @@ def test_a_generator_of_ones_own_gives_new_numbers_and_keeps_pairs(run):
 
 
 class AverageMeter:
+    __slots__ = ("average", "count", "sum")
+
     def __init__(self):
         self.sum = self.count = 0
 

@@ -25,7 +25,7 @@ _LOST = (
     "Every micro-batch adds to {}, but only micro-batch 0's write is kept, as DDP keeps rank 0's. A queue, a "
     "centre or a codebook so misses most of the batch. Update it in the loss of a samestep.BatchLoss, which "
     "sees the whole batch, or between steps. A moving average is averaged over the batch if it is a buffer "
-    "whose name starts with running_."
+    "whose name starts with running_mean."
 )
 
 

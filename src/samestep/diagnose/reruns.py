@@ -5,6 +5,7 @@ If they are equal, those changes steer nothing: they are caches, tallies or valu
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from io import IOBase
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,11 @@ _CARRIED = (
     "Passes change {}, and a micro-batch gives other bits after that change than before it, so the weights "
     "follow the number of processes and change across a resume. Keep such a value in a buffer or a plain "
     "number of a module, or compute it from batch.step between steps. Build a lazy module before Step."
+)
+_FAR_AHEAD = 1_000_003
+_LATER = (
+    "Passes count in {}, and a micro-batch gives other bits once that count is high. Its module changes a "
+    "list or another object too, so the count cannot go back after each pass. Register it as a buffer."
 )
 _UNREPEATABLE = (
     "A micro-batch that ran twice gave other bits for {}, so no two runs are alike. Look for a generator "
@@ -51,14 +57,17 @@ class History:
         """Whatever the loop has set since the last step is the loop's own."""
         for change in self._left.changes() if self._left else ():
             self._earliest.pop(change.place, None)
+            self._counts.pop(change.name, None)
 
-    def with_step(self, changes: Iterable[Change], left: Snapshot) -> list[Change]:
+    def with_step(self, changes: Iterable[Change], left: Snapshot, *, only_carried: bool) -> list[Change]:
+        """With `only_carried`, those that the step before left too. A loop may set the others anew."""
+        carried = list(self._earliest.values())
         for change in changes:
             if type(change.then) is int:
                 change = change._replace(then=self._counts.setdefault(change.name, change.then))
             self._earliest.setdefault(change.place, change)
         self._left = left
-        return list(self._earliest.values())
+        return carried if only_carried else list(self._earliest.values())
 
     def end_look(self) -> None:
         self._earliest, self._left = {}, None
@@ -108,19 +117,24 @@ class Reruns:
         self._changed: list[Change] = []
         if self._start is not None:
             self._objects |= self._reach("''")
-            self._changed = self._history.with_step(self._start.changes(), self._snapshot())
+            is_loop = self._attempt.frame is not None
+            self._changed = self._history.with_step(
+                self._start.changes(), self._snapshot(), only_carried=is_loop
+            )
 
     def check(self) -> Generator[Rerun, None, bool]:
         """Returns whether the micro-batch gave the same bits."""
-        frame = self._attempt.frame
-        if self._before is None or not self._real.read() or (frame is not None and locals_of(frame) is None):
+        if self._before is None or not self._real.read() or not self._can_be_undone():
             return False
-        differing = yield from self.differences(_putting_back(self._changed))
-        if self._parameters.changed_again:
+        as_it_was = self._before.changes()
+        differing = yield from self.differences(_putting_back([*as_it_was, *self._changed]))
+        if self._parameters.changed_again or differing is None:
             return False
         if not differing:
-            return differing is not None
-        as_it_was = self._before.changes()
+            counts = self._counts_far_ahead()
+            if counts and (yield from self.differences(_putting_back([*as_it_was, *counts]))):
+                self._findings.add("pass-state", _LATER, [count.name for count in counts])
+            return True
         if (yield from self.differences(_putting_back(as_it_was))) != []:
             if self._setting.context.settings.deterministic:
                 self._findings.add("not-repeatable", _UNREPEATABLE, differing[:1])
@@ -168,6 +182,28 @@ class Reruns:
             undo.callback(Snapshot(self._data_objects, most_bytes=None).restore)
             undo.enter_context(self._parameters.kept_as_they_are())
             yield
+
+    def _can_be_undone(self) -> bool:
+        """An error in a loop's body cannot be caught, and an iterator there could run out."""
+        frame = self._attempt.frame
+        iterators = (
+            v
+            for v in self._objects.values()
+            if issubclass(type(v), Iterator) and not issubclass(type(v), IOBase)
+        )
+        return frame is None or (locals_of(frame) is not None and next(iterators, None) is None)
+
+    def _counts_far_ahead(self) -> list[Change]:
+        """Those of modules that follow no rule, since they change more than numbers."""
+        tables = {id(vars(module)) for module in self._setting.buffers.modules.values()}
+        return [
+            change._replace(then=change.now + _FAR_AHEAD)
+            for change in (
+                self._changed if self._attempt.frame is None and self._setting.outside.is_first else ()
+            )
+            if change.place[0] in tables and type(change.then) is type(change.now) is int
+            if change.now - change.then == len(self._attempt.passes.batch)
+        ]
 
     def _reach(self, mark: str = "") -> dict[str, Any]:
         """Those that are not known yet. Keyed generators follow a rule of their own."""

@@ -95,6 +95,8 @@ class Snapshot:
             for table in reach.MODULE_TABLES if issubclass(kind, nn.Module) else ():
                 if isinstance(own.get(table), dict):
                     self._take_items(lambda key: f"{path}.{key}", own[table])
+        elif reach.slots(value):
+            self._take_table(f"{path}.".__add__, value, partial(reach.slots, value), _put_slot)
 
     def _take_variables(self, function: FunctionType) -> None:
         for name, cell in reach.cells(function).items():
@@ -209,6 +211,11 @@ def _put_attribute(kind: type, name: str, value: Any) -> None:
         setattr(kind, name, value)
     elif name in vars(kind):
         delattr(kind, name)
+
+
+def _put_slot(holder: object, name: str, value: Any) -> None:
+    if value is not ABSENT:
+        object.__setattr__(holder, name, value)
 
 
 def _contents(cell: CellType, name: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -97,11 +98,21 @@ def is_open(value: object) -> bool:
 
 def attributes(value: object) -> dict[str, Any]:
     if not is_open(value):
-        return {}
+        return slots(value)
     own: dict[str, Any] = object.__getattribute__(value, "__dict__")
     if issubclass(type(value), nn.Module):
         return {name: item for name, item in own.items() if name not in MODULE_MACHINERY}
     return dict(own)
+
+
+def slots(value: object) -> dict[str, Any]:
+    """Of an object of the user's that keeps its attributes in `__slots__`."""
+    found = {}
+    kind: Any = type(value)
+    for name, member in _slots_of(kind):
+        with suppress(AttributeError):
+            found[name] = member.__get__(value)
+    return found
 
 
 def cells(function: FunctionType) -> dict[str, CellType]:
@@ -205,6 +216,12 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, object]]:
     yield from (function.__kwdefaults__ or {}).items()
 
 
+@lru_cache(4096)
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    own = [base for base in kind.__mro__ if "__slots__" in vars(base) and _is_written_by_user(base)]
+    return [(n, item) for base in own for n, item in vars(base).items() if type(item) is MemberDescriptorType]
+
+
 @lru_cache(256)
 def _calls_locals(code: CodeType) -> bool:
     """`vars(args)` does not."""
@@ -237,8 +254,13 @@ def _is_open(kind: type) -> bool:
 
 @lru_cache(4096)
 def _is_users_class(kind: type) -> bool:
+    return _is_open(kind) and _is_written_by_user(kind)
+
+
+def _is_written_by_user(kind: type) -> bool:
     """One with no method, such as a dataclass of the script's, goes by its module."""
     files = [item.__code__.co_filename for item in vars(kind).values() if type(item) is FunctionType]
     home: Any = getattr(sys.modules.get(kind.__module__), "__file__", None)
     written = [name for name in files if name != "<string>"] or [home]
-    return _is_open(kind) and (kind.__module__ == "__main__" or any(map(is_users, written)))
+    is_ours = kind.__module__.startswith(_MACHINERY)
+    return not is_ours and (kind.__module__ == "__main__" or any(map(is_users, written)))

@@ -15,12 +15,28 @@ from samestep.step.passes.loss import Scalar
 
 _MEAN, _SUM = 1, 2
 _DEEPEST, _LONGEST_CHAIN = 500, 8
-_PASSED_THROUGH = frozenset({"Add", "Sub", "Rsub", "Neg", "ToCopy", "View", "Clone", "Alias"})
+_PASSED_THROUGH = frozenset({"Add", "Sub", "Rsub", "Neg", "ToCopy", "View", "Clone", "Alias", "NanToNum"})
+_OF_ONE_NUMBER = frozenset(
+    {"Exp", "Log", "Log1P", "Sqrt", "Pow", "Mul", "Div", "Abs", "Clamp", "Maximum", "Minimum", "Tanh", "Relu"}
+)
 _ELEMENT_LOSSES = frozenset(
     {"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
 )
-_OF_WEIGHTS = frozenset({"Pow", "Abs", "Sqrt", "Norm", "LinalgVectorNorm", "View", "ToCopy", "Sum", "Mean"})
-_JOINS = frozenset({"Mul", "Add", "Stack", "Cat"})
+_ELEMENTWISE = frozenset({"Add", "Sub", "Rsub", "Mul", "Div"})
+# These take indices or sizes, which the graph does not show.
+_TAKE_DATA = (
+    "Embedding",
+    "Index",
+    "Gather",
+    "Scatter",
+    "Take",
+    "Masked",
+    "Where",
+    "Nll",
+    "Ctc",
+    "Expand",
+    "Repeat",
+)
 
 
 class Mean(NamedTuple):
@@ -39,7 +55,7 @@ class Means(NamedTuple):
 
 
 class _Term(NamedTuple):
-    kind: Literal["mean", "sum", "other"]
+    kind: Literal["mean", "sum", "zero", "other"]
     mean: Mean = Mean(1.0)
     node: Any = None
 
@@ -51,13 +67,13 @@ def means_in(loss: Tensor, samples: int) -> Means | None:
     """None if no term is a mean over a count of its own."""
     terms = _terms(loss.grad_fn, samples, 0, divided=False)
     counted = [term.mean for term in terms if term.kind == "mean"]
-    return Means(counted, len(counted) < len(terms)) if counted else None
+    return Means(counted, any(term.kind in ("sum", "other") for term in terms)) if counted else None
 
 
 @cache
 def check_node_names() -> None:
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
-        logits = torch.zeros(3, 2, device="cpu", requires_grad=True)
+        logits = torch.zeros(2, device="cpu", requires_grad=True).expand(3, 2)
         labels = torch.tensor([0, 1, -100], device="cpu")
         loss = functional.cross_entropy(logits, labels) + logits[labels > 0].mean() + logits.exp().sum() / 5
     if means_in(loss, 3) != Means([Mean(2), Mean(1), Mean(5, is_number=True)], False):
@@ -78,10 +94,12 @@ def _terms(node: Any, samples: int, depth: int, *, divided: bool) -> list[_Term]
     pending = [node]
     while pending:
         name = _name(node := pending.pop())
-        if name in _PASSED_THROUGH:
+        if name in _PASSED_THROUGH or (name == "Where" and len(_inputs(node)) == 1):
             pending += reversed(_inputs(node))
         elif name in ("NllLoss", "NllLoss2D") and node._saved_reduction == _MEAN:
             terms.append(_Term("mean", Mean(_number(node._saved_total_weight))))
+        elif name == "AccumulateGrad":
+            continue
         elif depth < _DEEPEST and node is not None:
             terms += _reduced(node, name, samples, depth + 1, divided=divided)
         else:
@@ -95,7 +113,14 @@ def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -
         factor = _number(node._saved_self if node.next_functions[0][0] is None else node._saved_other)
         return [_times(term, factor, divided) for term in _terms(inputs[0], samples, depth, divided=divided)]
     if name == "Div" and len(inputs) == 1 and node.next_functions[0][0] is not None:
-        return _over(_terms(inputs[0], samples, depth, divided=True), node._saved_other, samples)
+        terms = _terms(inputs[0], samples, depth, divided=True)
+        if terms == [_OTHER] and _name(inputs[0]) == "Mean" and not _is_python_number(node._saved_other):
+            return [_Term("mean", Mean(samples * _size(node._saved_other)))]  # Over the mean of a mask.
+        return _over(terms, node._saved_other, samples)
+    if name in ("Mul", "Div") and len(inputs) == 2:  # A weight that is learnt is one for the whole batch.
+        for data, weights in [inputs] if name == "Div" else [inputs, inputs[::-1]]:
+            if _is_of_weights(weights):
+                return _terms(data, samples, depth, divided=divided)
     if name in ("Sum", "Mean"):
         sizes = tuple(node._saved_self_sym_sizes)
         if not sizes:
@@ -105,8 +130,11 @@ def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -
             return _over(terms, sizes[0], samples) if name == "Mean" else terms
     if not divided and _is_of_weights(node):
         return []
+    if name in _OF_ONE_NUMBER:
+        below = (term for each in inputs for term in _terms(each, samples, depth, divided=False))
+        return [*(term for term in below if term.kind == "mean"), _OTHER]
     reduction = node._saved_reduction if name in _ELEMENT_LOSSES or name.startswith("NllLoss") else None
-    if name in ("Sum", "Dot") or reduction == _SUM:
+    if name in ("Sum", "Nansum", "Dot") or reduction == _SUM:
         return [_Term("sum", node=node)]
     if (name == "Mean" or reduction == _MEAN) and (count := _selected(node)) is not None:
         return [_Term("mean", Mean(count))]
@@ -114,6 +142,8 @@ def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -
 
 
 def _times(term: _Term, factor: Scalar, divided: bool) -> _Term:
+    if not isinstance(factor, Tensor) and not factor and not (divided and term.kind == "sum"):
+        return _Term("zero")
     if term.kind != "mean":
         return term
     if divided and factor == term.mean.count:
@@ -122,8 +152,7 @@ def _times(term: _Term, factor: Scalar, divided: bool) -> _Term:
 
 
 def _over(terms: list[_Term], saved: Any, samples: int) -> list[_Term]:
-    is_number, number = _is_python_number(saved), _number(saved)
-    divisor: Scalar = number.abs() if isinstance(number, Tensor) else abs(number)
+    is_number, divisor = _is_python_number(saved), _size(saved)
     if terms and all(term.kind == "sum" for term in terms):
         if all(term.node is not None and _is_of_weights(term.node) for term in terms):
             return []
@@ -181,16 +210,22 @@ def _selected(node: Any) -> int | None:
 
 
 def _is_of_weights(node: Any) -> bool:
-    """Whether only parameters go into it."""
-    pending = [node]
+    """Whether only parameters go into it, and constants in their shape, such as an anchor."""
+    pending = [(node, 0)]
     while pending:
-        name = _name(node := pending.pop())
-        if name == "AccumulateGrad":
+        node, depth = pending.pop()
+        if (name := _name(node)) == "AccumulateGrad":
             continue
-        inputs = _inputs(node)
-        if name not in _OF_WEIGHTS and (name not in _JOINS or len(inputs) < len(node.next_functions)):
+        inputs = [(child, place) for child, place in node.next_functions if child is not None]
+        if depth > _LONGEST_CHAIN or name.startswith(_TAKE_DATA) or hasattr(node, "apply"):
             return False
-        pending += inputs
+        if len(inputs) < len(node.next_functions):
+            if name not in _ELEMENTWISE and name not in _ELEMENT_LOSSES:
+                return False
+            shape = node._saved_self.shape if name in _ELEMENT_LOSSES else node._input_metadata[0].shape
+            if any(list(child._input_metadata[place].shape) != list(shape) for child, place in inputs):
+                return False
+        pending += [(child, depth + (name != "Add")) for child, _ in inputs]
     return True
 
 
@@ -206,6 +241,10 @@ def _is_python_number(saved: Any) -> bool:
     narrow = torch.float16 if saved.is_floating_point() else torch.int8
     probe = torch.empty((), dtype=narrow, device="cpu")
     return saved.dtype != narrow and torch.result_type(saved, probe) == narrow
+
+
+def _size(saved: Any) -> Scalar:
+    return number.abs() if isinstance(number := _number(saved), Tensor) else abs(number)
 
 
 def _number(saved: Any) -> Scalar:

@@ -19,6 +19,7 @@ from samestep.step.passes.hooks import PassHooks
 from samestep.step.reduce.small_sums import Holdings, SmallSums
 
 _MEAN, _VARIANCE, _BATCHES = "running_mean", "running_var", "num_batches_tracked"
+_AVERAGES = tuple(f"running_{word}" for word in ("mean", "var", "std", "avg", "average", "cent", "cov"))
 # Stands for a call's number, in the sums of buffers that are only averaged.
 _AVERAGED = -1
 
@@ -26,7 +27,7 @@ _AVERAGED = -1
 class Statistics:
     """Lives as long as its Step.
 
-    Any other floating-point buffer whose name starts with `running_` gets the mean over the samples.
+    Another module's `running_mean`, `running_var` or the like gets the mean over the samples.
 
     Attributes:
         has_layers: Some module has such buffers.
@@ -202,7 +203,7 @@ class Statistics:
 
 
 def is_running_statistic(key: str, tensor: Tensor | None) -> bool:
-    return key.startswith("running_") and tensor is not None and tensor.is_floating_point()
+    return key.startswith(_AVERAGES) and tensor is not None and tensor.is_floating_point()
 
 
 def _running(module: nn.Module) -> list[str]:
