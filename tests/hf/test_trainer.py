@@ -162,21 +162,21 @@ def test_tensors_that_the_files_rename_or_split_are_loaded(tmp_path):
     assert ss.digest(ours.model) == ss.digest(best)
 
 
-def test_a_resume_of_another_run_is_told(tmp_path):
+def test_a_resume_of_another_run_is_refused(tmp_path):
     short(tmp_path).train()
     folder = tmp_path / "causal/checkpoint-2"
     with pytest.raises(ss.CheckpointError, match=r"micro_batches was 2 and is now 3.*Trainer\(\.\.\., allow"):
         short(tmp_path, micro_batches=3).train(folder)
     with pytest.raises(ss.CheckpointError, match="per_device_train_batch_size was 2 and is now 3"):
         short(tmp_path, arguments={"per_device_train_batch_size": 3}).train(folder)
-    with pytest.warns(ss.PromiseWarning, match=r"Trainer\(\.\.\., allow_changes=\[.schedule"):
+    with pytest.raises(ss.PromiseError, match=r"Trainer\(\.\.\., allow_changes=\[.schedule"):
         short(tmp_path / "longer", arguments={"max_steps": 5}).train(folder)
-    with pytest.warns(ss.PromiseWarning, match="Mixed precision was 'no' and is now 'bf16'"):
+    with pytest.raises(ss.PromiseError, match="Mixed precision was 'no' and is now 'bf16'"):
         short(tmp_path / "narrow", arguments={"bf16": True, "use_cpu": True}).train(folder)
     result(short(tmp_path / "longer", arguments={"max_steps": 5}, allow_changes=["schedule"]), folder)
     result(short(tmp_path / "anew", micro_batches=3, arguments={"ignore_data_skip": True}), folder)
     short(tmp_path, arguments={"save_only_model": True}).train()
-    with pytest.warns(ss.PromiseWarning, match=r"no optimizer\.pt"):
+    with pytest.raises(ss.PromiseError, match=r"no optimizer\.pt"):
         short(tmp_path).train(folder)
 
 
@@ -192,10 +192,10 @@ def test_a_training_step_with_its_own_backward_is_refused(tmp_path, calls, messa
         short(tmp_path, kind=OwnBackward).train()
 
 
-def test_gradients_that_only_the_stock_trainer_would_clip_are_told(tmp_path):
+def test_gradients_that_only_the_stock_trainer_would_clip_are_refused(tmp_path):
     trainer = short(tmp_path)
     trainer.optimizer = torch.optim.AdamW(trainer.model.transformer.h.parameters())
-    with pytest.warns(ss.PromiseWarning, match=r"transformer\.wte\.weight requires a gradient"):
+    with pytest.raises(ss.PromiseError, match=r"transformer\.wte\.weight gets a gradient"):
         trainer.train()
 
 
