@@ -56,6 +56,7 @@ def edit(slot, old, new):
         ('"processes":1', '"processes":0', "not one for each process"),
         ('"step":1,"saved_at"', '"step":"1","saved_at"', "its step is no int"),
         ('"random":', '"other":', "a field is missing"),
+        ('"losses":', '"losses":null,"other":', "of the wrong kind"),
         ('"Tally"', '"Sealed"', "Sealed, which the optimizer's code does not make"),
     ],
 )

@@ -84,6 +84,15 @@ def test_large_records_are_read_on_the_users_word(tmp_path):
     assert len(ss.TarShards(tmp_path / "s.tar")) == 1
 
 
+def test_the_counts_in_the_folder_that_holds_all_shards_accept_one(tmp_path):
+    whole = tar_of(tmp_path, range(3))
+    for name, tail in ("x", b"\n"), ("y", b""):
+        (tmp_path / name).mkdir()
+        stored(tmp_path / name / "s.tar", whole + tail)
+    (tmp_path / "counts.json").write_text('{"x/s.tar": 3, "y/s.tar": 3}')
+    assert len(ss.TarShards(tmp_path / "*/s.tar")) == 6
+
+
 def test_bytes_after_the_end_are_refused(tmp_path):
     whole = tar_of(tmp_path, range(3))
     with pytest.raises(ShardError, match="has 1 bytes after its end"):

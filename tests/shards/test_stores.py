@@ -14,10 +14,13 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import samestep as ss
+from samestep import hooks
+from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.inspection import locate
 from samestep.shards import disk, origin
 from samestep.shards.dataset import contents_mark
 from samestep.shards.errors import ShardError
-from samestep.shards.urls import folder_of, public, unsigned
+from samestep.shards.urls import folder_of, public, shown, unsigned
 from support.processes import Job
 from support.servers import FileServer, s3  # noqa: F401
 from support.shards import sample, write_shards, write_tar
@@ -119,6 +122,20 @@ def test_no_secret_is_in_a_log_or_an_error(server, monkeypatch, caplog, url, loo
         ss.TarShards(url.format(host=server.url.removeprefix("http://")))
     assert ("Trying again" in caplog.text) == loops
     assert "hunter" not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+def test_other_readers_show_no_secret_either(monkeypatch):
+    url = "http://127.0.0.1/run?sig=hunter22"
+
+    def redirected(_):
+        raise RuntimeError(f"too many redirects for {url}")
+
+    monkeypatch.setattr(Folder, "slots", redirected)
+    for read in (lambda: ss.TokenWindows(url, 4), lambda: hooks.JsonLinesHook(url), lambda: locate(url)):
+        with pytest.raises((FileNotFoundError, ValueError, ss.CheckpointError)) as caught:
+            read()
+        assert "hunter22" not in "".join(traceback.format_exception(caught.value))
+    assert shown("https://u:hun?ter22@host/a") == "https://host/a"
 
 
 def test_only_secrets_are_left_out_of_a_url():

@@ -60,6 +60,16 @@ def test_another_runs_best_weights_are_refused_or_kept(tmp_path):
         assert train(lr=0.25) == {"best": 1, "best-1": 4, "best-2": 2}
 
 
+def test_a_baseline_from_before_the_first_step_is_the_runs_own(run, tmp_path):
+    class Baseline(ss.Hook):
+        def before_train_epoch(self, trainer):
+            if trainer.epoch == 0:
+                trainer.evaluate()
+
+    fit(hooks.BestCkptSaverHook(tmp_path, "mse"), Baseline())
+    assert kept(tmp_path) == {"best": 4}
+
+
 def test_tensorboard_keeps_each_run_apart_through_a_resume(run, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

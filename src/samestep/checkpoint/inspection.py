@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.folder import Folder, Slot
 from samestep.checkpoint.manifest import Manifest, check_files, read_manifest
-from samestep.shards.urls import shown
+from samestep.shards.urls import is_remote, scrubbed, shown
 
 
 @dataclass
@@ -23,7 +23,14 @@ def locate(location: str) -> tuple[Folder, dict[Slot, bool]]:
     parent, name = posixpath.split(location.rstrip("/"))
     chosen = Slot.parse(name)
     folder = Folder(location if chosen is None else parent or ".")
-    slots = {slot: published for slot, published in folder.slots().items() if chosen in (None, slot)}
+    try:
+        found = folder.slots()
+    except Exception as error:
+        if isinstance(error, CheckpointError) or not is_remote(location):
+            raise
+        reason = f"{type(error).__name__}: {scrubbed(error, location)}"
+        raise CheckpointError(f"Cannot read {shown(location)}: {reason}") from None  # It may quote a secret.
+    slots = {slot: published for slot, published in found.items() if chosen in (None, slot)}
     if not slots:
         raise CheckpointError(
             f"There is no checkpoint in {shown(location)}. Give the folder that Checkpoints was given."

@@ -68,8 +68,8 @@ class Catalog:
                 continue
             raise ShardError(
                 f"The shard {shown(url)} {fault} If samples are missing, copy it again. If it is whole, say "
-                "so with counts: pass counts=, or write counts.json beside the shards with `samestep shards "
-                "index --accept --write-counts`."
+                "so with counts: pass counts=, or write counts.json beside local shards with `samestep "
+                "shards index --accept --write-counts`."
             )
 
     def check_count(self, shard: int, found: Summary, detail: str = "") -> None:

@@ -62,9 +62,10 @@ def names_for_counts(shards: list[str]) -> list[str]:
 
 
 def counts_beside(shards: list[str], origin: Origin) -> dict[str, int]:
-    """What the `counts.json` in a local shard's own folder says of it, as `pack` leaves one."""
+    """What the `counts.json` in a local shard's own folder, or in the one that holds all, says of it."""
     found: dict[str, int] = {}
-    for folder in {os.path.dirname(shard) for shard in shards if not is_remote(shard)}:
+    folders = sorted({os.path.dirname(shard) for shard in shards if not is_remote(shard)})
+    for folder in dict.fromkeys([os.path.commonpath(folders), *folders] if folders else []):
         with suppress(ValueError, TypeError):  # There is none, or it is about something else.
             if isinstance(counts := _read_json(f"{folder}/counts.json", origin), dict):
                 found |= {f"{folder}/{name}": count for name, count in _by_name(counts).items()}

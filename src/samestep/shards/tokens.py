@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from samestep.arguments import whole_number
 from samestep.order.seeds import fingerprint
+from samestep.shards.urls import shown
 from samestep.text import printable
 
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
@@ -118,7 +119,7 @@ class TokenWindows:
 def _matches(pattern: str) -> list[str]:
     names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
     if not (files := [os.path.abspath(name) for name in names if os.path.isfile(name)]):
-        raise FileNotFoundError(f"No token file matches {printable(pattern)}. Check the path.")
+        raise FileNotFoundError(f"No token file matches {shown(pattern)}. Check the path.")
     return files
 
 

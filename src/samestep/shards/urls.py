@@ -50,7 +50,7 @@ def public(url: str) -> str:
 
 def shown(url: str) -> str:
     """For messages."""
-    return printable(public(url))
+    return printable(public(without_password(url)))  # First, since a password may hold a `?`.
 
 
 def scrubbed(text: object, url: str = "") -> str:

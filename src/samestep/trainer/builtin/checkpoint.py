@@ -3,7 +3,7 @@
 import math
 import os
 import posixpath
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -182,13 +182,18 @@ class BestCkptSaverHook(MetricHook):
         start = self._watched(), trainer.result.fingerprint, trainer.scalars.get("lr")
         origin = fingerprint(repr(start).encode())
         there = self._on_file(trainer, "Reading", read_header)
-        if trainer.run.broadcast(there is not None and there.facts.get("origin") != origin):
+        if trainer.run.broadcast(there is not None and not self._is_own(there.facts, origin)):
             context_of(trainer.run).promise.breach(
                 "other-run",
                 f"{shown(self._path)} holds another run's best weights. Give this run its own save_dir, or "
                 "move that file away.",
             )
         self.origin = origin
+
+    def _is_own(self, facts: Mapping[str, str], origin: str) -> bool:
+        """A baseline from before the first step has no origin yet."""
+        baseline = {"origin": "", "step": str(self.best_step), "value": repr(self.best)}
+        return facts.get("origin", "") == origin or baseline.items() <= facts.items()
 
     def _see(self, trainer: "Trainer", value: float) -> None:
         if trainer.iter == 0:
@@ -200,7 +205,7 @@ class BestCkptSaverHook(MetricHook):
         def make_room(path: str) -> None:
             if (there := read_header(path)) is None or facts.items() <= there.facts.items():
                 return
-            if self.best is None or there.facts.get("origin", "") != self.origin:
+            if self.best is None or not self._is_own(there.facts, self.origin):
                 trainer.run.log.info("samestep: the earlier %s is now %s.", shown(path), set_aside(path))
 
         self._on_file(trainer, "Saving", make_room)

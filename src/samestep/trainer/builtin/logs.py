@@ -91,7 +91,7 @@ class JsonLinesHook(_Log):
     def __init__(self, path: str | os.PathLike[str], interval: int = 1) -> None:
         super().__init__(location("path", path), interval)
         if "://" in self._place:
-            raise ValueError(f"JsonLinesHook appends to a local file, and {self._place!r} is a URL.")
+            raise ValueError(f"JsonLinesHook appends to a local file, and {shown(self._place)!r} is a URL.")
 
     def _open(self, place: str, trainer: "Trainer") -> BinaryIO:
         path = Path(place).expanduser()
