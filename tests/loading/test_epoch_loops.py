@@ -220,6 +220,201 @@ def test_three_epochs_take_twelve_steps_and_halve_twice_however_they_are_cut(run
         assert outcome(tmp_path, script, lambda: Worth(8), *kills) == (12, 4 + 2 + 1), kills
 
 
+def epochs(job, count):
+    for _ in range(count):
+        job.epoch()
+        job.scheduler.step()
+
+
+def two_loops(job):
+    for _ in range(2):
+        job.epoch()
+        job.scheduler.step()
+    for _ in range(1):
+        job.epoch()
+
+
+def two_calls(job):
+    epochs(job, 1)
+    epochs(job, 2)
+
+
+def passing_over_the_first_loop(job):
+    for _ in range(job.loader.epoch, 1):
+        job.epoch()
+    for turn in range(2):
+        job.optimizer.param_groups[0]["lr"] = 0.5 / (1 + turn)
+        job.epoch()
+
+
+def in_an_attribute(job):
+    for job.turn in range(3):
+        job.epoch()
+        job.scheduler.step()
+
+
+def over_an_array(job):
+    for _ in np.arange(3):
+        job.epoch()
+        job.scheduler.step()
+
+
+def with_a_spare_iterator(job):
+    for _ in range(3):
+        bar = enumerate(job.loader)
+        bar = enumerate(job.loader)
+        for _, batch in bar:
+            job.step(batch)
+            job.save()
+        job.scheduler.step()
+
+
+def repeating(job, epochs):
+    for batch in job.loader.repeat(epochs=epochs):
+        job.step(batch)
+        job.save()
+
+
+def before_repeat(job):
+    epochs(job, 2)
+    repeating(job, 3)
+
+
+def after_repeat(job):
+    repeating(job, 1)
+    for _ in range(2):
+        job.scheduler.step()
+        job.epoch()
+
+
+def rate_first(job):
+    for epoch in range(job.loader.epoch, 3):
+        job.optimizer.param_groups[0]["lr"] *= 0.5 if epoch else 1
+        job.epoch()
+
+
+def set_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+def rate_last(job):
+    for epoch in range(job.loader.epoch, 3):
+        job.epoch()
+        set_rate(job.optimizer, 0.5 ** (epoch + 1))
+
+
+def while_with_a_count(job):
+    epoch = 0
+    while epoch < 3 and job.data.on:
+        job.epoch()
+        job.scheduler.step()
+        epoch += 1
+
+
+def while_with_the_loaders(job):
+    while job.loader.epoch < 3:
+        job.epoch()
+        job.scheduler.step()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        two_loops,
+        two_calls,
+        passing_over_the_first_loop,
+        in_an_attribute,
+        over_an_array,
+        with_a_spare_iterator,
+        before_repeat,
+        after_repeat,
+        rate_first,
+        rate_last,
+        while_with_a_count,
+        while_with_the_loaders,
+    ],
+)
+def test_so_do_other_forms_of_loop(run, tmp_path, script):
+    for kills in [(4,), (2, 6, 8, 10, 12)]:
+        assert outcome(tmp_path, script, lambda: Worth(8), *kills) == (12, 4 + 2 + 1), kills
+
+
+def counting_steps(job, done=0):
+    while done < 12:
+        for batch in job.loader:
+            job.step(batch)
+            done += 1
+            job.save()
+
+
+def short_turns(job, done=0):
+    for _ in range(done, 4):
+        for batch in itertools.islice(job.loader, 2):
+            job.step(batch)
+        job.save()
+
+
+def test_a_loop_that_starts_over_and_does_not_count_epochs_is_refused(run, tmp_path):
+    def from_the_step(job):
+        counting_steps(job, job.loader.step)
+
+    def from_the_turn(job):
+        short_turns(job, job.loader.step // 2)
+
+    assert outcome(tmp_path, from_the_step, lambda: Worth(8), 4, 6) == (12, 12)
+    assert outcome(tmp_path, from_the_turn, lambda: Worth(8), 4) == (8, 8)
+    for script, kill in ((counting_steps, 6), (short_turns, 6)):
+        with pytest.raises(ss.PromiseError, match=r"epoch-loop.*started over"):
+            outcome(tmp_path, script, lambda: Worth(8), kill)
+
+
+@pytest.mark.parametrize("starts_over", [False, True])
+def test_a_draw_at_the_top_of_an_epoch_counts_once(run, tmp_path, starts_over):
+    def drawing(job):
+        for _ in range(0 if starts_over else job.loader.epoch, 3):
+            job.data.transform.factor = random.random()
+            job.epoch()
+
+    def seeded():
+        random.seed(0)
+        return Worth(4)
+
+    plain = random.Random(0)
+    expected = outcome(tmp_path, drawing, seeded)
+    assert expected == (6, pytest.approx(2 * sum(plain.random() for _ in range(3))))
+    assert [outcome(tmp_path, drawing, seeded, kill) for kill in (1, 2, 3)] == [expected] * 3
+
+
+def test_a_look_at_a_batch_before_the_loop_is_followed_or_refused(run, tmp_path):
+    def before_checkpoints(kill):
+        loader, steps = ss.Loader(range(4), batch_size=1, micro_batches=1), []
+        next(iter(loader))
+        with suppress(Killed), ss.Checkpoints(tmp_path / "before", loader, every=1) as checkpoints:
+            for _ in range(3):
+                for batch in loader:
+                    steps.append(batch.step)
+                    checkpoints.maybe_save()
+                    if loader.step == kill:
+                        checkpoints.wait()
+                        raise Killed
+        return steps
+
+    def after_checkpoints(job):
+        next(iter(job.loader))
+        epochs(job, 3)
+
+    assert before_checkpoints(6) + before_checkpoints(None) == list(range(1, 12))
+    for kill in (6, 11):
+        with pytest.raises(ss.PromiseError, match=r"epoch-loop.*before its loop"):
+            outcome(tmp_path, after_checkpoints, lambda: Worth(8), kill)
+
+
+def test_the_first_empty_epoch_is_logged(run, tmp_path, caplog):
+    outcome(tmp_path, from_zero, lambda: Worth(8), 10)
+    assert [each.levelname for each in caplog.records if "gives no batches" in each.message] == ["INFO"]
+
+
 def on_two_processes(folder):
     with ss.init(device="cpu"):
         cases = [(from_zero, 8, 0), (off_after, 4, 1)]

@@ -88,6 +88,31 @@ def test_a_resume_on_other_tokens_is_refused_and_one_on_moved_tokens_is_not(run,
         resume("other.bin", 1)
 
 
+class Named:
+    def __init__(self, words, names, scratch=0):
+        self.words, self.names, self.scratch = list(words), list(names), np.full(3, scratch)
+
+    def __len__(self):
+        return len(self.words)
+
+    def __getitem__(self, index):
+        self.scratch[:] = -ord(self.words[index])
+        return self.scratch.copy()
+
+
+def test_an_attribute_that_the_samples_show_to_be_no_data_may_change(run, tmp_path):
+    def resume(*arguments):
+        loader = ss.Loader(Named(*arguments), batch_size=2, micro_batches=1)
+        with ss.Checkpoints(tmp_path, loader):
+            return next(iter(loader)).step
+
+    words = [chr(65 + number) for number in range(64)]
+    assert [resume(words, words), resume(words, words[::-1]), resume(words, words, 7)] == [0, 1, 2]
+    for other in (words[::-1], [words[0], "?", *words[2:]]):
+        with pytest.raises(ss.PromiseError, match=r"changed-data.*'words'"):
+            resume(other, words)
+
+
 def test_listed_files_may_move():
     assert marks(Files(["/old disk/a.jpg", "data/b.jpg"])) == marks(Files(["s3://new/a.jpg", "/data/b.jpg"]))
 

@@ -38,12 +38,23 @@ def rows(batches):
 
 
 def test_loaders_over_two_datasets_are_independent_and_the_first_keeps_its_order(run):
-    held_out, first, second = (loader_over(Noise()) for _ in range(3))
+    first, second, held_out = (loader_over(Noise()) for _ in range(3))
     ss.evaluate(torch.nn.Identity(), held_out, lambda *_: {})
     ours, theirs = rows(first), rows(second)
     assert torch.equal(ours, rows(loader_over(Noise(), seed=run.seed)))
     same_places, same_noise = (ours == theirs).sum(0).tolist()
     assert same_places < 6 and same_noise == 0
+
+
+def test_a_look_at_a_later_loader_changes_the_order_of_neither(run):
+    def orders(looks):
+        train, held_out = loader_over(torch.arange(64)), loader_over(torch.arange(64) + 64)
+        look = rows([next(iter(held_out))]).tolist() if looks else []
+        return rows(train).tolist(), look + rows(held_out).tolist()
+
+    train, held_out = orders(looks=True)
+    assert (train, held_out) == orders(looks=False)
+    assert train == rows(loader_over(torch.arange(64), seed=run.seed)).tolist() != [i - 64 for i in held_out]
 
 
 def test_a_resume_keeps_each_loaders_seed_and_an_older_state_keeps_the_runs(run):

@@ -21,7 +21,7 @@ from samestep.checkpoint.unlisted.loaders import UnlistedLoaders
 from samestep.checkpoint.unlisted.schedulers import UnlistedSchedulers, rates_of
 from samestep.checkpoint.unlisted.sight import in_sight
 from samestep.checkpoint.values import Encoder, decode
-from samestep.loading.loader import Loader, epoch_loop_of, identity_of, marks_of
+from samestep.loading.loader import Loader, changed_marks, epoch_loop_of, identity_of, marks_of, witness_of
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.streams import global_states, restore_global_states
 from samestep.scaler.scaler import Scaler
@@ -236,12 +236,11 @@ class Contents:
             )
             if any(updates) and not any(name.partition("-")[0] == "Loader" for name in manifest.objects):
                 self.unlisted_loaders.lost()
-        for name, marks in self._marks.items():
-            then = decode(saved[name].get("marks", {}), read, device) if name in saved else {}
+        for name in filter(saved.__contains__, self._marks):
+            then, witness = (decode(saved[name].get(key, {}), read, device) for key in ("marks", "witness"))
             changes.of_data += [
-                f"{part} was {then[part]} and is now {now}"
-                for part, now in marks.items()
-                if then.get(part, now) != now
+                f"{part} was {then[part]} and is now {self._marks[name][part]}"
+                for part in changed_marks(self.loaders[name], then, witness)
             ]
         # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
         restore_global_states(
@@ -272,7 +271,10 @@ class Contents:
             return {"settings": self._steering[name].record()}
         if self._arguments.get(name):
             return {"arguments": self._arguments[name]}
-        return {"marks": self._marks[name]} if name in self._marks else {}
+        if name not in self.loaders:
+            return {}
+        witness = witness_of(self.loaders[name])
+        return {"marks": self._marks[name]} | ({"witness": witness} if witness else {})
 
 
 class _Lazy(Mapping[str, Any]):

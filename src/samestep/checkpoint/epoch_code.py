@@ -63,7 +63,8 @@ class EpochCode:
             partial(global_states, context.device),
             partial(restore_global_states, device=context.device),
         )
-        self._kept = [*self._schedules, *self._rates, *self._settings, _keep(*streams)]
+        self._streams = _keep(*streams)
+        self._kept = [*self._schedules, *self._rates, *self._settings, self._streams]
         self._large: dict[str, Callable[[], Any]] = {
             f"the model of {name}": partial(_parameters, step) for name, step in steps.items()
         }
@@ -96,7 +97,8 @@ class EpochCode:
             # What the script changes on purpose after a resume stays.
             if turn.is_saved_one:
                 stepped = any(each.has_changed() for each in self._schedules)
-                self._put_back(self._settings + (self._schedules + self._rates) * stepped, is_final=True)
+                rates = (self._schedules + self._rates) * (stepped or turn.has_set_rate)
+                self._put_back([self._streams, *self._settings, *rates], is_final=True)
             return
         if self._digests is None:
             self._digests = self._digest()

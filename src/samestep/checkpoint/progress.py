@@ -7,6 +7,7 @@ from samestep.checkpoint.epoch_code import EpochCode
 from samestep.loading.batch import Batch, portion_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of, identity_of, state_at, trail_of
 from samestep.loading.trail import Bookmark
+from samestep.loading.turns import RATE
 
 
 class Progress:
@@ -106,8 +107,10 @@ class _States(Mapping[str, dict[str, Any]]):
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         loader, bookmark = self._loaders[name], self._bookmarks[name]
-        # A scheduler's `step` steers the run, as does whatever the data code has.
-        loop = epoch_loop_of(loader).save(bookmark.position, lambda: {"step", *changes_of(loader).names()})
+        # A scheduler's `step` steers the run, as do a rate and whatever the data code has.
+        loop = epoch_loop_of(loader).save(
+            bookmark.position, lambda: {"step", RATE, *changes_of(loader).names()}
+        )
         return state_at(loader, bookmark) | ({} if loop is None else {"loop": dict(loop)})
 
     def __iter__(self) -> Iterator[str]:

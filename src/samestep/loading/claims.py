@@ -1,6 +1,7 @@
 """Which seed a loader takes as it begins: the latest `seed_everything`'s, and not another loader's."""
 
 import gc
+import math
 import weakref
 from functools import cached_property
 from itertools import count
@@ -28,11 +29,12 @@ class Claim:
 
     Attributes:
         seed: None until the loader has begun.
-        number: 0, unless a loader over another dataset had begun with the same seed.
+        number: 0, unless one over another dataset was built earlier, or has taken that.
     """
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._run, self._built, self._began = dataset, active_context(), next(_clock), 0
+        self._dataset, self._run, self._built = dataset, active_context(), next(_clock)
+        self._began = math.inf
         # As it is built, since reading may change it. A stream has no marks, so all that it holds counts.
         held = [
             each for each in attributes_of(dataset).values() if type(each) in SCALARS or is_stream(dataset)
@@ -41,6 +43,7 @@ class Claim:
         self._outline = digest(names, movable=True)
         self.seed: int | None = None
         self.number = 0
+        _claims.add(self)
 
     def begin(self, seed: int, number: int | None = None) -> int:
         """Returns the seed of the loader's order and noise. A checkpoint gives the `number`."""
@@ -48,14 +51,18 @@ class Claim:
         if number is None and self._free_number():
             gc.collect()  # Or the number would follow when the collector last ran.
         self.number = self._free_number() if number is None else number
-        _claims.add(self)
         return derive_seed(seed, "loader", self.number) if self.number else seed
 
     def _free_number(self) -> int:
-        others = [other for other in _claims if other._run is self._run and other.seed == self.seed]
-        taken = {other.number for other in others}
-        same = (other.number for other in others if self._repeats(other))
-        return min(same, default=next(number for number in count() if number not in taken))
+        """Loaders that were built earlier come first, begun or not. So a look at a later one moves none."""
+        others = [other for other in _claims if other._run is self._run and other is not self]
+        numbers = {other: other.number for other in others if other.seed == self.seed}
+        waiting = [other for other in others if other.seed is None and other._built < self._built]
+        for claim in (*sorted(waiting, key=lambda other: other._built), self):
+            same = (number for other, number in numbers.items() if claim._repeats(other))
+            taken = set(numbers.values())
+            numbers[claim] = min(same, default=next(number for number in count() if number not in taken))
+        return numbers[self]
 
     def _repeats(self, other: "Claim") -> bool:
         """The same loader built anew, as for another trial, wants the same batches."""

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samestep.arguments import flag, one_of, whole_number
+from samestep.loading import witness
 from samestep.loading.agreement import Agreement, Evidence
 from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
 from samestep.loading.changes import Changes
@@ -37,6 +38,7 @@ from samestep.order.curriculum import Curriculum, filters_of
 from samestep.order.grouping import checked_lengths
 from samestep.order.order import Position
 from samestep.order.plan import share
+from samestep.runtime.log import RankLog
 from samestep.runtime.run import active_context
 from samestep.shards.dataset import recount_note
 
@@ -103,7 +105,7 @@ class Loader:
             raise TypeError("Loader's dataset is a Loader. Use that one, or give this one its .dataset.")
         check_dataset(dataset, "Loader")
         self.dataset, self.skipped, self._is_stream = dataset, 0, is_stream(dataset)
-        self._claim = Claim(dataset) if seed is None else None
+        has_seed = seed is not None
         seed = around.seed if seed is None else whole_number("seed", seed)
         shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         self._skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
@@ -140,16 +142,19 @@ class Loader:
         self._courses = Courses(request, curriculum, recipe, worker_options, seed)
         self._training, self._identity = self._courses.training, self._courses.identity()
         self._changes = Changes(recipe.roots(dataset), drawer, around.promise)
-        self._loop = EpochLoop(sys._getframe(1))
+        self._loop = EpochLoop(sys._getframe(1), RankLog(around.position).info)
         self._borrows_generators = not worker_options and recipe.runs_code(dataset)
         self._agree: Callable[[], None] | None = None
         self._transfer = Transfer(around.device, pin=pins)
         self._meter = Meter()
         self._trail = Trail()
         self._marks: dict[str, str] | None = None
+        self._witness: Mapping[str, Any] = {}
         # The batch whose notes no Step may have told yet.
         self._noted: weakref.ref[Portion] | None = None
         self._lost_in_a_row = 0
+        # Last, so that a loader that is refused holds no number.
+        self._claim = None if has_seed else Claim(dataset)
 
     @property
     def step(self) -> int:
@@ -182,16 +187,13 @@ class Loader:
         caller, position = sys._getframe(1), self._trail.latest.position
         if str(caller.f_globals.get("__name__")).startswith("torch.optim."):
             return self._whole_batches()  # As `swa_utils.update_bn` takes them from a DataLoader.
-        if self._loop.enter(caller, position):
-            return self._batches_until(0, 0)
-        return self._epoch_batches(position.epoch)
+        return self._epoch_batches(position.epoch, is_behind=self._loop.enter(caller, position))
 
     def repeat(self, *, steps: int | None = None, epochs: int | None = None) -> Iterator[Batch]:
         """Batches until the run has had `steps` steps or `epochs` epochs in all, or without end."""
         last_step = math.inf if steps is None else whole_number("steps", steps, 0)
         last_epoch = math.inf if epochs is None else whole_number("epochs", epochs, 0)
-        self._loop.leave()
-        return self._batches_until(last_step, last_epoch)
+        return self._repeated(last_step, last_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position delivered so far. Prefetch never shows in it. With a `SplitStream`, a joint call."""
@@ -210,7 +212,7 @@ class Loader:
             position = self._training.feed.restore(state)
         self.skipped = whole_number("skipped", state.get("skipped", 0), 0)
         self._trail.seek(position, self.skipped)
-        self._loop.restore(state.get("loop"))
+        self._loop.restore(state.get("loop"), position)
 
     def _reseed(self, seed: int) -> None:
         if seed != self._courses.seed:
@@ -224,6 +226,10 @@ class Loader:
         """Before this process's first training batch."""
         if self._claim is not None and self._claim.seed is None:
             self._reseed(self._claim.begin(seed_to_begin_with(self._around.seed)))
+        if self._marks and not position.step:
+            with self._changes:
+                self._changes.refresh(self._training.feed)
+                self._witness = witness.take(self.dataset, self._training.feed, self._marks)
         if self._around.processes == 1 or active_context() is None:
             self._agree = lambda: None
             return
@@ -236,9 +242,17 @@ class Loader:
             own = Evidence(self._courses.seed, marks, "" if probe is None else feed.probe(probe))
         self._agree = Agreement(self._around, own, partial(_survey, weakref.ref(self), probe))
 
-    def _epoch_batches(self, epoch: int) -> Iterator[Batch]:
-        yield from self._batches_until(math.inf, epoch + 1)
-        self._loop.is_open = False
+    def _epoch_batches(self, epoch: int, *, is_behind: bool) -> Iterator[Batch]:
+        if (fault := self._loop.on_next(is_behind=is_behind)) is not None:
+            self._around.promise.breach("epoch-loop", fault)
+        if not is_behind:
+            yield from self._batches_until(math.inf, epoch + 1)
+            self._loop.is_open = False
+
+    def _repeated(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
+        if (position := self._trail.latest.position).step < last_step and position.epoch < last_epoch:
+            self._loop.on_repeat()
+        yield from self._batches_until(last_step, last_epoch)
 
     def _batches_until(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
         with self._meter:
@@ -363,6 +377,23 @@ def marks_of(loader: Loader) -> dict[str, str]:
         if not loader.step:
             loader._changes.forget()
     return loader._marks
+
+
+def witness_of(loader: Loader) -> Mapping[str, Any]:
+    """What `changed_marks` needs on a resume, besides the marks."""
+    return loader._witness
+
+
+def changed_marks(loader: Loader, then: Mapping[str, str], saved: Mapping[str, Any]) -> list[str]:
+    """Those that show other data. Call it once the loader's state is loaded, with the `saved` witness."""
+    changed = [name for name, now in marks_of(loader).items() if then.get(name, now) != now]
+    loader._witness, feed = witness.renewed(saved, loader.dataset), loader._training.feed
+    if changed and saved:
+        with loader._changes:
+            if witness.clears(saved, changed, loader.dataset, feed):
+                changed = []
+            feed.refresh()  # The script may have more to set up before workers start.
+    return changed
 
 
 def length_notes(loader: Loader) -> list[str]:

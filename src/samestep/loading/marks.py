@@ -39,7 +39,7 @@ def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterato
         yield from marks_in(member, inner, depth + 1)
     if isinstance(dataset, Subset | TarShards) or not _is_indexed(dataset):
         return
-    for attribute, value in _holdings(dataset):
+    for attribute, value in holdings(dataset):
         # A list of another length, or a cache, may hold anything.
         holds_samples = not isinstance(value, list | tuple | range) or len(value) == len(dataset)
         is_other = "cache" not in attribute.lower() and not any(value is member for member in members)
@@ -47,7 +47,7 @@ def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterato
             yield f"the attribute {attribute!r} of {name}", mark
 
 
-def _holdings(dataset: Any) -> Iterator[tuple[str, Any]]:
+def holdings(dataset: Any) -> Iterator[tuple[str, Any]]:
     """Its attributes, and the columns of those that are dicts, as a tokenizer's output is."""
     for name, value in attributes_of(dataset).items():
         yield name, value
@@ -97,13 +97,13 @@ def _mark(data: Any) -> str | None:
     if isinstance(data, np.ndarray) and data.dtype.kind not in "OU":
         return _array_mark(data)
     if isinstance(data, list | tuple | range) or (isinstance(data, np.ndarray) and data.ndim):
-        probed = (data[place] for place in _spread(len(data), _PROBED_SAMPLES))
+        probed = (data[place] for place in spread(len(data), _PROBED_SAMPLES))
         return digest([str(s) if isinstance(s, np.str_) else s for s in probed], movable=True)
     if hasattr(type(data), "iloc"):  # pandas
-        return _mark(data.iloc[_spread(len(data), _PROBED_SAMPLES)].to_numpy().tolist())
+        return _mark(data.iloc[spread(len(data), _PROBED_SAMPLES)].to_numpy().tolist())
     if is_from_datasets(data, "Dataset"):
         # As Arrow, which decodes nothing and leaves out any transform.
-        rows = data.with_format("arrow")[_spread(len(data), _PROBED_SAMPLES)] if len(data) else None
+        rows = data.with_format("arrow")[spread(len(data), _PROBED_SAMPLES)] if len(data) else None
         return digest(
             [] if rows is None else rows.select(sorted(rows.column_names)).to_pylist(), movable=True
         )
@@ -113,7 +113,7 @@ def _mark(data: Any) -> str | None:
 def _array_mark(array: Any) -> str:
     shape = tuple(array.shape)
     if array.nbytes > _WHOLE_BYTES:
-        places = np.unravel_index(_spread(int(np.prod(shape)), _PROBED_VALUES), shape)
+        places = np.unravel_index(spread(int(np.prod(shape)), _PROBED_VALUES), shape)
         # PyTorch cannot index every unsigned type, and NumPy lacks some of its floats.
         array = (array.view(_SAME_WIDTH[array.itemsize]) if isinstance(array, torch.Tensor) else array)[
             places
@@ -126,11 +126,11 @@ def _as_indices(indices: Any) -> Any:
     if isinstance(indices, torch.Tensor):
         indices = indices.cpu().numpy()
     if len(indices) > _WHOLE_BYTES // 8:
-        indices = [indices[place] for place in _spread(len(indices), _PROBED_VALUES)]
+        indices = [indices[place] for place in spread(len(indices), _PROBED_VALUES)]
     return np.asarray(indices)
 
 
-def _spread(length: int, count: int) -> list[int]:
+def spread(length: int, count: int) -> list[int]:
     """Both ends, and places between them."""
     if length <= count:
         return list(range(length))

@@ -5,7 +5,7 @@ from typing import Any
 
 from samestep.checkpoint.progress import Progress
 from samestep.loading.batch import Batch, portion_of
-from samestep.loading.loader import Loader, identity_of, marks_of, trail_of
+from samestep.loading.loader import Loader, changed_marks, identity_of, marks_of, trail_of, witness_of
 from samestep.runtime.promise import Promise
 
 _WAY_OUT = "Build the Loader before Checkpoints and list it there, and take the loop's position from it."
@@ -42,6 +42,7 @@ class UnlistedLoaders:
             states[name] = {
                 "identity": dict(identity_of(loader)),
                 "marks": self._marks.get(name, {}),
+                "witness": witness_of(loader),
                 "lead": self._leads.get(name, 0),
                 "state": ahead[name] if name in ahead else loader.state_dict(),
             }
@@ -58,11 +59,15 @@ class UnlistedLoaders:
             if (loader := self._found.get(name)) is None:
                 self._behind.append((entry["identity"], entry["state"]["step"]))
                 continue
-            now = {**identity_of(loader), **self._marks.get(name, {})}
-            for fact, then in (entry["identity"] | entry["marks"]).items():
+            now = identity_of(loader)
+            for fact, then in entry["identity"].items():
                 if now.get(fact, then) != then and fact not in allowed:
                     yield f"{fact} was {then} and is now {now[fact]}"
             loader.load_state_dict(entry["state"])
+            for part in (
+                changed_marks(loader, entry["marks"], entry["witness"]) if name in self._marks else ()
+            ):
+                yield f"{part} was {entry['marks'][part]} and is now {self._marks[name][part]}"
             self._leads[name], self._starts[name] = entry["lead"], trail_of(loader).latest.order()
             self.restored[name] = loader
 
