@@ -20,6 +20,14 @@ def plateau():
     return optim.lr_scheduler.ReduceLROnPlateau(optim.SGD(mlp().parameters()))
 
 
+class OnAccuracy:
+    def __init__(self):
+        self.optimizer = optim.SGD(mlp().parameters())
+
+    def step(self, val_acc):
+        pass
+
+
 def mean_or_total(model, micro_batch):
     loss = model(micro_batch[0]).mean()
     return ss.Loss(loss, 1) if len(micro_batch[0]) % 2 else loss
@@ -44,6 +52,7 @@ REFUSED = {
     "PlateauLRScheduler needs a metric": lambda: one_step(
         scheduler=timm_schedulers().PlateauLRScheduler(optim.SGD(mlp().parameters()))
     ),
+    "OnAccuracy needs a metric": lambda: one_step(scheduler=OnAccuracy()),
     "clip_norm must be positive": lambda: one_step(clip_norm=0),
     "no argument 'clipnorm'.*clip_norm": lambda: one_step(clipnorm=1),
     "precision.*'fp8'": lambda: one_step(precision="fp8"),

@@ -1,6 +1,7 @@
 """How a scheduler is moved: torch's count their own calls, and others, such as timm's, are told the count."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,10 @@ from functools import cache
 from typing import Any
 
 from torch import optim
+
+# The words in an argument's name. Any other, as in `value` or `progress`, is not for Step to make up.
+_COUNT = re.compile(r"(step|epoch|iter(ation)?|itr?|update|batch|count|num(ber)?|index|idx)(e?s)?|[iknt]")
+_METRIC = re.compile("metric|loss|score|acc(uracy)?(_|$)")
 
 
 def is_scheduler(item: Any) -> bool:
@@ -23,7 +28,7 @@ def needs_metric(scheduler: Any) -> bool:
     if any(isinstance(each, optim.lr_scheduler.ReduceLROnPlateau) for each in (scheduler, *inside)):
         return True
     names = _required(scheduler)
-    return len(names) > 1 or any(word in name for name in names for word in ("metric", "loss", "score"))
+    return len(names) > 1 or not all(map(_names_a_count, names))
 
 
 def takes_count(scheduler: Any) -> bool:
@@ -55,6 +60,11 @@ def stepping_alone() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*`optimizer.step\(\)`")
         yield
+
+
+def _names_a_count(name: str) -> bool:
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]", name)
+    return any(_COUNT.fullmatch(word.lower()) for word in words) and not _METRIC.search(name.lower())
 
 
 def _required(scheduler: Any) -> tuple[str, ...]:
