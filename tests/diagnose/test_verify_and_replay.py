@@ -118,6 +118,14 @@ def test_the_real_command_leaves_alone_whatever_the_script_writes(project):
         )
 
 
+def test_a_folder_is_renamed_only_in_the_scripts_view_or_the_way_out_is_given(project):
+    Path("results").mkdir()
+    Path("rename.py").write_text("import os; os.rename('results', 'earlier'); raise SystemExit('renamed')")
+    done = samestep("verify", "-n", 1, "rename.py")
+    assert "\nrenamed" in done.stderr or "--in-place" in done.stderr
+    assert Path("results").exists() and not Path("earlier").exists()
+
+
 def test_without_an_overlay_a_write_fails(project, monkeypatch):
     monkeypatch.setattr(confine, "READY", None)
     if not confine.can_forbid():

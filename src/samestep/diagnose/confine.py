@@ -62,10 +62,13 @@ def _overlay(layers: str, writable: list[str], likely: list[str]) -> None:
         upper, work = f"{top}/{number}", f"{top}/{number}.work"
         os.mkdir(upper)
         os.mkdir(work)
-        options = f"lowerdir={lower},upperdir={upper},workdir={work}" + ",userxattr" * (not is_privileged)
-        with suppress(OSError):
-            _call("mount", "overlay", folder, "overlay", 0, options)
-            done += 1
+        options = f"lowerdir={lower},upperdir={upper},workdir={work}"
+        # Only with redirects can a folder be renamed, and they take privileges that may fall short.
+        for more in (",redirect_dir=on", "") if is_privileged else (",userxattr",):
+            with suppress(OSError):
+                _call("mount", "overlay", folder, "overlay", 0, options + more)
+                done += 1
+                break
     if not done:
         raise OSError(f"{layers} takes no overlay")
     for path, handle in kept.items():

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 3
 _POLL_SECONDS = 0.02
 _SHOWN_LINES = 40
 _CHILD = (sys.executable, "-u", "-P", "-m", "samestep.diagnose.child")
-_FORBIDDEN = re.compile("Permission denied|Read-only file system|Value too large|cannot be opened")
+_FORBIDDEN = re.compile("Permission denied|Read-only file|Value too large|cannot be opened|cross-device")
 
 
 def observe(

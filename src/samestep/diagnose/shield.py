@@ -57,7 +57,8 @@ def shielded(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterat
         assert holder.stdout is not None
         if (said := holder.stdout.readline().strip()) == confine.READY:
             yield Shield(
-                [*_CONFINE, "enter", str(holder.pid), "--"], f"Some folders are read-only. {_WAY_OUT}"
+                [*_CONFINE, "enter", str(holder.pid), "--"],
+                f"Some folders are read-only, or cannot be renamed. {_WAY_OUT}",
             )
         elif confine.can_forbid():
             advice = (
