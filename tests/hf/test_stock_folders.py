@@ -47,11 +47,13 @@ def one_after_another(folder):
     from support.warned import refusal_of
 
     trainers = [build("causal", folder, arguments={"learning_rate": rate}) for rate in (1e-2, 1e-2, 1e-3)]
+    trainers.append(build("causal", folder, arguments={"learning_rate": 1e-2, "bf16": True}))
     return [refusal_of(trainer.train) for trainer in trainers]
 
 
 def test_only_the_same_run_may_begin_again_in_its_folder(tmp_path):
-    first, same, other = agreed_on(1, one_after_another, tmp_path)
+    first, same, other, narrower = agreed_on(1, one_after_another, tmp_path)
     assert (first, same) == (None, None)
     assert other.startswith("[other-run]")
     assert "was 0.01 and is now 0.001" in other
+    assert "was 'no' and is now 'bf16'" in narrower

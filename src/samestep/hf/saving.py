@@ -4,7 +4,7 @@ A folder gets its name only once it is whole, and loses it before it is deleted.
 """
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,9 @@ from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.manifest import read_manifest
+from samestep.checkpoint.manifest import Manifest, read_manifest
 from samestep.files import sync
+from samestep.hf.progress import TrainerProgress
 from samestep.runtime.joint_work import all_or_none
 from samestep.runtime.run import Context
 from samestep.text import printable
@@ -52,8 +53,9 @@ class Saving:
         # The latest that a run can resume from.
         self.saved_step: int | None = None
         if trainer.state.global_step == 0 and trainer.args.save_strategy != "no":
-            root = Path(trainer.args.output_dir)
-            if refusal := context.run.broadcast(_other_run(root, contents) if context.run.is_main else None):
+            root, precision = Path(trainer.args.output_dir), trainer.accelerator.mixed_precision
+            found = _other_run(root, contents, precision) if context.run.is_main else None
+            if refusal := context.run.broadcast(found):
                 context.promise.breach("other-run", refusal)
 
     def save(self, output_dir: str, *, resumable: bool) -> None:
@@ -140,17 +142,24 @@ def recover(output_dir: str) -> None:
             folder.rename(target)
 
 
-def _other_run(root: Path, contents: Contents) -> str | None:
+def _other_run(root: Path, contents: Contents, precision: str) -> str | None:
     """The same run may begin again in its folder, as under the stock Trainer."""
     for path in sorted(root.glob(f"{PREFIX_CHECKPOINT_DIR}-*")):
         with suppress(CheckpointError):  # A damaged one tells nothing.
             for slot in (folder := Folder(path)).published():
-                if difference := next(contents.differences_at_start(read_manifest(folder, slot)), None):
+                if difference := next(_differences(read_manifest(folder, slot), contents, precision), None):
                     return (
                         f"{path} is from another run ({difference}), and this one would replace or prune its "
                         "checkpoints. Use a new output_dir, or delete them."
                     )
     return None
+
+
+def _differences(manifest: Manifest, contents: Contents, precision: str) -> Iterator[str]:
+    yield from contents.differences_at_start(manifest)
+    progress = manifest.objects.get(TrainerProgress.__name__)
+    if progress and (then := progress["state"]["precision"]) != precision:
+        yield f"mixed precision was {then!r} and is now {precision!r}"
 
 
 def _clear(work: Path) -> None:
