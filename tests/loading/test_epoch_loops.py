@@ -410,6 +410,19 @@ def test_a_look_at_a_batch_before_the_loop_is_followed_or_refused(run, tmp_path)
             outcome(tmp_path, after_checkpoints, lambda: Worth(8), kill)
 
 
+def test_a_listed_loader_that_is_only_looked_at_may_start_over(run, tmp_path):
+    def steps_up_to(last):
+        train, held_out = (ss.Loader(range(size), batch_size=1, micro_batches=1) for size in (1, 8))
+        with ss.Checkpoints(tmp_path, train, held_out):
+            for epoch in range(3):
+                list(train), list(itertools.islice(held_out, 2))
+                if epoch == last:
+                    break
+        return train.step
+
+    assert [steps_up_to(1), steps_up_to(2)] == [2, 3]
+
+
 def test_the_first_empty_epoch_is_logged(run, tmp_path, caplog):
     outcome(tmp_path, from_zero, lambda: Worth(8), 10)
     assert [each.levelname for each in caplog.records if "gives no batches" in each.message] == ["INFO"]

@@ -113,6 +113,27 @@ def test_an_attribute_that_the_samples_show_to_be_no_data_may_change(run, tmp_pa
             resume(other, words)
 
 
+def test_a_dataset_that_has_filled_its_lists_resumes_as_in_a_notebook(run, tmp_path):
+    class Lazy:
+        def __init__(self):
+            self.read, self.counts = [None] * 8, np.zeros(8)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.read[index] = self.read[index] or index + 1
+            self.counts[index] += 1
+            return self.read[index]
+
+    dataset, steps = Lazy(), []
+    for last in (1, 6, 7):
+        loader = ss.Loader(dataset, batch_size=2, micro_batches=1)
+        with ss.Checkpoints(tmp_path, loader):
+            steps += (batch.step for batch in loader.repeat(steps=last))
+    assert steps == list(range(7))
+
+
 def test_listed_files_may_move():
     assert marks(Files(["/old disk/a.jpg", "data/b.jpg"])) == marks(Files(["s3://new/a.jpg", "/data/b.jpg"]))
 

@@ -150,6 +150,7 @@ class Loader:
         self._trail = Trail()
         self._marks: dict[str, str] | None = None
         self._witness: Mapping[str, Any] = {}
+        self._fault: str | None = None
         # The batch whose notes no Step may have told yet.
         self._noted: weakref.ref[Portion] | None = None
         self._lost_in_a_row = 0
@@ -243,8 +244,7 @@ class Loader:
         self._agree = Agreement(self._around, own, partial(_survey, weakref.ref(self), probe))
 
     def _epoch_batches(self, epoch: int, *, is_behind: bool) -> Iterator[Batch]:
-        if (fault := self._loop.on_next(is_behind=is_behind)) is not None:
-            self._around.promise.breach("epoch-loop", fault)
+        self._fault = self._loop.on_next(is_behind=is_behind)
         if not is_behind:
             yield from self._batches_until(math.inf, epoch + 1)
             self._loop.is_open = False
@@ -252,6 +252,7 @@ class Loader:
     def _repeated(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
         if (position := self._trail.latest.position).step < last_step and position.epoch < last_epoch:
             self._loop.on_repeat()
+            self._fault = None
         yield from self._batches_until(last_step, last_epoch)
 
     def _batches_until(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
@@ -268,8 +269,10 @@ class Loader:
             self._begin(position)
         self._changes.verify(self._training.feed)
         batch, after, skipped = self._load(self._training, position, last_step, last_epoch)
+        if "before" in self._witness:
+            self._witness = witness.completed(self._witness, self.dataset)
         portion, thread = portion_of(batch), threading.get_ident() if self._borrows_generators else None
-        use = Use(self._around.promise, self._trail, position.step, thread, self._agree)
+        use = Use(self._around.promise, self._trail, position.step, thread, self._agree, self._fault)
         portion.agree, portion.on_open = use.by_step, use.by_script
         self.skipped += skipped
         portion.after = self._trail.advance(portion, after, self.skipped)

@@ -18,8 +18,12 @@ class Use(NamedTuple):
     # The one that fetched the batch, if that borrowed the global generators.
     thread: int | None
     agree: Callable[[], None] | None
+    # Why the resumed loop would not have this batch in an unbroken run. Only training on it does harm.
+    fault: str | None
 
     def by_step(self) -> None:
+        if self.fault is not None:
+            self.promise.breach("epoch-loop", self.fault)
         if self.thread not in (None, threading.get_ident()):
             self.promise.note(*OTHER_THREAD)
         if self.agree is not None:

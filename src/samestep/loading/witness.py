@@ -27,10 +27,15 @@ def take(dataset: Any, feed: Feed, marks: Mapping[str, str]) -> dict[str, Any]:
         return {}
     if Epochs(dataset, 0).listeners:
         return {}
-    entries, before = _entries(dataset, names), dict(marks_in(dataset))
-    samples, after = _samples(dataset, feed), dict(marks_in(dataset))
-    written = [name for name in names if before.get(name) != after.get(name)]
-    return {"samples": samples, "entries": entries, "written": written}
+    before = {name: mark for name, mark in marks_in(dataset) if name in names}
+    return {"entries": _entries(dataset, names), "samples": _samples(dataset, feed), "before": before}
+
+
+def completed(taken: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
+    """After the first batch, since a probe leaves tallies as they were."""
+    after = dict(marks_in(dataset))
+    written = [name for name, mark in taken["before"].items() if after.get(name) != mark]
+    return {"entries": taken["entries"], "samples": taken["samples"], "written": written}
 
 
 def renewed(saved: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def renewed(saved: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
 
 def clears(saved: Mapping[str, Any], changed: Collection[str], dataset: Any, feed: Feed) -> bool:
     now = _entries(dataset, changed)
-    for name in set(changed).difference(saved["written"]):
+    for name in set(changed).difference(saved.get("written", ())):
         pairs = list(zip(saved["entries"].get(name, ()), now.get(name, ()), strict=False))
         if not pairs or 2 * sum(then != entry for then, entry in pairs) < len(pairs):
             return False
@@ -62,6 +67,6 @@ def _entries(dataset: Any, names: Collection[str]) -> dict[str, list[str]]:
         for attribute, value in holdings(dataset)
         if (name := f"the attribute {attribute!r} of the dataset") in names
         and isinstance(value, list | tuple | np.ndarray | Tensor)
-        and getattr(value, "ndim", 1)
+        and getattr(value, "ndim", None) != 0
         and len(value) == len(dataset)
     }
