@@ -7,6 +7,7 @@ from their sums, in the order of the gradient's tree, the update that one pass o
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from samestep.runtime.run import Context
-from samestep.step.passes.buffers import Buffers, Place
+from samestep.step.passes.buffers import Buffers, Place, is_torchs
 from samestep.step.passes.hooks import PassHooks
 from samestep.step.reduce.small_sums import Holdings, SmallSums
 
@@ -45,6 +46,7 @@ class Statistics:
         if self._known is not self._buffers.modules:
             self._find_layers()
         self._start, self._sums = start, SmallSums(self._context.group, self._context.device, micro_batches)
+        self._flat_start: dict[str, Tensor] = {}
         self._layers: dict[str, list[str]] = {}
         self._averaged: dict[str, list[Place]] = {}
         for name, module in self._candidates.items() if micro_batches > 1 else ():
@@ -119,6 +121,7 @@ class Statistics:
         }
         self.has_layers = bool(self._candidates)
         self._calls = {name: [] for name, m in self._candidates.items() if isinstance(m, _BatchNorm)}
+        self._subclasses = {name for name in self._calls if not is_torchs(modules[name])}
         for name, calls in self._calls.items():
             self._hooks.add(modules[name].register_forward_pre_hook(partial(_note_call, calls)))
 
@@ -128,53 +131,62 @@ class Statistics:
         if not (most := max(map(len, calls))):
             return
         last = [(self._now((name, _MEAN)), self._now((name, _VARIANCE))) for name in names]
-        before = self._pair([(self._start[name, _MEAN], self._start[name, _VARIANCE]) for name in names])
-        # A subclass that is frozen in its own way counts no batch.
-        batches = [
-            self._flat([held((name, _BATCHES)) for name in names])
-            for held in (self._now, self._start.__getitem__)
-        ]
-        has_run = (batches[0] != batches[1])[self._by_channel(names, range(len(names)), torch.int64)]
+        before, has_run = self._at_start(names), self._has_run(names)
         for call in range(most):
             following = (own[call + 1][1] if call + 1 < len(own) else None for own in calls)
             after = self._pair([pair or final for pair, final in zip(following, last, strict=True)])
-            count = (
-                self._by_channel(names, [own[call][0] if call < len(own) else 0 for own in calls]) * has_run
+            momenta = self._momenta(names, call)
+            counts = [
+                own[call][0] if call < len(own) and m else 0 for own, m in zip(calls, momenta, strict=True)
+            ]
+            count = self._by_channel(names, counts)
+            count = count if has_run is None else count * has_run
+            mean, variance = before.addcdiv(
+                after - before, self._by_channel(names, [m or 1 for m in momenta])
             )
-            momentum = self._momentum(names, call)
-            mean, variance = torch.where(count * momentum > 0, before + (after - before) / momentum, 0)
-            yield torch.stack([count, count * mean, (count - 1) * variance + count * mean * mean])
+            total = count * mean
+            yield torch.stack([count, total, (total * mean).addcmul_(count - 1, variance)])
             before = after
+
+    def _has_run(self, names: list[str]) -> Tensor | None:
+        """By channel, unless all layers are torch's own. A subclass may be frozen in a way of its own."""
+        if self._subclasses.isdisjoint(names):
+            return None
+        now, then = (
+            self._flat([held((n, _BATCHES)) for n in names]) for held in (self._now, self._start.__getitem__)
+        )
+        return (now != then)[self._by_channel(names, range(len(names)), torch.int64)]
 
     def _updated(
         self, names: list[str], calls: list[Tensor], kept: Mapping[Place, Tensor]
     ) -> dict[Place, Tensor]:
-        running = self._pair([(self._start[name, _MEAN], self._start[name, _VARIANCE]) for name in names])
-        updates = torch.zeros_like(running[0])
+        running = self._at_start(names)
         for call, (count, total, squares) in enumerate(calls):
-            mean = total / count
-            batch = torch.stack([mean, ((squares - total * mean) / (count - 1)).clamp(min=0)])
-            running = torch.where(count > 0, running.lerp(batch, self._momentum(names, call)), running)
-            updates += count > 0
-        as_kept = self._pair([(kept[name, _MEAN], kept[name, _VARIANCE]) for name in names])
-        means, variances = torch.where(updates > 0, running, as_kept) + 0.0
-        places = [[(name, key) for name in names] for key in (_MEAN, _VARIANCE, _BATCHES)]
-        sizes = torch.tensor([0, *(len(self._start[place]) for place in places[0][:-1])], device="cpu")
-        counted = self._flat([self._start[place] for place in places[2]]) + updates[sizes.cumsum(0)]
-        batches = torch.maximum(counted, self._flat([kept[place] for place in places[2]]))
-        return (
-            _split(means, places[0], kept)
-            | _split(variances, places[1], kept)
-            | _split(batches, places[2], kept)
-        )
+            mean, momentum = total / count, self._by_channel(names, self._momenta(names, call))
+            batch = torch.stack([mean, squares.addcmul(total, mean, value=-1).div_(count - 1).clamp_(min=0)])
+            running = torch.where(count > 0, running.lerp(batch, momentum), running)
+        places = [(name, key) for key in (_MEAN, _VARIANCE) for name in names]
+        updates = torch.stack([count for count, _, _ in calls]).count_nonzero(0)
+        running = torch.where(updates > 0, running, self._flat([kept[place] for place in places]).view(2, -1))
+        # Micro-batch 0 may have left out a layer that others ran.
+        counters = [(name, _BATCHES) for name in names]
+        starts = list(accumulate([len(self._start[name, _MEAN]) for name in names[:-1]], initial=0))
+        counted = self._flat([self._start[place] for place in counters]) + updates[starts]
+        batches = torch.maximum(counted, self._flat([kept[place] for place in counters]))
+        return _split(running.view(-1) + 0.0, places, kept) | _split(batches, counters, kept)
 
-    def _momentum(self, names: list[str], call: int) -> Tensor:
-        momenta = [self._buffers.modules[name].momentum for name in names]
-        cumulative = (
-            1 / (int(self._start[name, _BATCHES]) + call + 1) if m is None else m
-            for name, m in zip(names, momenta, strict=True)
-        )
-        return self._by_channel(names, list(cumulative))
+    def _at_start(self, names: list[str]) -> Tensor:
+        if names[0] not in self._flat_start:
+            pairs = [(self._start[name, _MEAN], self._start[name, _VARIANCE]) for name in names]
+            self._flat_start[names[0]] = self._pair(pairs)
+        return self._flat_start[names[0]]
+
+    def _momenta(self, names: list[str], call: int) -> list[float]:
+        momenta: list[Any] = [self._buffers.modules[name].momentum for name in names]
+        return [
+            1 / (int(self._start[name, _BATCHES]) + call + 1) if momentum is None else momentum
+            for name, momentum in zip(names, momenta, strict=True)
+        ]
 
     def _by_channel(
         self, names: list[str], values: Sequence[Any], dtype: torch.dtype | None = None
@@ -211,8 +223,20 @@ def _running(module: nn.Module) -> list[str]:
 
 
 def _split(flat: Tensor, places: list[Place], like: Mapping[Place, Tensor]) -> dict[Place, Tensor]:
-    parts = zip(places, flat.split([like[place].numel() for place in places]), strict=True)
-    return {place: torch.empty_like(like[place]).copy_(part.view(like[place].shape)) for place, part in parts}
+    """Each in the form of its like, after one conversion for all of a kind."""
+    sizes, kinds = (
+        [like[place].numel() for place in places],
+        {(like[p].device, like[p].dtype) for p in places},
+    )
+    parts = {kind: flat.to(*kind).split(sizes) for kind in kinds}
+    found = {}
+    for at, place in enumerate(places):
+        part = parts[like[place].device, like[place].dtype][at]
+        part = part.view(like[place].shape)
+        found[place] = (
+            part if part.stride() == like[place].stride() else torch.empty_like(like[place]).copy_(part)
+        )
+    return found
 
 
 def _values_in_a_channel(inputs: Any) -> int:
