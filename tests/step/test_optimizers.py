@@ -209,7 +209,11 @@ def test_state_from_an_ordinary_checkpoint_is_divided():
     assert agreed_on(2, continue_from_plain_pytorch, False) == expected
 
 
-def save_the_optimizer():
+def save(optimizer, file):
+    torch.save({"optimizer": optimizer.state_dict()}, file)
+
+
+def save_the_optimizer(folder):
     """What rank 0 alone gets of it."""
     with ss.init(device="cpu") as run:
         step, loader = build("mlp")
@@ -217,15 +221,21 @@ def save_the_optimizer():
         assert not optimizer.state_dict()["state"]
         course(step, loader, 1)
         if run.is_main:
+            (file := folder / f"{run.world_size}.pt").write_text("earlier")
+            assert (
+                bool(refusal_of(save, optimizer, file))
+                == (file.read_bytes() == b"earlier")
+                == bool(run.world_size - 1)
+            )
             assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.01 * 0.9
             uses = (lambda state: len(state["state"]), copy.deepcopy, partial(torch.save, f=io.BytesIO()))
             return [refusal_of(use, optimizer.state_dict()) for use in uses]
         return None
 
 
-def test_one_processs_share_of_the_state_does_not_pass_for_the_whole():
-    assert save_the_optimizer() == [None] * 3
-    for refusal in run_on(2, save_the_optimizer)[0]:
+def test_one_processs_share_of_the_state_does_not_pass_for_the_whole(tmp_path):
+    assert save_the_optimizer(tmp_path) == [None] * 3
+    for refusal in run_on(2, save_the_optimizer, tmp_path)[0]:
         assert refusal.startswith("[optimizer] optimizer.state_dict() holds only this process's share")
 
 

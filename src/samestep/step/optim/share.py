@@ -1,5 +1,6 @@
 """Keeps one process's share of an optimizer's state from passing for the whole."""
 
+import inspect
 from collections import OrderedDict
 from typing import Any
 
@@ -13,6 +14,16 @@ def refuse_share(promise: Promise, what: str) -> None:
         f"{what} holds only this process's share of the state. Save with samestep.Checkpoints, call "
         "step.state_dict() on every process, or pass Step(shard_optimizer=False).",
     )
+
+
+def refuse_before_a_save(promise: Promise) -> None:
+    """`torch.save` empties its file before it reads the state, so a `Share` alone would refuse too late."""
+    frame = inspect.currentframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", "samestep.step.")):
+        frame = frame.f_back
+    code = frame and frame.f_code
+    if code and "param_groups" not in code.co_consts and {"save", "dump"}.intersection(code.co_names):
+        refuse_share(promise, "optimizer.state_dict()")
 
 
 def _refusing(method: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, optim
 
 from samestep.runtime.run import active_context, require_context
 from samestep.step.optim.pieces import Piece, cut, sum_dtype
-from samestep.step.optim.share import Share
+from samestep.step.optim.share import Share, refuse_before_a_save
 
 # Exact types: a subclass may well look across elements or parameters.
 _ELEMENTWISE = {
@@ -104,6 +104,7 @@ class Updater(ABC):
         """The result of `optimizer.state_dict()`. Its groups are whole on every process, and may be read."""
         if not self.is_divided or not isinstance(state_dict, dict) or "state" not in state_dict:
             return state_dict
+        refuse_before_a_save(self.promise)
         return state_dict | {"state": Share(self.promise, state_dict["state"])}
 
     @abstractmethod
