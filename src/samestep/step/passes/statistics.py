@@ -118,6 +118,7 @@ class Statistics:
             name: module
             for name, module in modules.items()
             if _running(module) and "Frozen" not in type(module).__name__  # Which only saves the work.
+            if not isinstance(module, nn.SyncBatchNorm)  # Each of its updates spans all processes already.
         }
         self.has_layers = bool(self._candidates)
         self._calls = {name: [] for name, m in self._candidates.items() if isinstance(m, _BatchNorm)}
