@@ -9,7 +9,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.timm
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
@@ -18,9 +18,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# timm asks for torchvision, which its optimizers do not need.
-test-slow: $(VENV)/.dev
-	$(BIN)/pip install --quiet --no-deps timm==1.0.32 pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
+test-slow: $(VENV)/.dev $(VENV)/.timm
+	$(BIN)/pip install --quiet --no-deps pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not cluster'
 
 # Needs root, on Debian or Ubuntu. QUICK=1 leaves out the long ones.
@@ -64,6 +63,11 @@ docs: $(VENV)/.dev
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+# timm asks for torchvision, which its optimizers and schedulers do not need.
+$(VENV)/.timm: $(VENV)/.torch
+	$(BIN)/pip install --quiet --no-deps timm==1.0.32
 	touch $@
 
 $(VENV)-vision/.ready: pyproject.toml

@@ -57,7 +57,10 @@ class Claim:
         """Loaders that were built earlier come first, begun or not. So a look at a later one moves none."""
         others = [other for other in _claims if other._run is self._run and other is not self]
         numbers = {other: other.number for other in others if other.seed == self.seed}
-        waiting = [other for other in others if other.seed is None and other._built < self._built]
+        # Without a run, nothing ties a loader that has not begun to this one.
+        waiting = [
+            other for other in others if self._run and other.seed is None and other._built < self._built
+        ]
         for claim in (*sorted(waiting, key=lambda other: other._built), self):
             same = (number for other, number in numbers.items() if claim._repeats(other))
             taken = set(numbers.values())
