@@ -9,7 +9,7 @@ from statistics import median
 
 import samestep as ss
 from contenders import adamw
-from samestep.diagnose.passes import LOOKS
+from samestep.diagnose.checks.passes import LOOKS
 from samestep.step.step import parts_of
 from works import WORKS, loss_fn
 

@@ -93,7 +93,7 @@ def first_batch(folder, reading):
     def mebibytes(name):
         return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
-    from samestep.loading.orders import order_for
+    from samestep.loading.indexed.orders import order_for
 
     import_module("samestep.loading.loader")
     before, started = mebibytes("VmRSS"), time.perf_counter()

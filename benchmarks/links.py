@@ -13,7 +13,7 @@ import torch
 from samestep.step.exchange.lanes import Legs, cut_lanes
 from samestep.step.exchange.layout import Layout
 from samestep.step.exchange.routes import Routes
-from samestep.step.optim.pieces import assign_owners, cut
+from samestep.step.pieces import assign_owners, cut
 
 HOST = 8
 TARGET = 1.2

@@ -27,8 +27,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import samestep as ss
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.record import read_record
+from samestep.checkpoint.save.step_record import read_record
+from samestep.checkpoint.store.folder import Folder
 
 # Forks of a server that has imported torch start at once.
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 # Loaded on first use, so that the command and the data order start without torch.
 _HOMES = {
     "Batch": "loading.batch",
-    "BatchLoss": "step.batch_loss",
+    "BatchLoss": "step.losses.batch_loss",
     "CheckpointError": "checkpoint.errors",
     "Checkpoints": "checkpoint.checkpoints",
     "Curriculum": "order.curriculum",
     "Hook": "trainer.hook",
-    "JobError": "runtime.disagreement",
+    "JobError": "runtime.comm.errors",
     "LaunchError": "launchers.placement",
     "Loader": "loading.loader",
-    "Loss": "step.passes.loss",
-    "MismatchError": "diagnose.recheck",
+    "Loss": "step.losses.loss",
+    "MismatchError": "diagnose.checks.recheck",
     "Mixture": "order.mixture",
-    "Packed": "loading.packed",
+    "Packed": "loading.sources.packed",
     "Plan": "order.plan",
     "Priority": "trainer.hook",
     "PromiseError": "runtime.promise",
@@ -29,9 +29,9 @@ _HOMES = {
     "Run": "runtime.run",
     "Scaler": "scaler.scaler",
     "Schedule": "order.schedule",
-    "SplitStream": "loading.split",
+    "SplitStream": "loading.sources.split",
     "Step": "step.step",
-    "StepResult": "step.result",
+    "StepResult": "step.losses.result",
     "TarShards": "shards.dataset",
     "Throughput": "loading.throughput",
     "TokenWindows": "shards.tokens",
@@ -39,48 +39,48 @@ _HOMES = {
     "detect": "launchers.detect",
     "digest": "step.digest",
     "evaluate": "step.evaluate",
-    "import_checkpoint": "checkpoint.importing",
+    "import_checkpoint": "checkpoint.convert.importing",
     "init": "runtime.start",
     "predict": "trainer.predict",
     "register_hook": "trainer.registry",
-    "seed_everything": "runtime.seeding",
-    "shard": "step.sharding.shard",
+    "seed_everything": "runtime.rng.seeding",
+    "shard": "step.shard",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from samestep import hooks as hooks
     from samestep.checkpoint.checkpoints import Checkpoints as Checkpoints
+    from samestep.checkpoint.convert.importing import import_checkpoint as import_checkpoint
     from samestep.checkpoint.errors import CheckpointError as CheckpointError
-    from samestep.checkpoint.importing import import_checkpoint as import_checkpoint
-    from samestep.diagnose.recheck import MismatchError as MismatchError
+    from samestep.diagnose.checks.recheck import MismatchError as MismatchError
     from samestep.launchers.detect import detect as detect
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch
     from samestep.loading.loader import Loader as Loader
-    from samestep.loading.packed import Packed as Packed
     from samestep.loading.repeating import RepeatingLoader as RepeatingLoader
-    from samestep.loading.split import SplitStream as SplitStream
+    from samestep.loading.sources.packed import Packed as Packed
+    from samestep.loading.sources.split import SplitStream as SplitStream
     from samestep.loading.throughput import Throughput as Throughput
     from samestep.order.curriculum import Curriculum as Curriculum
     from samestep.order.mixture import Mixture as Mixture
     from samestep.order.plan import Plan as Plan
     from samestep.order.schedule import Schedule as Schedule
-    from samestep.runtime.disagreement import JobError as JobError
+    from samestep.runtime.comm.errors import JobError as JobError
     from samestep.runtime.promise import PromiseError as PromiseError
     from samestep.runtime.promise import PromiseWarning as PromiseWarning
+    from samestep.runtime.rng.seeding import seed_everything as seed_everything
     from samestep.runtime.run import Run as Run
-    from samestep.runtime.seeding import seed_everything as seed_everything
     from samestep.runtime.start import init as init
     from samestep.scaler.scaler import Scaler as Scaler
     from samestep.shards.dataset import TarShards as TarShards
     from samestep.shards.tokens import TokenWindows as TokenWindows
-    from samestep.step.batch_loss import BatchLoss as BatchLoss
     from samestep.step.digest import digest as digest
     from samestep.step.evaluate import evaluate as evaluate
-    from samestep.step.passes.loss import Loss as Loss
-    from samestep.step.result import StepResult as StepResult
-    from samestep.step.sharding.shard import shard as shard
+    from samestep.step.losses.batch_loss import BatchLoss as BatchLoss
+    from samestep.step.losses.loss import Loss as Loss
+    from samestep.step.losses.result import StepResult as StepResult
+    from samestep.step.shard import shard as shard
     from samestep.step.step import Step as Step
     from samestep.trainer.hook import Hook as Hook
     from samestep.trainer.hook import Priority as Priority

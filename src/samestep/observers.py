@@ -11,8 +11,8 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from samestep.loading.batch import Batch, MicroBatch
-    from samestep.step.passes.loss import Term
-    from samestep.step.result import StepResult
+    from samestep.step.losses.loss import Term
+    from samestep.step.losses.result import StepResult
 
 GradientListener = Callable[[str, Tensor], None]  # Gets a parameter's name, and its gradient.
 # What a forward gave, by name: the loss, and any outputs of a BatchLoss's encode.
@@ -101,11 +101,11 @@ for_every_step: list[Observer] = []
 
 def checks_of_passes(step: Any) -> list[Observer]:
     """These two go by name, since `diagnose` is built on the parts that call them."""
-    checks: list[Observer] = import_module("samestep.diagnose.passes").checks_for(step)
+    checks: list[Observer] = import_module("samestep.diagnose.checks.passes").checks_for(step)
     return checks
 
 
 def check_of_data(roots: Mapping[str, Any]) -> Observer:
     """`roots` are the dataset and the functions, by name."""
-    check: Observer = import_module("samestep.diagnose.data").Refetcher(roots)
+    check: Observer = import_module("samestep.diagnose.checks.data").Refetcher(roots)
     return check

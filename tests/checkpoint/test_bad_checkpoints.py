@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint import claim
 from samestep.checkpoint.errors import CheckpointError
+from samestep.checkpoint.store import lease
 from support.processes import Job, agreed_on, outcomes_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points
 
@@ -199,7 +199,7 @@ def test_a_second_job_is_turned_away_until_the_first_dies(tmp_path, monkeypatch)
         while not (tmp_path / "ready").exists():
             assert first.processes[0].is_alive(), first.output(0)
             time.sleep(0.02)
-        monkeypatch.setattr(claim, "PATIENCE", 0.1)
+        monkeypatch.setattr(lease, "PATIENCE", 0.1)
         with pytest.raises(CheckpointError, match=rf"Another job \(process {first.processes[0].pid} on"):
             train(tmp_path, 2)
     assert train(tmp_path, 2)[0] is None
@@ -234,7 +234,7 @@ def test_a_notebooks_cell_that_runs_again_resumes(tmp_path):
 
 
 def train_on_local_disks(root):
-    claim.PATIENCE = 0.01
+    lease.PATIENCE = 0.01
     (disk := root / os.environ["SAMESTEP_HOST"]).mkdir(exist_ok=True)
     os.chdir(disk)
     train("run", 2)
@@ -247,7 +247,7 @@ def test_a_folder_that_only_some_hosts_see(tmp_path):
 
 def see_the_folder_late(root):
     """As under NFS's cache: host b learns of the folder only after more than one host's patience."""
-    claim.PATIENCE = 0.5
+    lease.PATIENCE = 0.5
     if os.environ["SAMESTEP_HOST"] == "a":
         return train(root / "run", 2)
 

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
 import samestep as ss
-from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.format.manifest import Manifest
 from support import optimizers as kinds
 from support.optimizers import Slopes, ones, slope_loss
 from support.processes import agreed_on, errors_on

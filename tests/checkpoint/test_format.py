@@ -18,8 +18,8 @@ from torch.optim import lr_scheduler as schedulers
 
 import samestep as ss
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.parts import DTYPES
-from samestep.checkpoint.values import Encoder, decode
+from samestep.checkpoint.format.parts import DTYPES
+from samestep.checkpoint.format.values import Encoder, decode
 from support.box import Box
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.checkpoint.export import export
-from samestep.checkpoint.weights import load_weights
+from samestep.checkpoint.convert.export import export
+from samestep.checkpoint.convert.weights import load_weights
 from support.processes import agreed_on
 from support.workloads import Language, sentences, token_loss
 

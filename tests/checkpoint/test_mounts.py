@@ -17,9 +17,9 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint import claim, folder
+from samestep.checkpoint.convert.weights import load_weights, save_weights
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.weights import load_weights, save_weights
+from samestep.checkpoint.store import folder, lease
 from support.processes import Job
 from support.servers import s3  # noqa: F401
 from support.workloads import build
@@ -45,7 +45,7 @@ def test_the_lock_outlasts_a_copy_of_the_folder_and_not_the_job(tmp_path, run, m
         child = psutil.Process(int(found[0].name.removeprefix("child-")))
         try:
             with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Another job"):
-                patch.setattr(claim, "PATIENCE", 0.1)
+                patch.setattr(lease, "PATIENCE", 0.1)
                 ss.Checkpoints(tmp_path / "run", nn.Linear(1, 1))
             as_released = [sys.executable, "-c", TRY_LOCK, tmp_path / "run/.samestep-lock"]
             assert b"BlockingIOError" in subprocess.run(as_released, capture_output=True).stderr

@@ -4,11 +4,11 @@ import pytest
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.convert.export import export
+from samestep.checkpoint.convert.weights import load_weights
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.export import export
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.record import read_record
-from samestep.checkpoint.weights import load_weights
+from samestep.checkpoint.save.step_record import read_record
+from samestep.checkpoint.store.folder import Folder
 from support.processes import agreed_on
 from support.servers import s3  # noqa: F401
 from support.workloads import Language, build

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.folder import Folder, Slot
-from samestep.checkpoint.retention import Retention
-from samestep.checkpoint.trend import Trend
+from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.store.folder import Folder, Slot
+from samestep.checkpoint.store.retention import Retention
 from support.processes import run_on
 from support.workloads import classification_loss, mlp, points
 

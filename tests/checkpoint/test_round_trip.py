@@ -14,10 +14,10 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.errors import CheckpointError, Damaged
-from samestep.checkpoint.folder import Folder, Slot
-from samestep.checkpoint.manifest import read_manifest
-from samestep.checkpoint.parts import DTYPES
-from samestep.checkpoint.values import Encoder, decode
+from samestep.checkpoint.format.manifest import read_manifest
+from samestep.checkpoint.format.parts import DTYPES
+from samestep.checkpoint.format.values import Encoder, decode
+from samestep.checkpoint.store.folder import Folder, Slot
 from support.box import Box
 
 

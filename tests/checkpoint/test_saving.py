@@ -9,9 +9,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import samestep as ss
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.manifest import read_manifest
-from samestep.checkpoint.record import read_record
+from samestep.checkpoint.format.manifest import read_manifest
+from samestep.checkpoint.save.step_record import read_record
+from samestep.checkpoint.store.folder import Folder
 from samestep.runtime.run import context_of
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points

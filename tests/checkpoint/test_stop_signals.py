@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.store.folder import Folder
 from support.processes import agreed_on, outcomes_on
 from support.workloads import build
 

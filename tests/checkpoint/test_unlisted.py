@@ -9,7 +9,7 @@ from torch import optim
 from torch.optim import lr_scheduler as lr
 
 import samestep as ss
-from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.format.manifest import Manifest
 from support.box import Box
 from support.optimizers import Slopes, slope_loss
 from support.processes import agreed_on, run_on

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.store.folder import Folder
 from support.processes import ROOT, free_port, outcomes_on, samestep
 
 ENDLESS = Path(__file__).with_name("endless.py")

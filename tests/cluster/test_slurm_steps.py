@@ -24,7 +24,7 @@ print("found", found.launcher, found.rank, found.world_size, found.local_world_s
 JOIN = """
 import os, samestep
 from samestep.launchers import slurm
-from samestep.runtime import rendezvous
+from samestep.runtime.join import rendezvous
 
 addresses = {"node1": "127.0.0.11", "node2": "127.0.0.12"}
 slurm.node_addresses = lambda env: addresses

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import samestep as ss
 from samestep.cli.main import app
-from samestep.diagnose import child, confine, replay, verify
-from samestep.diagnose.shield import shielded
+from samestep.diagnose.audit import child, confine, replay, verify
+from samestep.diagnose.audit.shield import shielded
 from support.processes import outcomes_on, run_on, samestep
 
 SCRIPT = str(Path(__file__).with_name("planted.py"))

@@ -15,7 +15,7 @@ from torch import nn, optim
 
 import samestep as ss
 from samestep.cli.main import app
-from samestep.runtime.host_memory import host_bytes
+from samestep.runtime.devices.host_memory import host_bytes
 from samestep.runtime.run import context_of
 from support import strict
 from support.processes import agreed_on, outcomes_on

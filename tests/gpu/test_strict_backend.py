@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import samestep as ss
+from samestep.runtime.devices.side_stream import SideStream
 from samestep.runtime.run import context_of
-from samestep.runtime.side_stream import SideStream
 from support import strict
 from support.processes import outcomes_on, run_on
 from support.strict import strictly

@@ -6,8 +6,8 @@ import torch
 
 import samestep as ss
 from samestep.loading import loader as loader_module
-from samestep.runtime import streams as streams_module
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng import streams as streams_module
+from samestep.runtime.rng.streams import Streams
 
 
 def draws():

@@ -8,7 +8,7 @@ import torch
 
 import samestep as ss
 from samestep.launchers.placement import Placement
-from samestep.runtime.device import claim_device
+from samestep.runtime.devices.choice import claim_device
 from samestep.runtime.run import context_of
 from support.processes import errors_on, run_on
 

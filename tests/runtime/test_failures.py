@@ -12,9 +12,9 @@ import pytest
 import torch.distributed as dist
 
 import samestep as ss
+from samestep.runtime.monitor.heartbeat_store import HeartbeatStore
+from samestep.runtime.monitor.status import Status
 from samestep.runtime.run import active_context
-from samestep.runtime.watch.heartbeat_store import HeartbeatStore
-from samestep.runtime.watch.status import Status
 from support import faults, workloads
 from support.processes import STRICT, Job, agreed_on, errors_on, outcomes_on
 

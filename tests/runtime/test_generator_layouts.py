@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from samestep.runtime import streams
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng import streams
+from samestep.runtime.rng.streams import Streams
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.folder import Folder
+from samestep.checkpoint.store.folder import Folder
 from samestep.runtime.run import context_of
 from support.processes import agreed_on, outcomes_on
 from support.workloads import build, course

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 import samestep as ss
-from samestep.runtime import shared_memory
-from samestep.runtime.host import this_member
+from samestep.runtime.comm import shared_memory
+from samestep.runtime.comm.host import this_member
 from support import faults, workloads
 from support.processes import Job, agreed_on, outcomes_on, run_on
 

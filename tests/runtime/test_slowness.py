@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import samestep as ss
-from samestep.runtime.watch import monitor, slowness
+from samestep.runtime.monitor import monitor, slowness
 from support.processes import STRICT, outcomes_on
 
 

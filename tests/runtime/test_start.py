@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import samestep as ss
 from samestep.launchers.placement import LaunchError
-from samestep.runtime import meeting_point, rendezvous
+from samestep.runtime.join import meeting_point, rendezvous
 from samestep.runtime.run import context_of
 from support import faults
 from support.processes import agreed_on, errors_on, free_port, outcomes_on, run_on

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 import samestep as ss
-from samestep.checkpoint import folder as folders
+from samestep.checkpoint.store import folder as folders
 from samestep.runtime import start
-from samestep.runtime.backends import Backends
+from samestep.runtime.comm.backends import Backends
+from samestep.runtime.monitor.status import frame_of
 from samestep.runtime.run import context_of
-from samestep.runtime.watch.status import frame_of
 from support import faults
 from support.cluster import FAULTS, TORCHRUN, Launch, until
 from support.processes import Job, agreed_on, all_at_once, free_port, outcomes_on, run_on

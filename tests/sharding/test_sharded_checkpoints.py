@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import samestep as ss
-from samestep.checkpoint.export import export
+from samestep.checkpoint.convert.export import export
 from support.processes import agreed_on
 from support.sharded import Decoder, build
 from support.workloads import course, token_loss

@@ -15,8 +15,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import samestep as ss
 from samestep import hooks
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.inspection import locate
+from samestep.checkpoint.convert.inspection import locate
+from samestep.checkpoint.store.folder import Folder
 from samestep.shards import disk, origin
 from samestep.shards.dataset import contents_mark
 from samestep.shards.errors import ShardError

@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import samestep as ss
-from samestep.step.optim import pieces
+from samestep.step import pieces
 from support.optimizers import use_small_chunks
 from support.processes import agreed_on, run_on
 from support.warned import refusal_of

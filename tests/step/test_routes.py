@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep.step.exchange.routes import Routes
-from samestep.step.reduce.tree import halves, moves
+from samestep.step.tree import halves, moves
 
 
 def bracketed(node):

@@ -27,7 +27,7 @@ class Slopes(nn.Module):
 
 
 def use_small_chunks():
-    from samestep.step.optim import pieces
+    from samestep.step import pieces
     from samestep.step.reduce import accumulate
 
     pieces.CHUNK = accumulate.CHUNK = 64

@@ -29,8 +29,8 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from samestep.runtime import start
-from samestep.runtime.group import Group
-from samestep.runtime.side_stream import SideStream
+from samestep.runtime.comm.group import Group
+from samestep.runtime.devices.side_stream import SideStream
 
 BROKEN_RULE = 70
 # The name of each call that this process has made, in order.

@@ -13,7 +13,7 @@ from torch import optim
 from torch.utils.data import default_collate
 
 import samestep as ss
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng.streams import Streams
 from support.processes import run_on
 
 STEPS, BATCH, MICRO_BATCHES = 5, 8, 4

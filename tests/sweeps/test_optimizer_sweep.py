@@ -20,8 +20,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import samestep as ss
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import context_of
-from samestep.runtime.streams import Streams
 from support.processes import agreed_on, run_on
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint.options import Options
+from samestep.checkpoint.store.options import Options
 
 
 @dataclass(frozen=True)

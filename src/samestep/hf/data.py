@@ -9,13 +9,13 @@ from typing import Any
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.loading.fetch.keyed import Keyed
+from samestep.loading.indexed.sampling import InMicroBatches, Sampling
 from samestep.loading.isolation import isolated
-from samestep.loading.keyed import Keyed
 from samestep.loading.loader import Loader
-from samestep.loading.sampling import InMicroBatches, Sampling
-from samestep.loading.split import SplitStream
+from samestep.loading.sources.split import SplitStream
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Run
-from samestep.runtime.streams import Streams
 
 
 @dataclass

@@ -17,7 +17,7 @@ from samestep.hf.tallies import Tallies
 from samestep.hf.update import fire
 from samestep.hf.world import alone, join
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng.streams import Streams
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.sharding.model import sharded_of

@@ -13,16 +13,16 @@ from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.manifest import read_manifest
-from samestep.checkpoint.resume import resume_newest
-from samestep.runtime.joint_work import all_or_none
+from samestep.checkpoint.format.manifest import read_manifest
+from samestep.checkpoint.resume.resume import resume_newest
+from samestep.checkpoint.state.contents import Contents
+from samestep.checkpoint.store.folder import Folder
+from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
 from samestep.runtime.run import Context, require_context
+from samestep.step.dtensors import is_sharded, local, own_rows
 from samestep.step.sharding.pretrained import Pretrained
-from samestep.step.sharding.rows import is_sharded, local, own_rows
 from samestep.step.step import Step
 from samestep.text import printable
 

@@ -16,13 +16,13 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.contents import Contents
 from samestep.checkpoint.errors import CheckpointError
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.manifest import Manifest, read_manifest
+from samestep.checkpoint.format.manifest import Manifest, read_manifest
+from samestep.checkpoint.state.contents import Contents
+from samestep.checkpoint.store.folder import Folder
 from samestep.files import sync
-from samestep.hf.progress import TrainerProgress
-from samestep.runtime.joint_work import all_or_none
+from samestep.hf.state import TrainerProgress
+from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.run import Context
 from samestep.text import printable
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 
 _Lists = dict[str, dict[str, list[Any]]]
 

@@ -15,21 +15,21 @@ from transformers.utils.logging import get_logger
 
 from samestep.checkpoint import redirect
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.contents import Contents
+from samestep.checkpoint.state.contents import Contents
 from samestep.hf import resuming
 from samestep.hf.data import Source, data_seed, training_loader
 from samestep.hf.model import prepare
-from samestep.hf.progress import TrainerProgress
 from samestep.hf.saving import Saving
+from samestep.hf.state import TrainerProgress
 from samestep.hf.tallies import Tallies
 from samestep.hf.update import Updates, fire
 from samestep.hf.world import alone, join
 from samestep.loading.batch import Batch
 from samestep.loading.loader import steps_into_epoch
-from samestep.runtime import signals
-from samestep.runtime.watch.deadlines import enforcing
+from samestep.runtime.monitor.deadlines import enforcing
+from samestep.runtime.stop import signals
 from samestep.scaler.scaler import Scaler
-from samestep.step.result import StepResult
+from samestep.step.losses.result import StepResult
 from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step
 

@@ -11,8 +11,8 @@ from transformers import TrainerCallback
 from samestep.hf.tallies import Tallies
 from samestep.hf.world import alone, setting
 from samestep.loading.batch import Batch, portion_of
-from samestep.step.passes.loss import Loss
-from samestep.step.result import StepResult
+from samestep.step.losses.loss import Loss
+from samestep.step.losses.result import StepResult
 from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from samestep.loading.surroundings import Surroundings
-from samestep.runtime.disagreement import who_has_what
+from samestep.loading.job import Surroundings
+from samestep.runtime.comm.errors import who_has_what
 
 
 class Evidence(NamedTuple):

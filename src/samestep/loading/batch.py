@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from samestep.loading.trail import Bookmark
+from samestep.loading.position import Bookmark
 from samestep.order.permutation import Indices
 
 

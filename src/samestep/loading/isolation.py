@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker
 
-from samestep.runtime.generators import OwnGenerators
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng.generators import OwnGenerators
+from samestep.runtime.rng.streams import Streams
 
 CPU = torch.device("cpu")
 NEEDS_WORKER = (

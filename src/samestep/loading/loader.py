@@ -14,24 +14,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samestep.arguments import flag, one_of, whole_number
-from samestep.loading import witness
 from samestep.loading.agreement import Agreement, Evidence
 from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
-from samestep.loading.changes import Changes
-from samestep.loading.claims import Claim, seed_to_begin_with
-from samestep.loading.course import Course, Courses
-from samestep.loading.epoch_loop import EpochLoop
 from samestep.loading.feed import Probe
-from samestep.loading.fetch import Recipe
+from samestep.loading.feeds import Course, Courses
+from samestep.loading.fetch.fetch import Recipe
+from samestep.loading.indexed.orders import Request, indexed_by_order, sources_in
+from samestep.loading.indexed.sampling import Sampling
 from samestep.loading.isolation import CPU
-from samestep.loading.marks import marks_in
-from samestep.loading.members import is_remote
-from samestep.loading.orders import Request, indexed_by_order, sources_in
-from samestep.loading.refusals import check_dataset, check_stream, checked_sizes, is_stream
-from samestep.loading.sampling import Sampling
-from samestep.loading.surroundings import current_surroundings
+from samestep.loading.job import current_surroundings
+from samestep.loading.position import Bookmark, Trail
+from samestep.loading.resume import probes
+from samestep.loading.resume.changes import Changes
+from samestep.loading.resume.epoch_loop import EpochLoop
+from samestep.loading.seeds import Claim, seed_to_begin_with
+from samestep.loading.sources.fingerprints import marks_in
+from samestep.loading.sources.members import is_remote
+from samestep.loading.sources.refusals import check_dataset, check_stream, checked_sizes, is_stream
 from samestep.loading.throughput import Meter, Throughput
-from samestep.loading.trail import Bookmark, Trail
 from samestep.loading.transfer import Transfer
 from samestep.loading.use import Use
 from samestep.order.curriculum import Curriculum, filters_of
@@ -230,7 +230,7 @@ class Loader:
         if self._marks and not position.step:
             with self._changes:
                 self._changes.refresh(self._training.feed)
-                self._witness = witness.take(self.dataset, self._training.feed, self._marks)
+                self._witness = probes.take(self.dataset, self._training.feed, self._marks)
         if self._around.processes == 1 or active_context() is None:
             self._agree = lambda: None
             return
@@ -270,7 +270,7 @@ class Loader:
         self._changes.verify(self._training.feed)
         batch, after, skipped = self._load(self._training, position, last_step, last_epoch)
         if "before" in self._witness:
-            self._witness = witness.completed(self._witness, self.dataset)
+            self._witness = probes.completed(self._witness, self.dataset)
         portion, thread = portion_of(batch), threading.get_ident() if self._borrows_generators else None
         use = Use(self._around.promise, self._trail, position.step, thread, self._agree, self._fault)
         portion.agree, portion.on_open = use.by_step, use.by_script
@@ -390,10 +390,10 @@ def witness_of(loader: Loader) -> Mapping[str, Any]:
 def changed_marks(loader: Loader, then: Mapping[str, str], saved: Mapping[str, Any]) -> list[str]:
     """Those that show other data. Call it once the loader's state is loaded, with the `saved` witness."""
     changed = [name for name, now in marks_of(loader).items() if then.get(name, now) != now]
-    loader._witness, feed = witness.renewed(saved, loader.dataset), loader._training.feed
+    loader._witness, feed = probes.renewed(saved, loader.dataset), loader._training.feed
     if changed and saved:
         with loader._changes:
-            if witness.clears(saved, changed, loader.dataset, feed):
+            if probes.clears(saved, changed, loader.dataset, feed):
                 changed = []
             feed.refresh()  # The script may have more to set up before workers start.
     return changed

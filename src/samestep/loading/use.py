@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from samestep.loading.isolation import OTHER_THREAD
-from samestep.loading.trail import Trail
+from samestep.loading.position import Trail
 from samestep.runtime.promise import Promise
 
 

@@ -6,7 +6,7 @@ import os
 import torch
 from torch.nn import functional as F
 
-from samestep.runtime.disagreement import who_has_what
+from samestep.runtime.comm.errors import who_has_what
 from samestep.runtime.run import Context
 
 _SIDE = 192

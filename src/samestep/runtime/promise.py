@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable
 
 from samestep.arguments import one_of
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.text import printable_lines
 
 # Users' scripts hold these names, so none may change. docs/promise.md explains each.

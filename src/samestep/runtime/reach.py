@@ -29,7 +29,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from samestep.runtime.generators import is_generator
+from samestep.runtime.rng.generators import is_generator
 
 # Submodules count towards neither limit.
 MAX_DEPTH = 8

@@ -16,13 +16,13 @@ import torch
 from samestep.arguments import flag, whole_number
 from samestep.launchers.placement import Placement
 from samestep.order.seeds import derive_seed
-from samestep.runtime.advice import explain_memory
-from samestep.runtime.group import Group
-from samestep.runtime.interruptions import raised_by_handler
+from samestep.runtime.comm.group import Group
+from samestep.runtime.devices.hints import explain_memory
 from samestep.runtime.log import RankLog
+from samestep.runtime.monitor.monitor import Monitor
 from samestep.runtime.promise import Promise
-from samestep.runtime.signals import Stopped
-from samestep.runtime.watch.monitor import Monitor
+from samestep.runtime.stop.interruptions import raised_by_handler
+from samestep.runtime.stop.signals import Stopped
 
 T = TypeVar("T")
 

@@ -14,20 +14,20 @@ import torch.distributed as dist
 from samestep.arguments import flag, one_of, whole_number
 from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError, Placement
-from samestep.runtime import network
-from samestep.runtime.backends import Backends, clear_abandoned
-from samestep.runtime.determinism import make_deterministic
-from samestep.runtime.device import claim_device, device_kind
-from samestep.runtime.group import Group
+from samestep.runtime.comm.backends import Backends, clear_abandoned
+from samestep.runtime.comm.group import Group
+from samestep.runtime.devices.choice import claim_device, device_kind
+from samestep.runtime.devices.determinism import make_deterministic
 from samestep.runtime.hardware import require_alike
+from samestep.runtime.join import network
+from samestep.runtime.join.rendezvous import Rendezvous, own_address
 from samestep.runtime.log import RankLog
+from samestep.runtime.monitor.deadlines import bounded
+from samestep.runtime.monitor.monitor import Monitor
+from samestep.runtime.monitor.stalls import watching_for_standstill
 from samestep.runtime.promise import Promise, allowed_causes
-from samestep.runtime.rendezvous import Rendezvous, own_address
+from samestep.runtime.rng.seeding import choose_seed, chosen_seed, current_seed, seed_generators
 from samestep.runtime.run import Run, Settings, active_context, context_of
-from samestep.runtime.seeding import choose_seed, chosen_seed, current_seed, seed_generators
-from samestep.runtime.watch.deadlines import bounded
-from samestep.runtime.watch.monitor import Monitor
-from samestep.runtime.watch.standstill import watching_for_standstill
 
 _YEAR = 365 * 24 * 3600
 _SAME_CALL = "Pass the same value to init() on every process, whatever its rank."

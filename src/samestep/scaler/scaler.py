@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from samestep.runtime.disagreement import JobError
+from samestep.runtime.comm.errors import JobError
 from samestep.runtime.run import active_context
 from samestep.scaler.gradients import unscale
 from samestep.scaler.rule import LARGEST_SCALE, SMALLEST_SCALE, ScaleRule

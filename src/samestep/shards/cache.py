@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from samestep.order.seeds import fingerprint
+from samestep.shards.digests import GZIP_MAGIC, deep_mark_of, mark_of
 from samestep.shards.disk import Disk
 from samestep.shards.errors import RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Index, Summary, scan
-from samestep.shards.marks import GZIP_MAGIC, deep_mark_of, mark_of
 from samestep.shards.origin import Origin, Version, retried
 from samestep.shards.urls import is_remote, shown, split_query, unsigned, without_password
 

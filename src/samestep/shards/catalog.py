@@ -9,11 +9,11 @@ import numpy as np
 
 from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
+from samestep.shards.digests import mark_of
 from samestep.shards.errors import ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Summary
 from samestep.shards.listing import counts_beside
-from samestep.shards.marks import mark_of
 from samestep.shards.origin import retried
 from samestep.shards.parallel import on_processes, on_threads
 from samestep.shards.urls import is_remote, public, shown

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from samestep.children import end_with_parent, starting_children
-from samestep.shards.progress import tracked
+from samestep.shards.progress_bar import tracked
 
 T = TypeVar("T")
 Item = TypeVar("Item")

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import NOTHING, GradientListener, Observer, Rerun, Results
-from samestep.step import slips
-from samestep.step.passes.loss import Seed, Term, detached, read_output
-from samestep.step.passes.means import means_in
+from samestep.step import mistakes
+from samestep.step.losses.loss import Seed, Term, detached, read_output
+from samestep.step.losses.means import means_in
+from samestep.step.losses.result import Outcome, Summed
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.reduction import Reduction
-from samestep.step.result import Outcome, Summed
 
 _LEFT_OUT = Term(0.0, 0.0, False)
 
@@ -150,7 +150,7 @@ class Attempt:
         """Sum the gradients of all processes, once, and refuse what any of them found."""
         if self._summed is None:
             if not (self.complete or self.passes.dropped):
-                raise RuntimeError(slips.LEFT_EARLY)
+                raise RuntimeError(mistakes.LEFT_EARLY)
             setting = self.passes.setting
             setting.context.group.activity.phase = "exchange"
             setting.weighting.ask()
@@ -197,16 +197,16 @@ class Attempt:
 
     def _take_turn(self) -> MicroBatch:
         if (part := self._waiting) is None:
-            raise RuntimeError(slips.SECOND_BACKWARD if self._in_turn else slips.OUTSIDE_THE_LOOP)
+            raise RuntimeError(mistakes.SECOND_BACKWARD if self._in_turn else mistakes.OUTSIDE_THE_LOOP)
         self._waiting = None
         if self.frame is not None:
-            slips.refuse_stray_gradients(self.trained)
+            mistakes.refuse_stray_gradients(self.trained)
         return part
 
     def _end_own_turn(self, part: MicroBatch) -> None:
         if self.passes.dropped:
             return
-        slips.refuse_stray_gradients(self.trained)
+        mistakes.refuse_stray_gradients(self.trained)
         if self._waiting is None:
             self.passes.see_buffers(part)
             return

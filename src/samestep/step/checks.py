@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samestep.arguments import suggest
 from samestep.scaler.scaler import Scaler
-from samestep.step.batch_loss import BatchLoss
+from samestep.step.dtensors import is_sharded
+from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.schedulers import needs_metric
 from samestep.step.sharding.model import sharded_of
-from samestep.step.sharding.rows import is_sharded
 
 _OPTIONS = (
     "scheduler",

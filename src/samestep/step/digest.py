@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from samestep.step.sharding.rows import whole
+from samestep.step.dtensors import whole
 
 
 def digest(model: nn.Module) -> str:

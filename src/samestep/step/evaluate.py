@@ -9,15 +9,15 @@ from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
-from samestep.runtime.generators import OwnGenerators
 from samestep.runtime.reach import reachable
+from samestep.runtime.rng.generators import OwnGenerators
+from samestep.runtime.rng.seeding import current_seed
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import require_context
-from samestep.runtime.seeding import current_seed
-from samestep.runtime.streams import Streams
-from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
+from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
+from samestep.step.losses.loss import Term, means, read_metrics, split_output, to_host
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape, is_compiled
-from samestep.step.passes.loss import Term, means, read_metrics, split_output, to_host
 from samestep.step.passes.packed_rows import keeping_documents_apart
 from samestep.step.passes.precision import Precision
 from samestep.step.sharding.refusals import checked_sharding

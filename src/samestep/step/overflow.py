@@ -8,9 +8,9 @@ from torch import Tensor
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import Observer
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
+from samestep.step.losses.result import Summed
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.result import Summed
 
 
 class _Search(Observer):

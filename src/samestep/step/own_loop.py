@@ -8,7 +8,7 @@ from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from typing import Any
 
 from samestep.runtime.run import Context
-from samestep.step import slips
+from samestep.step import mistakes
 from samestep.step.attempt import Attempt
 
 _open_loops: "weakref.WeakSet[OwnLoop]" = weakref.WeakSet()
@@ -40,7 +40,7 @@ class OwnLoop:
     def check_gradients(self) -> None:
         """Before the update."""
         if not (self._has_made_way or self._attempt.passes.dropped):
-            slips.refuse_stray_gradients(self._attempt.trained)
+            mistakes.refuse_stray_gradients(self._attempt.trained)
         for parameter in self._attempt.trained:
             parameter.grad = None
 
@@ -67,7 +67,7 @@ class OwnLoop:
             attempt.finish()  # Now, so that the script may make joint calls of its own before the update.
         activity.phase = "user code"
         if attempt.passes.setting.outside.is_first:
-            self._guard.enter_context(slips.guarding_gradients(attempt.trained))
+            self._guard.enter_context(mistakes.guarding_gradients(attempt.trained))
 
 
 def make_way(context: Context) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from samestep.runtime.rng.seeding import chosen_seed
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
-from samestep.runtime.seeding import chosen_seed
-from samestep.runtime.streams import Streams
 
 
 class StepSeed:

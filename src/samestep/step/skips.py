@@ -8,7 +8,7 @@ from samestep.arguments import whole_number
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.promise import PromiseError
 from samestep.runtime.run import Context
-from samestep.step.result import StepResult, losses_of
+from samestep.step.losses.result import StepResult, losses_of
 
 _IN_A_ROW = 50
 # Without a scaler, a run may skip this many, and this share of its updates more.

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.group import Group
+from samestep.runtime.comm.broadcast import is_writable
+from samestep.runtime.comm.group import Group
 from samestep.scaler.scaler import advance
-from samestep.step.exchange.broadcast import is_writable
+from samestep.step.dtensors import is_sharded, whole
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.schedulers import after_update, counts_epochs
@@ -18,7 +19,6 @@ from samestep.step.optim.settings import (
     scaler_settings,
     scheduler_settings,
 )
-from samestep.step.sharding.rows import is_sharded, whole
 
 
 class StepState:

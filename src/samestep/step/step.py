@@ -17,27 +17,27 @@ from torch import nn, optim
 from samestep import observers
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
-from samestep.runtime.advice import explain
+from samestep.runtime.devices.hints import explain
 from samestep.runtime.heap import Heap
 from samestep.runtime.run import require_context
-from samestep.step import checks, slips
+from samestep.step import checks, mistakes
 from samestep.step.attempt import Attempt
-from samestep.step.batch_loss import BatchLoss
 from samestep.step.digest import digest_tensors
+from samestep.step.dtensors import broadcast_unsharded
+from samestep.step.losses.batch_loss import BatchLoss
+from samestep.step.losses.loss import mean_factor
+from samestep.step.losses.result import StepResult, Summed
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.overflow import explain_overflow
 from samestep.step.own_loop import OwnLoop, make_way
 from samestep.step.parts import StepParts
 from samestep.step.passes.graph import LossFunction, compile_loss
-from samestep.step.passes.loss import mean_factor
 from samestep.step.passes.passes import Passes, setting_for
 from samestep.step.passes.remembered import Remembered, Together
 from samestep.step.preparation import SAME_SCRIPT, Preparation
-from samestep.step.result import StepResult, Summed
 from samestep.step.seed import StepSeed
 from samestep.step.sharding import refusals
 from samestep.step.sharding.dealing import dealt_in_rounds
-from samestep.step.sharding.rows import broadcast_unsharded
 from samestep.step.skips import Skips
 from samestep.step.state import StepState
 from samestep.step.two_passes import TwoPasses
@@ -147,7 +147,7 @@ class Step:
     def __call__(self, batch: Batch) -> StepResult:
         """Run `loss_fn` on the micro-batches, sum their gradients and, if the sum is finite, update."""
         if self._loss_fn is None:
-            raise TypeError(slips.NO_LOSS_FN)
+            raise TypeError(mistakes.NO_LOSS_FN)
         attempt = self._begin(batch, None)
         with _GivingUp(self):
             self._run_loss_fn(attempt)
@@ -176,7 +176,7 @@ class Step:
     def backward(self, loss: Any) -> None:
         """Take what `loss_fn` would return, once in each turn of the loop over `micro_batches`."""
         if (attempt := self._attempt) is None:
-            raise RuntimeError(slips.OUTSIDE_THE_LOOP)
+            raise RuntimeError(mistakes.OUTSIDE_THE_LOOP)
         try:
             attempt.backward(loss)
         except BaseException as error:
@@ -192,7 +192,7 @@ class Step:
     def update(self) -> StepResult:
         """End the step: sum the gradients of all processes and, if the sum is finite, apply it."""
         if (attempt := self._attempt) is None:
-            raise RuntimeError(slips.NO_STEP)
+            raise RuntimeError(mistakes.NO_STEP)
         passes, batch, activity = attempt.passes, attempt.passes.batch, self._group.activity
         with _GivingUp(self):
             loop = self._close_loop()
@@ -272,7 +272,7 @@ class Step:
         """A loop that broke off, as for a caught error, is a skipped step. Others may be waiting in it."""
         if not (attempt.left_early or attempt.passes.dropped):
             self._give_up()
-            raise RuntimeError(slips.NO_UPDATE)
+            raise RuntimeError(mistakes.NO_UPDATE)
         attempt.drop()
         self.update()
         portion_of(batch).uses -= attempt.passes.batch is batch

@@ -9,11 +9,11 @@ from torch import Tensor
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
 from samestep.step.attempt import Attempt
-from samestep.step.batch_loss import BatchLoss, Encoded, WholeBatch
+from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
+from samestep.step.losses.loss import Seed, Term, counts_nothing, detached, read_output
+from samestep.step.losses.result import Outcome
 from samestep.step.passes.buffers import Changes
-from samestep.step.passes.loss import Seed, Term, counts_nothing, detached, read_output
 from samestep.step.reduce.exact import ExactReduction
-from samestep.step.result import Outcome
 
 
 class TwoPasses:

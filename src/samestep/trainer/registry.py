@@ -10,15 +10,15 @@ from typing import Any, TypeVar, overload
 from samestep.arguments import flag, suggest
 from samestep.text import printable
 from samestep.trainer.builtin import (
+    by_metric,
     checkpoint,
+    console,
     ddp,
     ema,
     evaluation,
     logs,
-    progress,
     timing,
     trackers,
-    watchers,
 )
 from samestep.trainer.config import hook_entries, read_config
 from samestep.trainer.hook import Hook
@@ -29,8 +29,8 @@ Hooks = Iterable[Hook | Mapping[str, Any]] | Mapping[str, Any] | Hook | str | os
 _ENTRY_POINTS = "samestep.hooks"
 _BUILT_IN = (
     *(checkpoint.BestCkptSaverHook, checkpoint.CheckpointHook, ddp.DDPHook, ema.EMAHook),
-    *(evaluation.EvaluationHook, logs.JsonLinesHook, logs.TensorboardHook, progress.TextLoggerHook),
-    *(timing.IterTimerHook, timing.ProfilerHook, watchers.EarlyStopHook, watchers.PlateauLrSchedulerHook),
+    *(evaluation.EvaluationHook, logs.JsonLinesHook, logs.TensorboardHook, console.TextLoggerHook),
+    *(timing.IterTimerHook, timing.ProfilerHook, by_metric.EarlyStopHook, by_metric.PlateauLrSchedulerHook),
     *(trackers.MLflowHook, trackers.WandbHook),
 )
 _registered: dict[str, type[Hook]] = {kind.__name__: kind for kind in _BUILT_IN}

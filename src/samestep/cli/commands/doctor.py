@@ -10,8 +10,8 @@ from rich.filesize import decimal
 from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
-    from samestep.diagnose.trial import Trial
-    from samestep.runtime.checkup import Checkup
+    from samestep.diagnose.doctor.checkup import Checkup
+    from samestep.diagnose.doctor.trial import Trial
 
 
 def doctor(
@@ -28,8 +28,8 @@ def doctor(
 
     Exits with 1 if the job cannot start, or if its processes could give different bits.
     """
-    from samestep.runtime.checkup import examine
-    from samestep.runtime.disagreement import JobError
+    from samestep.diagnose.doctor.checkup import examine
+    from samestep.runtime.comm.errors import JobError
     from samestep.runtime.promise import PromiseError, PromiseWarning
     from samestep.runtime.start import init
 
@@ -48,7 +48,7 @@ def doctor(
     agrees = True
     if train:
         from samestep.checkpoint.errors import CheckpointError
-        from samestep.diagnose.trial import try_training
+        from samestep.diagnose.doctor.trial import try_training
 
         with reporting(CheckpointError, JobError):
             agrees = try_training(start, run.device, run.world_size, folder, _show_trial).agrees
@@ -56,8 +56,8 @@ def doctor(
 
 
 def _show_trial(trial: "Trial") -> None:
-    from samestep.diagnose.trial import RESUMED_AT, STEPS
-    from samestep.runtime.disagreement import who_has_what
+    from samestep.diagnose.doctor.trial import RESUMED_AT, STEPS
+    from samestep.runtime.comm.errors import who_has_what
 
     def shown(digests: list[str]) -> str:
         return digests[0][:16] if len(set(digests)) == 1 else who_has_what([each[:16] for each in digests])
@@ -83,7 +83,7 @@ def _show_trial(trial: "Trial") -> None:
 
 
 def _show(checkup: "Checkup") -> None:
-    from samestep.runtime.checkup import MESSAGE_BYTES
+    from samestep.diagnose.doctor.checkup import MESSAGE_BYTES
 
     versions = [name for name in checkup.charts[0].build if name != "device"]
     rows = (

@@ -31,7 +31,7 @@ def export(
     """Write a checkpoint's weights as one plain safetensors file, for load_state_dict or transformers."""
     from safetensors import SafetensorError
 
-    from samestep.checkpoint.export import export
+    from samestep.checkpoint.convert.export import export
 
     if optimizer and adapter:
         raise typer.BadParameter("Export --optimizer and --adapter one at a time.")

@@ -10,8 +10,8 @@ from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
-    from samestep.checkpoint.folder import Folder
-    from samestep.checkpoint.inspection import Inspection
+    from samestep.checkpoint.convert.inspection import Inspection
+    from samestep.checkpoint.store.folder import Folder
 
 _LISTED = 10
 
@@ -21,7 +21,7 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Check the manifests only.")] = False,
 ) -> None:
     """List checkpoints and check their checksums. Exits with 1 if one is damaged."""
-    from samestep.checkpoint.inspection import inspect_slots, locate
+    from samestep.checkpoint.convert.inspection import inspect_slots, locate
 
     with reporting(CheckpointError, OSError):
         place, slots = locate(folder)
@@ -51,7 +51,7 @@ def _row(inspection: "Inspection", good: str) -> list[object]:
 
 
 def _show_record(folder: "Folder") -> None:
-    from samestep.checkpoint.record import read_record
+    from samestep.checkpoint.save.step_record import read_record
 
     last, largest, not_finite = None, None, set()
     for last in read_record(folder):

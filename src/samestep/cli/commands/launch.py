@@ -18,7 +18,7 @@ def launch(
 
     SIGTERM, SIGUSR1 and Ctrl-C go on to the processes. Status 75 means that they saved and stopped.
     """
-    from samestep.runtime.launch import agent
+    from samestep.launch import agent
 
     raise typer.Exit(agent.launch(["--", str(script), *context.args], processes, max_restarts))
 

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
-from samestep.diagnose import replay as audit
-from samestep.diagnose.script_run import Event
-from samestep.diagnose.shield import AuditError
+from samestep.diagnose.audit import replay as audit
+from samestep.diagnose.audit.script_run import Event
+from samestep.diagnose.audit.shield import AuditError
 
 
 def replay(

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
-from samestep.diagnose import verify as audit
-from samestep.diagnose.shield import AuditError
+from samestep.diagnose.audit import verify as audit
+from samestep.diagnose.audit.shield import AuditError
 
 
 def verify(

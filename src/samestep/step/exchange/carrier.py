@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.step.exchange.wiring import Bucket, Leg, Wiring
-from samestep.step.optim.pieces import Piece
+from samestep.step.pieces import Piece
 
 
 class Exchange:

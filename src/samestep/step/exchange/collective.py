@@ -9,14 +9,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from samestep.runtime.disagreement import JobError, who_has_what
-from samestep.runtime.group import Group, Message
-from samestep.runtime.side_stream import SideStream
+from samestep.runtime.comm.errors import JobError, who_has_what
+from samestep.runtime.comm.group import Group, Message
+from samestep.runtime.devices.side_stream import SideStream
 from samestep.step.exchange.lanes import Lanes, Leg, Legs, Span, cut_lanes
 from samestep.step.exchange.layout import Sums
 from samestep.step.exchange.memory import parking_buffer, parks_sums, private_buffer
-from samestep.step.optim.pieces import Piece
-from samestep.step.reduce.tree import AT_HAND, moves, parked_after
+from samestep.step.pieces import Piece
+from samestep.step.tree import AT_HAND, moves, parked_after
 
 # Of one type's gradients, and which of its calls.
 Round = tuple["_Flat", int]

@@ -13,8 +13,8 @@ import numpy as np
 
 from samestep.step.exchange import layout
 from samestep.step.exchange.routes import Hop, Routes
-from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.reduce.tree import Node
+from samestep.step.pieces import Piece, sum_dtype
+from samestep.step.tree import Node
 
 Span = tuple[slice, int]  # Of the flat buffer, and the rank at the other end.
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.reduce.tree import Move
+from samestep.step.pieces import Piece, sum_dtype
+from samestep.step.tree import Move
 
 BUCKET_BYTES = 16 * 2**20
 ALONE_FROM = 2**18

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import one_of
-from samestep.runtime.group import Group
-from samestep.runtime.host_memory import host_bytes
+from samestep.runtime.comm.group import Group
+from samestep.runtime.devices.host_memory import host_bytes
 from samestep.step.exchange.layout import Segment
 from samestep.step.exchange.routes import Routes
-from samestep.step.reduce.tree import Node
+from samestep.step.tree import Node
 
 _CACHE_LINE = 64
 

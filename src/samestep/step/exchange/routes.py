@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from samestep.order.plan import share
-from samestep.step.reduce.tree import Node, merges, subtrees
+from samestep.step.tree import Node, merges, subtrees
 
 
 @dataclass

@@ -10,12 +10,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.step.exchange.layout import Layout, Segment, Sums, as_real, travels_alone, views
 from samestep.step.exchange.memory import private_buffer, shared_buffers
 from samestep.step.exchange.routes import Hop, Routes
-from samestep.step.optim.pieces import Piece
-from samestep.step.reduce.tree import Node, moves
+from samestep.step.pieces import Piece
+from samestep.step.tree import Node, moves
 
 _CPU = torch.device("cpu")
 

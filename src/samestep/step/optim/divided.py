@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from samestep.runtime.promise import Promise
-from samestep.step.optim.pieces import Piece, sum_dtype
 from samestep.step.optim.share import refuse_share
 from samestep.step.optim.updater import note
+from samestep.step.pieces import Piece, sum_dtype
 
 _READS = {
     *("item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__int__"),

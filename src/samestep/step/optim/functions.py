@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from samestep.step.optim.belongings import is_installed
+from samestep.step.optim.internals import is_installed
 
 # Bytecode differs between versions of Python, so only those of one version are compared.
 CODE = f"code (Python {sys.version_info.major}.{sys.version_info.minor})"

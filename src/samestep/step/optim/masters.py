@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, optim
 
-from samestep.step.optim.belongings import Belongings
-from samestep.step.optim.pieces import sum_dtype
+from samestep.step.optim.internals import Belongings
 from samestep.step.optim.updater import follow_edits, laid_out_like
+from samestep.step.pieces import sum_dtype
 
 
 class Masters:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn, optim
 
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.hooks import has_step_hooks, refusing_steps
 from samestep.step.optim.membership import Membership, members_of, restore_members
 from samestep.step.optim.owned import OwnedOptimizer
-from samestep.step.optim.pieces import Piece, assign_owners
 from samestep.step.optim.updater import Updater, group_settings, is_known_to_shard, note, updater_of
 from samestep.step.optim.whole import WholeOptimizer
+from samestep.step.pieces import Piece, assign_owners
 
 
 class Optimizers:

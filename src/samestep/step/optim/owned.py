@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from samestep.step.dtensors import is_sharded
 from samestep.step.optim.divided import DividedState, Partial, join, note_read, part_of, plain
-from samestep.step.optim.pieces import Piece, sum_dtype
 from samestep.step.optim.updater import (
     SavedPieces,
     Updater,
@@ -18,7 +18,7 @@ from samestep.step.optim.updater import (
     laid_out_like,
     touched_rows,
 )
-from samestep.step.sharding.rows import is_sharded
+from samestep.step.pieces import Piece, sum_dtype
 
 # State that torch makes only at a parameter's first step, by the setting that a resume may turn on.
 _OPTIONAL_STATE: dict[type, dict[str, str]] = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from samestep.step.optim.belongings import Belongings
+from samestep.step.optim.internals import Belongings
 from samestep.step.optim.snapshot import MISSING, Describer, Restorer
 from samestep.step.optim.updater import group_settings, note
 

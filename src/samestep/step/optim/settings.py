@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, optim
 
-from samestep.step.optim.belongings import Belongings, attributes, is_constant, is_installed
 from samestep.step.optim.configs import plain
 from samestep.step.optim.functions import CODE, SHOWN, is_function, parts_of_function
+from samestep.step.optim.internals import Belongings, attributes, is_constant, is_installed
 from samestep.step.optim.schedulers import needs_metric, takes_count
 from samestep.step.optim.updater import is_known_to_shard
 

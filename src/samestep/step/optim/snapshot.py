@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.step.optim.belongings import SEQUENCES, Belongings, attributes, is_atom
+from samestep.step.optim.internals import SEQUENCES, Belongings, attributes, is_atom
 
 Path = tuple[Any, ...]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, optim
 
 from samestep.runtime.run import active_context, require_context
-from samestep.step.optim.pieces import Piece, cut, sum_dtype
 from samestep.step.optim.share import Share, refuse_before_a_save
+from samestep.step.pieces import Piece, cut, sum_dtype
 
 # Exact types: a subclass may well look across elements or parameters.
 _ELEMENTWISE = {

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from samestep.step.optim.belongings import Belongings
+from samestep.runtime.comm.collectives import noticing_collectives
 from samestep.step.optim.divided import join, part_of
+from samestep.step.optim.internals import Belongings
 from samestep.step.optim.masters import Masters
-from samestep.step.optim.pieces import Piece
 from samestep.step.optim.record import Record
 from samestep.step.optim.updater import SavedPieces, Updater, fit, is_known_to_shard, note, touched_rows
-from samestep.step.passes.collectives import noticing_collectives
+from samestep.step.pieces import Piece
 
 _WATCHED_UPDATES = 16  # And then each power of two.
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.runtime import reach
-from samestep.runtime.checksum import is_plain_tensor
+from samestep.runtime.devices.checksum import is_plain_tensor
 
 Values = dict[str, dict[str, Any]]  # By module, and then by attribute.
 ABSENT: Any = object()

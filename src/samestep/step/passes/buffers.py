@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from samestep.loading.transfer import map_tensors
-from samestep.runtime.group import Group
-from samestep.step.exchange.broadcast import broadcast, copy_all, is_writable
+from samestep.runtime.comm.broadcast import broadcast, copy_all, is_writable
+from samestep.runtime.comm.group import Group
 from samestep.step.passes.attributes import Attributes, Held, Values
 
 Place = tuple[str, str]  # A module's name, and the buffer's name in it.

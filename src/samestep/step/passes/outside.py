@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from samestep.runtime.checksum import is_plain_tensor
-from samestep.runtime.generators import OwnGenerators
+from samestep.runtime.devices.checksum import is_plain_tensor
 from samestep.runtime.reach import reachable, variables_of_frame
-from samestep.runtime.streams import Streams
-from samestep.step.batch_loss import BatchLoss
+from samestep.runtime.rng.generators import OwnGenerators
+from samestep.runtime.rng.streams import Streams
+from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import is_compiled
 

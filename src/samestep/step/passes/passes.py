@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
-from samestep.runtime.streams import Streams
+from samestep.step.exchange.small_sums import Holdings
+from samestep.step.losses.loss import Seed, Term, as_numbers
+from samestep.step.losses.result import Outcome, Row
+from samestep.step.losses.weighting import Weighting
 from samestep.step.passes.buffers import NO_CHANGES, Buffers, Changes, News
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
-from samestep.step.passes.loss import Seed, Term, as_numbers
 from samestep.step.passes.outside import Outside
 from samestep.step.passes.packed_rows import keeping_documents_apart
 from samestep.step.passes.precision import Precision, seed_for
 from samestep.step.passes.statistics import Statistics
-from samestep.step.passes.weighting import Weighting
-from samestep.step.reduce.small_sums import Holdings
-from samestep.step.result import Outcome, Row
 
 _NOTHING: AbstractContextManager[object] = nullcontext()
 

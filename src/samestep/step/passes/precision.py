@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import one_of
-from samestep.step.optim.pieces import sum_dtype
-from samestep.step.passes.loss import Seed, Term, counts_nothing, read_later
+from samestep.step.losses.loss import Seed, Term, counts_nothing, read_later
+from samestep.step.pieces import sum_dtype
 
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

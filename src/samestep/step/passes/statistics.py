@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from samestep.runtime.run import Context
+from samestep.step.exchange.small_sums import Holdings, SmallSums
 from samestep.step.passes.buffers import Buffers, Place, is_torchs
 from samestep.step.passes.hooks import PassHooks
-from samestep.step.reduce.small_sums import Holdings, SmallSums
 
 _MEAN, _VARIANCE, _BATCHES = "running_mean", "running_var", "num_batches_tracked"
 _AVERAGES = tuple(f"running_{word}" for word in ("mean", "var", "std", "avg", "average", "cent", "cov"))

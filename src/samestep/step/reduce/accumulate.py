@@ -9,10 +9,10 @@ from torch import Tensor
 
 from samestep.observers import GradientListener
 from samestep.step.exchange.layout import Sums, as_real
-from samestep.step.optim.pieces import CHUNK, Piece, sum_dtype
-from samestep.step.passes.loss import Seed
+from samestep.step.losses.loss import Seed
+from samestep.step.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.reduce.nested import Nesting
-from samestep.step.reduce.tree import AT_HAND, Move, parked_after
+from samestep.step.tree import AT_HAND, Move, parked_after
 
 # Smaller gradients wait for backward to end and fold in one call, which is cheaper than a hook each.
 EAGER_FROM = 2**15

@@ -13,15 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.loading.transfer import map_tensors
 from samestep.observers import GradientListener
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.step.exchange.layout import as_real
+from samestep.step.losses.loss import Term
+from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.passes.loss import Term
 from samestep.step.passes.passes import Passes
+from samestep.step.pieces import Piece, sum_dtype
 from samestep.step.reduce.accumulate import densify
 from samestep.step.reduce.reduction import Reduction
-from samestep.step.result import Row
 
 
 class DdpReduction(Reduction):

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import GradientListener
-from samestep.runtime.group import Group
+from samestep.runtime.comm.group import Group
 from samestep.step.exchange.carrier import Exchange
 from samestep.step.exchange.collective import CollectiveExchange
 from samestep.step.exchange.layout import as_real
 from samestep.step.exchange.wiring import Wiring
+from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.pieces import Piece
-from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
+from samestep.step.pieces import Piece
 from samestep.step.reduce.accumulate import Accumulator
 from samestep.step.reduce.lists import TensorList
 from samestep.step.reduce.reduction import Reduction
-from samestep.step.result import Row
 
 
 class ExactReduction(Reduction):

@@ -7,9 +7,9 @@ from torch import nn
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
-from samestep.step.passes.loss import Seed, Term
+from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.result import Row
 from samestep.step.passes.passes import Passes
-from samestep.step.result import Row
 
 
 class Reduction(Protocol):

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import GradientListener, Rerun
+from samestep.step.dtensors import Claim, fetch, put_back
+from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.passes.loss import Seed, Term
 from samestep.step.passes.passes import Passes
+from samestep.step.pieces import Piece, sum_dtype
 from samestep.step.reduce.accumulate import densify
 from samestep.step.reduce.lists import TensorList
 from samestep.step.reduce.reduction import Reduction
-from samestep.step.result import Row
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
 from samestep.step.sharding.model import Sharded
-from samestep.step.sharding.rows import Claim, fetch, put_back
 from samestep.step.sharding.sums import Sums
 
 # Of the weights that an owner holds at a time, beside its shards.

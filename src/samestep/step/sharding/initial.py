@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.order.seeds import derive_seed
-from samestep.runtime.streams import Streams
+from samestep.runtime.rng.streams import Streams
 
 # In every byte. It makes each float a NaN.
 _UNSET = 0xFF

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from samestep.runtime.disagreement import JobError, who_has_what
-from samestep.runtime.group import Group
+from samestep.runtime.comm.errors import JobError, who_has_what
+from samestep.runtime.comm.group import Group
 from samestep.runtime.run import Context
 
 Kind = Literal["weights", "gradients"]

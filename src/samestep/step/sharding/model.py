@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from samestep.step.dtensors import divided_like
+from samestep.step.sharding.block_checks import BlockWatch, tensors_in
 from samestep.step.sharding.lockstep import Lockstep, Unit
-from samestep.step.sharding.rows import divided_like
-from samestep.step.sharding.watch import BlockWatch, tensors_in
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samestep.runtime.promise import Promise
 from samestep.runtime.run import require_context
-from samestep.step.batch_loss import BatchLoss
+from samestep.step.dtensors import is_sharded
+from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.optim.updater import is_known_to_shard
 from samestep.step.sharding.blocks import has_no_forward
 from samestep.step.sharding.model import Sharded, sharded_of
-from samestep.step.sharding.rows import is_sharded
 
 
 def check_can_shard(model: object) -> None:

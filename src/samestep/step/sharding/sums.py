@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.runtime.group import Group, Message
-from samestep.step.optim.pieces import Piece, sum_dtype
-from samestep.step.reduce.tree import Node, halves, subtrees
+from samestep.runtime.comm.group import Group, Message
+from samestep.step.pieces import Piece, sum_dtype
+from samestep.step.tree import Node, halves, subtrees
 
 # A flat sum of the gradients under a node. A micro-batch without one is left out, which changes no bit.
 Term = tuple[Node, Tensor]

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.runtime.comm.broadcast import broadcast
 from samestep.runtime.run import Context
-from samestep.step.exchange.broadcast import broadcast
+from samestep.step.dtensors import rows_of
 from samestep.step.sharding.initial import initial_values
 from samestep.step.sharding.missing import lost_from, new_parameters
 from samestep.step.sharding.pretrained import Pretrained
-from samestep.step.sharding.rows import rows_of
 from samestep.text import printable
 
 _LISTED = 4

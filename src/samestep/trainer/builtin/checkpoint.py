@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.folder import Folder
-from samestep.checkpoint.redirect import output_path
-from samestep.checkpoint.weights import (
+from samestep.checkpoint.convert.weights import (
     load_sharded_weights,
     load_weights,
     read_header,
@@ -19,14 +17,16 @@ from samestep.checkpoint.weights import (
     save_weights,
     set_aside,
 )
+from samestep.checkpoint.redirect import output_path
+from samestep.checkpoint.store.folder import Folder
 from samestep.order.seeds import fingerprint
+from samestep.runtime.comm.broadcast import broadcast_model
 from samestep.runtime.run import context_of
-from samestep.runtime.signals import STOP_SIGNALS, stop_signals
+from samestep.runtime.stop.signals import STOP_SIGNALS, stop_signals
 from samestep.shards.urls import shown
-from samestep.step.exchange.broadcast import broadcast_model
 from samestep.step.sharding.model import sharded_of
+from samestep.trainer.builtin.by_metric import MetricHook
 from samestep.trainer.builtin.ema import EMAHook
-from samestep.trainer.builtin.watchers import MetricHook
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:

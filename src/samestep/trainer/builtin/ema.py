@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import number, stated_flag
-from samestep.step.optim.pieces import sum_dtype
+from samestep.step.dtensors import divided_like, is_sharded, local
+from samestep.step.pieces import sum_dtype
 from samestep.step.sharding.model import sharded_of
-from samestep.step.sharding.rows import divided_like, is_sharded, local
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:

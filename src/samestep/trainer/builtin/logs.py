@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import fsspec
 
 from samestep.arguments import location, whole
-from samestep.checkpoint.folder import Folder
 from samestep.checkpoint.redirect import output_path
+from samestep.checkpoint.store.folder import Folder
 from samestep.order.seeds import fingerprint
 from samestep.shards.urls import shown
 from samestep.trainer.builtin.checkpoint import CheckpointHook

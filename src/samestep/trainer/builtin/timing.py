@@ -9,7 +9,7 @@ import torch
 from samestep.arguments import location, stated_flag, whole
 from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
-from samestep.step.result import losses_of
+from samestep.step.losses.result import losses_of
 from samestep.trainer.hook import Hook, Priority
 
 if TYPE_CHECKING:

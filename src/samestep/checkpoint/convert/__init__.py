@@ -1,0 +1,1 @@
+"""Between checkpoints and files that need no samestep."""

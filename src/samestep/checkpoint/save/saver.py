@@ -1,0 +1,303 @@
+"""Decides, alike on every process, when to save and when to stop."""
+
+import logging
+import math
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from torch import optim
+
+from samestep.checkpoint.errors import CheckpointError
+from samestep.checkpoint.format.adapters import adapter_configs
+from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.format.manifest import read_manifest
+from samestep.checkpoint.save.safe_points import Wholeness
+from samestep.checkpoint.save.scheduler_lag import Lag
+from samestep.checkpoint.save.step_record import Record
+from samestep.checkpoint.save.writer import Writer
+from samestep.checkpoint.state.contents import Contents
+from samestep.checkpoint.state.position import Progress
+from samestep.checkpoint.store.folder import Slot
+from samestep.checkpoint.store.joint import jointly
+from samestep.checkpoint.store.options import Options
+from samestep.checkpoint.store.retention import Retention
+from samestep.loading.batch import Batch, portion_of
+from samestep.observers import Observer
+from samestep.runtime.monitor.deadlines import enforcing
+from samestep.runtime.run import Run, context_of
+from samestep.runtime.stop import signals
+from samestep.runtime.stop.interruptions import inside_handler
+from samestep.step.losses.result import StepResult
+from samestep.step.optim.updater import is_known_to_shard, updater_of
+from samestep.step.step import Step, parts_of
+from samestep.text import printable_lines
+
+T = TypeVar("T")
+
+# With no interval, a kill loses at most this much.
+DEFAULT_MINUTES = 10
+
+_log = logging.getLogger("samestep")
+
+
+class Saver(Observer):
+    """What only one process knows (a signal, the clock, a failed write) raises an alert, which the next
+    step's own exchange carries. Only then do the processes spend a call on comparing notes.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        options: Options,
+        contents: Contents,
+        token: bytes,
+        slots: list[Slot],
+        resumed: Slot | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self._group, self._promise = context_of(run).group, context_of(run).promise
+        self._options, self._contents = options, contents
+        # State that cannot be saved should fail now, not an hour into the run.
+        self._capture("Checkpoints()", "Cannot save this state", {}, lambda *_: None)
+        self._progress = Progress(
+            contents.loaders,
+            resumed.step if resumed else None,
+            has_step=bool(contents.steps),
+            objects=contents.stateful(),
+        )
+        self._revisions = dict(slots)
+        self._saved_step, self._trained_since_save = self._progress.step, False
+        self._minutes = options.minutes or (math.inf if options.every else DEFAULT_MINUTES)
+        self._deadline, self._overdue = self._next_deadline(), False
+        # Not before the optimizers have state, nor long before the memory is needed.
+        self._prepare_at = self._saved_step + (
+            1 if self._minutes < math.inf else (options.every or math.inf) / 2
+        )
+        self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
+        self._wholeness, self._lag = Wholeness(contents), Lag(contents.schedulers, contents.loaders.values())
+        self._resumed_at, self._has_begun = resumed and resumed.step, False
+        self._newest = resumed.step if resumed else None
+        trends = self._jointly(
+            "Checkpoints()", f"Cannot use {options.folder}", lambda: self._read_trend(resumed)
+        )
+        self._trend = Trend(trends[0], slots[0].step if resumed else None)
+        self._stop = cleanup.enter_context(signals.stop_requests(options.signals, self._group.alert))
+        if options.signals:
+            cleanup.enter_context(enforcing(self._stop, self._group))
+
+        self._record = Record(options.folder)
+        self._record_failure: str | None = None
+        retention = Retention(options.folder, options.keep, slots, resumed)
+        self._writer = Writer(run, options, token, self._record, contents.environment, retention, self._stop)
+        cleanup.callback(self._writer.close)
+        self._names = {step: name for name, step in contents.steps.items()}
+        for step in self._names:
+            parts_of(step).observers.append(self)
+            cleanup.callback(parts_of(step).observers.remove, self)
+        for item in contents.objects.values():
+            if isinstance(item, optim.Optimizer) and is_known_to_shard(item) and updater_of(item) is None:
+                cleanup.enter_context(item.register_step_pre_hook(lambda *_: self._begin()))
+
+    def before_step(self, step: Step, batch: Batch) -> None:
+        self._begin()
+        self._contents.unlisted_loaders.before_step(batch, self._promise)
+        self._lag.before_step(batch, self._promise)
+        self._wholeness.begin_step(step)
+
+    def on_abandon(self, step: Step) -> None:
+        self._wholeness.abandon_step(step)
+
+    def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
+        self._trained_since_save = True
+        self._progress.trained_on(batch)
+        self._contents.unlisted_loaders.after_step(batch)
+        self._wholeness.end_step(step, batch.step)
+        if self._group.rank == 0:
+            name, use = self._names[step], portion_of(batch).uses - 1
+            if result.count:
+                self._trend.see(name, math.nan if result.skipped else result.loss, self._newest)
+            try:
+                self._record.add(name, batch.step, use, result.loss, result.grad_norm, result.fingerprint)
+            except OSError as error:
+                self._record_failure = f"Writing the step record in {self._options.folder} failed: {error}"
+                self._group.alert()
+
+    def maybe_save(self) -> bool:
+        progress, group, every = self._progress, self._group, self._options.every
+        self._wholeness.vouch("maybe_save()")
+        self._wholeness.uses_maybe_save = True
+        group.activity.advances += 1
+        progress.step += not self._contents.loaders
+        progress.look(in_loop=True)
+        self._contents.unlisted_loaders.look()
+        if not self._overdue and time.monotonic() >= self._deadline:
+            self._overdue = True
+            group.alert()
+        if group.activity.calls == self._calls_seen:
+            group.gather("maybe_save")  # A loop with no Step has nothing else to carry alerts.
+        waits = self._lag.must_wait()
+        due = every is not None and progress.step // every > self._saved_step // every and not waits
+        if group.alerts != self._alerts_seen and not waits:
+            due |= self._confer()
+        if due:
+            self._save()
+        elif progress.step >= self._prepare_at:
+            self._prepare_at = math.inf
+            _, tensors = self._contents.capture(self._contents.states({}), {})
+            self._writer.prepare(sum(tensor.nbytes for tensor in tensors.values()))
+        self._calls_seen = group.activity.calls
+        return due
+
+    def save(self) -> None:
+        """On the script's own call."""
+        if inside_handler():
+            self._overdue = True  # Which makes every process save at the next `maybe_save`.
+            self._group.alert()
+        elif doubt := self._wholeness.interruption(sys.exception()):
+            self._warn_unsaved(doubt)
+        else:
+            self._wholeness.vouch("save()")
+            self._save()
+            if not self._wholeness.uses_maybe_save and self._group.alerts != self._alerts_seen:
+                self._confer()  # This loop has no other place to stop.
+
+    def _save(self) -> None:
+        self.wait()
+        loaders_ahead = self._progress.look()
+        step = self._progress.step
+        slot = Slot(step, self._revisions.get(step, -1) + 1)
+        self._group.activity.phase = "saving"
+        self._capture(
+            f"save step {step}",
+            f"Saving {self._options.folder.show(slot)} failed",
+            loaders_ahead,
+            lambda share, tensors: self._writer.snapshot(share, tensors, self._adapters()),
+        )
+        self._writer.start(slot, self._trend)
+        self._newest = step
+        self._group.activity.advances += 1
+        self._prepare_at = math.inf
+        self._group.activity.phase = "user code"
+        self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
+        self._deadline, self._overdue = self._next_deadline(), False
+
+    def _capture(self, call: str, doing: str, instead: Mapping[str, Any], take: Callable[..., None]) -> None:
+        """Hand this process's share and tensors to `take`, and refuse what any process has noted by then."""
+        contents, states = self._contents, {}
+
+        def collect() -> dict[str, Any]:
+            states.update(contents.states(instead))
+            marks = contents.ranks.mark(states)
+            return {} if self._group.rank else marks
+
+        of_main = self._jointly(call, doing, collect)[0]
+        self._jointly(
+            call, doing, lambda: take(*contents.capture(states, contents.ranks.patches(states, of_main)))
+        )
+        self._promise.settle()
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._contents.unlisted_schedulers.before_first_update(self._promise)
+
+    def wait(self) -> None:
+        activity = self._group.activity
+        phase, activity.phase = activity.phase, "saving"
+        self._writer.join()
+        activity.phase = phase
+        failure, self._writer.failure = self._writer.failure, None
+        if failure is not None:
+            raise failure
+
+    def _save_last(self) -> None:
+        self._progress.look()
+        moved = self._progress.step != self._saved_step or self._trained_since_save
+        if moved or not self._revisions:
+            self._save()
+        self.wait()
+
+    def finish(self, error: BaseException | None) -> None:
+        """The script ends its loop. A signal that came during the last step or save still ends the job."""
+        if doubt := self._wholeness.doubt(error):
+            self._warn_unsaved(doubt)
+            return
+        if not (self._contents.steps or self._contents.loaders):
+            self._trained_since_save = True  # Nothing tells whether the objects have changed.
+        self._save_last()
+        self._confer()
+        self._writer.release()
+        counts_steps = self._contents.loaders or self._contents.steps
+        if (
+            counts_steps
+            and 0 < self._saved_step == self._resumed_at
+            and not (self._has_begun or self._group.rank)
+        ):
+            _log.warning(
+                "samestep: no step was taken, since %s already holds this run at step %d. Its weights are "
+                "loaded. To train anew, use another folder.",
+                *(self._options.folder, self._saved_step),
+            )
+
+    def leave(self) -> None:
+        """As `finish`, with no last save."""
+        self.wait()
+        self._group.gather("leaving Checkpoints")
+        self._writer.release()
+
+    def break_off(self, error: BaseException) -> None:
+        """After an error the state may be half updated, and the other processes may not be here."""
+        if isinstance(error, signals.Stopped) or isinstance(error.__cause__, signals.Stopped):
+            if not self._wholeness.is_in_step():
+                self._save_last()  # Another Checkpoints may have taken the signal.
+        elif isinstance(error, Exception) and not self._writer.ends_soon():
+            trace = printable_lines("".join(traceback.format_exception(error)).rstrip())
+            _log.warning(
+                "samestep: rank %d lets its save finish, and then raises:\n%s", self._group.rank, trace
+            )
+
+    def _confer(self) -> bool:
+        """Learn what an alert was about. Returns whether a save is due by the clock."""
+        self._alerts_seen = self._group.alerts
+        own = self._stop.signal, self._overdue, self._writer.failure is not None, self._record_failure
+        stops, overdue, failed, record_failures = zip(*self._group.gather("maybe_save", own), strict=True)
+        if any(failed):
+            self.wait()
+        if record_failures[0]:
+            self._record_failure = None
+            raise CheckpointError(record_failures[0])
+        if received := next(filter(None, stops), None):
+            self._save_last()
+            if self._group.rank == 0:
+                _log.warning(
+                    "samestep: stopping on %s. Step %d is saved in %s.",
+                    received,
+                    self._saved_step,
+                    self._options.folder,
+                )
+            if self._stop.held is not None:
+                raise self._stop.held from signals.Stopped()
+            raise signals.Stopped
+        return any(overdue)
+
+    def _warn_unsaved(self, reason: str) -> None:
+        kept = "There is no earlier checkpoint" if self._newest is None else f"Step {self._newest} stays"
+        warnings.warn(f"The last state is not saved, since {reason}. {kept}.", stacklevel=4)
+
+    def _adapters(self) -> dict[str, object]:
+        steps = self._contents.steps.items()
+        return {name: configs for name, step in steps if (configs := adapter_configs(step.model))}
+
+    def _read_trend(self, resumed: Slot | None) -> dict[str, Any]:
+        return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}
+
+    def _next_deadline(self) -> float:
+        return time.monotonic() + 60 * self._minutes
+
+    def _jointly(self, call: str, doing: str, work: Callable[[], T]) -> list[T]:
+        return jointly(self._group, call, doing, work)

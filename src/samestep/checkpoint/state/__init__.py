@@ -1,0 +1,1 @@
+"""The objects of a run: what each saves, and how it is compared and restored."""

@@ -1,0 +1,122 @@
+"""Saves and restores the loaders whose batches a listed `Step` takes, as if they were listed."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from samestep.checkpoint.state.position import Progress
+from samestep.loading.batch import Batch, portion_of
+from samestep.loading.loader import Loader, changed_marks, identity_of, marks_of, trail_of, witness_of
+from samestep.runtime.promise import Promise
+
+_WAY_OUT = "Build the Loader before Checkpoints and list it there, and take the loop's position from it."
+
+
+class UnlistedLoaders:
+    """One that was there when `Checkpoints` was built is restored. One built later can only be checked."""
+
+    def __init__(self, listed: Collection[Loader], sight: Iterable[tuple[str, Any]]) -> None:
+        self._listed = {id(identity_of(loader)) for loader in listed}
+        self._found = {
+            name: item
+            for name, item in sight
+            if issubclass(type(item), Loader) and id(identity_of(item)) not in self._listed
+        }
+        self._names = {id(identity_of(loader)): name for name, loader in self._found.items()}
+        # Before anything is read, and only where one of them is sure to be trained on.
+        self._marks = {} if listed else {name: marks_of(loader) for name, loader in self._found.items()}
+        self.restored: dict[str, Loader] = {}
+        self._used: dict[str, Progress] = {}
+        # The batches that the loop passes over before it trains on one.
+        self._leads: dict[str, int] = {}
+        # Until a loader's first step: its seeks so far, and its step.
+        self._starts = {name: trail_of(loader).latest.order() for name, loader in self._found.items()}
+        # The identities and steps of the first and the latest of the others, in this run and the saved one.
+        self._later: list[tuple[Mapping[str, object], int]] = []
+        self._behind: list[tuple[Mapping[str, object] | None, int]] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """It may be a joint call."""
+        states = {}
+        for name, progress in self._used.items():
+            loader, ahead = self._found[name], progress.look()
+            states[name] = {
+                "identity": dict(identity_of(loader)),
+                "marks": self._marks.get(name, {}),
+                "witness": witness_of(loader),
+                "lead": self._leads.get(name, 0),
+                "state": ahead[name] if name in ahead else loader.state_dict(),
+            }
+        later = [(identity and dict(identity), step) for identity, step in self._later or self._behind]
+        return {"states": states, "later": later}
+
+    def load(self, saved: Mapping[str, Any], allowed: Collection[str]) -> Iterator[str]:
+        """Yields how each differs from the saved run's."""
+        self._behind = list(saved["later"])
+        for name, entry in saved["states"].items():
+            twins = [each for each, loader in self._found.items() if identity_of(loader) == entry["identity"]]
+            if name not in twins and len(twins) == 1:
+                name = twins[0]  # The variable has been renamed.
+            if (loader := self._found.get(name)) is None:
+                self._behind.append((entry["identity"], entry["state"]["step"]))
+                continue
+            now = identity_of(loader)
+            for fact, then in entry["identity"].items():
+                if now.get(fact, then) != then and fact not in allowed:
+                    yield f"{fact} was {then} and is now {now[fact]}"
+            loader.load_state_dict(entry["state"])
+            for part in (
+                changed_marks(loader, entry["marks"], entry["witness"]) if name in self._marks else ()
+            ):
+                yield f"{part} was {entry['marks'][part]} and is now {self._marks[name][part]}"
+            self._leads[name], self._starts[name] = entry["lead"], trail_of(loader).latest.order()
+            self.restored[name] = loader
+
+    def resumed(self, objects: Mapping[str, Any]) -> None:
+        """All of `objects` have been loaded."""
+        for name, loader in self.restored.items():
+            self._used[name] = Progress({name: loader}, None, has_step=True, objects=objects)
+
+    def look(self) -> None:
+        """At `maybe_save`."""
+        for progress in self._used.values():
+            progress.look(in_loop=True)
+
+    def lost(self) -> None:
+        """The checkpoint has trained weights, and nothing of any loader."""
+        self._behind = [(None, 1)]
+
+    def before_step(self, batch: Batch, promise: Promise) -> None:
+        portion = portion_of(batch)
+        if id(portion.identity) in self._listed or portion.after is None:
+            return
+        name = self._names.get(id(portion.identity))
+        if name in self._starts:
+            seeks, start = self._starts.pop(name)
+            passed = batch.step - start if portion.after.seeks == seeks else 0
+            if passed > self._leads.setdefault(name, passed):
+                promise.breach(
+                    "lost-state",
+                    f"Checkpoints has moved {name} to step {start}, and the loop then passed over {passed} "
+                    "more batches. Drop the code that skips them.",
+                )
+        if name not in self._used:
+            for identity, step in self._behind:
+                if identity in (None, portion.identity) and batch.step < step:
+                    promise.breach(
+                        "lost-state",
+                        f"The resumed run starts its data again, at the batch of step {batch.step}, since "
+                        f"its Loader is not in the checkpoint. {_WAY_OUT}",
+                    )
+            self._behind = [entry for entry in self._behind if entry[0] not in (None, portion.identity)]
+
+    def after_step(self, batch: Batch) -> None:
+        portion = portion_of(batch)
+        if id(portion.identity) in self._listed or portion.after is None:
+            return
+        if (name := self._names.get(id(portion.identity))) is None:
+            first = [entry for entry in self._later[:1] if entry[0] != portion.identity]
+            self._later = [*first, (portion.identity, batch.step + 1)]
+            return
+        if name not in self._used:
+            self._used[name] = Progress({name: self._found[name]}, None, has_step=True)
+        self._used[name].trained_on(batch)

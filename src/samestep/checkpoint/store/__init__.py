@@ -1,0 +1,1 @@
+"""The folder that holds checkpoints, local or remote."""

@@ -1,0 +1,166 @@
+"""The checks that every Step runs on its passes: in its first steps, and rarely later."""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from samestep.diagnose.checks.buffer_writes import BufferWrites
+from samestep.diagnose.checks.compiled_means import CompiledMeans
+from samestep.diagnose.checks.ddp import PartialBatch
+from samestep.diagnose.checks.findings import Findings
+from samestep.diagnose.checks.other_modules import OtherModules
+from samestep.diagnose.checks.parameters import ParameterWrites, written_alike
+from samestep.diagnose.checks.recheck import Rechecks
+from samestep.diagnose.checks.reruns import History, Reruns
+from samestep.diagnose.checks.snapshot import undoing
+from samestep.loading.batch import MicroBatch, portion_of
+from samestep.observers import GradientListener, Observer, Rerun, Results
+from samestep.runtime.comm.collectives import collectives_so_far, noticing_collectives
+from samestep.runtime.reach import reachable
+from samestep.step import mistakes
+from samestep.step.attempt import Attempt
+from samestep.step.losses.loss import Term
+from samestep.step.reduce.ddp import DdpReduction
+from samestep.step.step import Step, parts_of
+
+# A look takes two steps in a row, since state that is carried may show only in the second. Looks start with
+# a Step's first step, with the first after a load, at these steps, and at each multiple of the last.
+LOOKS = (16, 128, 1024)
+_COLLECTIVE = (
+    "A pass calls a torch.distributed collective {}. It spans the micro-batches that happen to run at once, "
+    "so the weights follow the number of processes, and the job stalls where they hold unequal numbers. Use "
+    "samestep.BatchLoss for a loss over the whole batch, return values to log as metrics, or turn off the "
+    "library's own syncing, such as sync_codebook."
+)
+
+
+def checks_for(step: Step) -> list[Observer]:
+    others, every = OtherModules(step), parts_of(step).recheck_every
+    return [*([Rechecks(every)] if every else []), others, PassChecks(step, others)]
+
+
+class PassChecks(Observer):
+    """Lives as long as its Step."""
+
+    def __init__(self, step: Step, others: OtherModules) -> None:
+        self.setting, self.others = parts_of(step).setting, others
+        self.history, self.compiled_means = History(), CompiledMeans()
+        # The parameters that passes were seen to write, all in the same way.
+        self.written: dict[str, Tensor] = {}
+        self._steps, self.has_collectives = 0, False
+
+    def before_passes(self, attempt: Attempt) -> Observer | None:
+        self._collectives: int | None = None
+        self._steps += 1
+        if isinstance(attempt.reduction, DdpReduction):
+            is_partial = portion_of(attempt.passes.batch).micro_batches != self.setting.context.group.size
+            is_eager = not self.setting.outside.is_compiled
+            return PartialBatch(attempt) if is_partial and is_eager and self._steps <= 2 else None
+        self._collectives = collectives_so_far()
+        self._is_short = attempt.passes.batch.size < 2 * portion_of(attempt.passes.batch).micro_batches
+        step, is_first = attempt.passes.batch.step, self._steps <= 2
+        ends_look = _starts_look(step - 1)
+        if is_first or ends_look or _starts_look(step):
+            return _Look(self, attempt, reruns=is_first or ends_look, is_last=ends_look and self._steps > 1)
+        self.history.end_look()
+        return None
+
+    def after_passes(self) -> None:
+        if self._collectives is not None and collectives_so_far() != self._collectives:
+            self.has_collectives = True
+            self.setting.context.promise.note("collective", _COLLECTIVE.format("on the default group"))
+
+    def before_update(self) -> None:
+        if self.written and self._is_short:
+            written_alike(self.setting.context, self.written)
+
+    def around_repeat(self, attempt: Attempt) -> AbstractContextManager[object]:
+        return undoing(reachable(self.setting.outside.roots(None)))
+
+    def on_abandon(self, step: Step) -> None:
+        self.history = History()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.history, self._steps = History(), 0
+
+
+class _Look(Observer):
+    """For one step."""
+
+    def __init__(self, checks: PassChecks, attempt: Attempt, *, reruns: bool, is_last: bool) -> None:
+        self._checks, self._attempt, self._setting = checks, attempt, checks.setting
+        self._context, self._may_rerun, self._is_last = checks.setting.context, reruns, is_last
+        self._findings = findings = Findings(self._context)
+        everything = reachable(self._setting.outside.roots(attempt.frame), services=True)
+        checks.others.look(everything)
+        self._parameters = ParameterWrites(attempt, everything, findings)
+        self._reruns = Reruns(attempt, checks.history, findings, self._parameters)
+        self._buffers = BufferWrites(attempt, findings)
+        self._counted = checks.compiled_means.look(attempt, findings)
+
+    @contextmanager
+    def around_pass(self, part: MicroBatch | None) -> Iterator[None]:
+        is_compiled = self._setting.outside.is_compiled
+        with ExitStack() as watching:
+            self._reruns.before_pass(part)
+            watching.enter_context(self._parameters.around(part))
+            watching.enter_context(self._checks.others.noticing(compiled=is_compiled))
+            if not is_compiled:
+                watching.enter_context(noticing_collectives(self._on_collective, compiled=False))
+            yield
+
+    def after_forward(self, part: MicroBatch, loss: Term) -> None:
+        self._counted.see(part, loss)
+        if self._attempt.frame is None and (names := mistakes.with_gradients(self._attempt.trained)):
+            self._findings.add(
+                "stray-backward",
+                "loss_fn left a gradient on {} from a backward of its own, which is summed without the "
+                "micro-batch's weight or the loss scale. Add that term to the returned loss, or use "
+                "torch.autograd.grad.",
+                names,
+            )
+
+    def before_backward(self, part: MicroBatch, results: Results) -> GradientListener | None:
+        self._buffers.see(part)
+        return self._reruns.see(part, results)
+
+    def after_passes(self) -> Generator[Rerun, None, None] | None:
+        self._reruns.after_passes()
+        return self._all_reruns() if self._may_rerun else None
+
+    def before_update(self) -> None:
+        checks, dropped = self._checks, self._attempt.passes.dropped
+        if self._is_last:
+            checks.history.end_look()
+        reports = (
+            self._parameters.report(checks.others.marks()),
+            self._buffers.report(),
+            self._counted.report(),
+        )
+        found, parameters, buffers, counts = zip(
+            *self._context.group.gather("checking passes", (self._findings.take(), *reports)), strict=True
+        )
+        self._findings.merge(found)
+        if not dropped:
+            checks.written |= self._parameters.conclude(parameters)
+            self._buffers.conclude(buffers)
+            self._counted.conclude(counts)
+        self._findings.tell()
+
+    def _all_reruns(self) -> Generator[Rerun, None, None]:
+        # A rerun's collective would have no partner.
+        if not self._checks.has_collectives and (yield from self._reruns.check()):
+            yield from self._buffers.check(self._reruns)
+            yield from self._counted.check(self._reruns)
+
+    def _on_collective(self, place: str) -> None:
+        """At once, since a collective that the other processes lack would never return."""
+        self._checks.has_collectives = True
+        self._findings.add("collective", _COLLECTIVE, [place])
+        self._context.promise.breach("collective", _COLLECTIVE.format(place))
+
+
+def _starts_look(step: int) -> bool:
+    return step in LOOKS or step % LOOKS[-1] == 0

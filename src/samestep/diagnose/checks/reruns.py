@@ -1,0 +1,233 @@
+"""Runs a micro-batch again, with whatever passes have changed put back, and compares the bits.
+
+If they are equal, those changes steer nothing: they are caches, tallies or values that are kept for a look.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from io import IOBase
+from typing import Any
+
+from torch import Tensor
+
+from samestep.diagnose.checks.evidence import Evidence
+from samestep.diagnose.checks.findings import Findings
+from samestep.diagnose.checks.parameters import ParameterWrites
+from samestep.diagnose.checks.snapshot import Change, Snapshot, but_activations, undoing
+from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.transfer import map_tensors
+from samestep.observers import GradientListener, Rerun, Results
+from samestep.runtime.reach import locals_of, reachable
+from samestep.step.attempt import Attempt
+from samestep.step.losses.loss import Term
+
+# Of the changes that are tried one by one, to name those at fault.
+_MOST_TRIED = 24
+_CARRIED = (
+    "Passes change {}, and a micro-batch gives other bits after that change than before it, so the weights "
+    "follow the number of processes and change across a resume. Keep such a value in a buffer or a plain "
+    "number of a module, or compute it from batch.step between steps. Build a lazy module before Step."
+)
+_FAR_AHEAD = 1_000_003
+_LATER = (
+    "Passes count in {}, and a micro-batch gives other bits once that count is high. Its module changes a "
+    "list or another object too, so the count cannot go back after each pass. Register it as a buffer."
+)
+_UNREPEATABLE = (
+    "A micro-batch that ran twice gave other bits for {}, so no two runs are alike. Look for a generator "
+    "that is seeded from the system or the clock, as by torch.seed() or default_rng(), for an iterator that "
+    "a pass advances, or for a kernel that is not deterministic."
+)
+_SECOND_PASS = (
+    "When it ran again on the same micro-batch, a BatchLoss gave other bits for {}, so the gradient is not "
+    "the loss's. Do not change in the loss what encode uses, and draw from the global generators."
+)
+
+
+class History:
+    """What the values that passes change were before they did."""
+
+    def __init__(self) -> None:
+        self._earliest: dict[Any, Change] = {}
+        self._left: Snapshot | None = None
+        # A count may steer only from a threshold on, so its first value stays from look to look.
+        self._counts: dict[str, int] = {}
+
+    def begin_step(self) -> None:
+        """Whatever the loop has set since the last step is the loop's own."""
+        for change in self._left.changes() if self._left else ():
+            self._earliest.pop(change.place, None)
+            self._counts.pop(change.name, None)
+
+    def with_step(self, changes: Iterable[Change], left: Snapshot, *, only_carried: bool) -> list[Change]:
+        """With `only_carried`, those that the step before left too. A loop may set the others anew."""
+        carried = list(self._earliest.values())
+        for change in changes:
+            if type(change.then) is int:
+                change = change._replace(then=self._counts.setdefault(change.name, change.then))
+            self._earliest.setdefault(change.place, change)
+        self._left = left
+        return carried if only_carried else list(self._earliest.values())
+
+    def end_look(self) -> None:
+        self._earliest, self._left = {}, None
+
+
+class Reruns:
+    """Of this process's last micro-batch in one step."""
+
+    def __init__(
+        self, attempt: Attempt, history: History, findings: Findings, parameters: ParameterWrites
+    ) -> None:
+        self._attempt, self._setting, self._history = attempt, attempt.passes.setting, history
+        self._findings, self._parameters = findings, parameters
+        self.part = next(reversed(portion_of(attempt.passes.batch).parts), None)
+        self._start: Snapshot | None = None
+        self._before: Snapshot | None = None
+        self._real = Evidence()
+        self._first_passes: dict[int, dict[str, int]] = {}
+        history.begin_step()
+
+    def before_pass(self, part: MicroBatch | None) -> None:
+        if self._start is None:
+            self._objects = self._reach()
+            self._start = self._snapshot()
+        if part is not None and self._before is None and self._is_last(part):
+            is_only = len(self._attempt.passes.batch) == 1
+            self._objects |= {} if is_only else self._reach("'")
+            self._before = self._start if is_only else self._snapshot()
+            # The pass may change its data in place. A copy would lie otherwise in memory, which changes bits.
+            self._data_objects = reachable({"data": [part.data]}, services=True, most_items=None)
+            self._data = Snapshot(self._data_objects, most_bytes=None)
+
+    def _is_last(self, part: MicroBatch) -> bool:
+        return part is self.part
+
+    def see(self, part: MicroBatch, results: Results) -> GradientListener | None:
+        if "the loss's count" not in results:  # A BatchLoss's, of which there may be two.
+            (outputs := Evidence()).see(results)
+            now = outputs.read()
+            first = self._first_passes.setdefault(part.number, now)
+            self._findings.add(
+                "pass-state", _SECOND_PASS, [name for name in first if first[name] != now[name]]
+            )
+        return self._real.see(results) if part is self.part else None
+
+    def after_passes(self) -> None:
+        self._changed: list[Change] = []
+        if self._start is not None:
+            self._objects |= self._reach("''")
+            is_loop = self._attempt.frame is not None
+            self._changed = self._history.with_step(
+                self._start.changes(), self._snapshot(), only_carried=is_loop
+            )
+
+    def check(self) -> Generator[Rerun, None, bool]:
+        """Returns whether the micro-batch gave the same bits."""
+        if self._before is None or not self._real.read() or not self._can_be_undone():
+            return False
+        as_it_was = self._before.changes()
+        differing = yield from self.differences(_putting_back([*as_it_was, *self._changed]))
+        if self._parameters.changed_again or differing is None:
+            return False
+        if not differing:
+            counts = self._counts_far_ahead()
+            if counts and (yield from self.differences(_putting_back([*as_it_was, *counts]))):
+                self._findings.add("pass-state", _LATER, [count.name for count in counts])
+            return True
+        if (yield from self.differences(_putting_back(as_it_was))) != []:
+            if self._setting.context.settings.deterministic:
+                self._findings.add("not-repeatable", _UNREPEATABLE, differing[:1])
+            return False
+        names = []
+        for change in self._changed[:_MOST_TRIED]:
+            if (yield from self.differences(_putting_back([*as_it_was, change]))):
+                names.append(change.name.rstrip("'"))
+        self._findings.add("pass-state", _CARRIED, names or [change.name for change in self._changed])
+        return False
+
+    def differences(
+        self, prepare: Callable[[], None] | None = None, after_forward: Callable[[], None] | None = None
+    ) -> Generator[Rerun, None, list[str] | None]:
+        """What differs from the real pass, or None if the rerun did not get to its loss."""
+        assert self.part is not None
+        evidence = Evidence()
+
+        def see(results: Results, _: Term | None) -> GradientListener:
+            if after_forward is not None:
+                after_forward()
+            return evidence.see(results)
+
+        with self.leaving_no_trace():
+            self._data.restore()
+            if prepare is not None:
+                prepare()
+            yield Rerun(self.part, see)
+        again, real = evidence.read(), self._real.read()
+        return [name for name in again if again[name] != real.get(name)] if again else None
+
+    def as_it_was(self) -> None:
+        """Put back what has changed since just before the real pass."""
+        assert self._before is not None
+        self._before.restore()
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        leaves = [*self._parameters.untrained(), *_leaves_in(self.part and self.part.data)]
+        with ExitStack() as undo:
+            for leaf in leaves:
+                undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+            undo.enter_context(undoing(self._objects, self._attempt.frame))
+            undo.callback(Snapshot(self._data_objects, most_bytes=None).restore)
+            undo.enter_context(self._parameters.kept_as_they_are())
+            yield
+
+    def _can_be_undone(self) -> bool:
+        """An error in a loop's body cannot be caught, and an iterator there could run out."""
+        frame = self._attempt.frame
+        iterators = (
+            v
+            for v in self._objects.values()
+            if issubclass(type(v), Iterator) and not issubclass(type(v), IOBase)
+        )
+        return frame is None or (locals_of(frame) is not None and next(iterators, None) is None)
+
+    def _counts_far_ahead(self) -> list[Change]:
+        """Those of modules that follow no rule, since they change more than numbers."""
+        tables = {id(vars(module)) for module in self._setting.buffers.modules.values()}
+        return [
+            change._replace(then=change.now + _FAR_AHEAD)
+            for change in (
+                self._changed if self._attempt.frame is None and self._setting.outside.is_first else ()
+            )
+            if change.place[0] in tables and type(change.then) is type(change.now) is int
+            if change.now - change.then == len(self._attempt.passes.batch)
+        ]
+
+    def _reach(self, mark: str = "") -> dict[str, Any]:
+        """Those that are not known yet. Keyed generators follow a rule of their own."""
+        own = self._setting.streams.own
+        known = [*(own.generators.values() if own else ()), *(self._objects.values() if mark else ())]
+        ids, objects = (
+            set(map(id, known)),
+            reachable(but_activations(self._setting.outside.roots(self._attempt.frame))),
+        )
+        return {path + mark: value for path, value in objects.items() if id(value) not in ids}
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._objects, self._attempt.frame)
+
+
+def _putting_back(changes: list[Change]) -> Callable[[], None]:
+    def put_back() -> None:
+        for change in changes:
+            change.put(change.then)
+
+    return put_back
+
+
+def _leaves_in(data: Any) -> list[Tensor]:
+    found: list[Any] = []
+    map_tensors(data, found.append)
+    return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf.is_leaf and leaf.requires_grad]

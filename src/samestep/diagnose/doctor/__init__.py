@@ -1,0 +1,1 @@
+"""`samestep doctor`: whether a cluster can keep the promise."""

@@ -1,0 +1,1 @@
+"""`samestep launch`: starting and restarting a host's processes."""

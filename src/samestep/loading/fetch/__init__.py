@@ -1,0 +1,1 @@
+"""The making of one micro-batch."""

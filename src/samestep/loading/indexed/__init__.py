@@ -1,0 +1,1 @@
+"""Map-style datasets: choosing their order, and feeding a loader from it."""

@@ -1,0 +1,133 @@
+"""Chooses the order over a map-style dataset. Each maker returns its order if the request is for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samestep.loading.indexed.sampled import SampledOrder
+from samestep.loading.indexed.sampling import Sampling
+from samestep.loading.job import Surroundings
+from samestep.loading.sources.packed import Packed, describe_packed
+from samestep.order.curriculum import Metric
+from samestep.order.grouping import GroupedPlan, Grouping, Lengths
+from samestep.order.lanes import LanePlan, ShardLayout
+from samestep.order.mixture import Mixture, MixturePlan, sources_of, weights_of
+from samestep.order.order import Order, Planned
+from samestep.order.plan import Plan
+from samestep.order.pool import PoolPlan
+from samestep.shards.dataset import TarShards, describe_shards, layout_of
+from samestep.shards.tokens import TokenWindows, describe_tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: Any
+    around: Surroundings
+    # None with a batch sampler.
+    batch_size: int | None
+    micro_batches: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    # The curriculum's metrics that filter samples.
+    filters: list[Metric]
+    sampling: Sampling | None
+    lengths: Lengths | None
+
+    def plan_options(self) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in ("batch_size", "micro_batches", "seed", "shuffle", "drop_last")}
+
+
+def order_for(request: Request) -> Order:
+    return next(order for make in _MAKERS if (order := make(request)) is not None)
+
+
+def _pooled(request: Request) -> Order | None:
+    if not request.filters:
+        return None
+    if request.sampling is not None or request.lengths is not None:
+        raise ValueError(
+            "A curriculum that filters samples chooses each step's samples, and so does "
+            f"{request.sampling.name if request.sampling else 'lengths'}=. Keep one of them, or use a "
+            "curriculum that only truncates."
+        )
+    if is_mixture(request.dataset):
+        raise ValueError(
+            "A curriculum that filters samples would change a Mixture's proportions. Join the datasets "
+            "with ConcatDataset, or use a curriculum that only truncates."
+        )
+    if not request.shuffle:
+        raise ValueError("A curriculum that filters samples draws them at random. Remove shuffle=False.")
+    return Planned(PoolPlan(len(request.dataset), request.filters, **request.plan_options()))
+
+
+def _sampled(request: Request) -> Order | None:
+    if (sampling := request.sampling) is None:
+        return None
+    if isinstance(request.dataset, Mixture):
+        raise ValueError(
+            f"A Mixture chooses its own samples, so it takes no {sampling.name}. Join the datasets with "
+            "ConcatDataset, and weight them in the sampler."
+        )
+    size, parts, grouping = request.batch_size, request.micro_batches, None
+    if request.lengths is not None and size is not None:
+        grouping = Grouping(request.lengths, size, parts, request.seed, shuffle=request.shuffle)
+    return SampledOrder(
+        sampling, request.around, grouping, batch_size=size, micro_batches=parts, drop_last=request.drop_last
+    )
+
+
+def _in_lanes(request: Request) -> Order | None:
+    dataset, sources = request.dataset, sources_in(request.dataset)
+    layouts = list(map(layout_of, sources))
+    if not (request.shuffle and any(layouts)):
+        return None
+    if request.lengths is not None:
+        raise ValueError(
+            "lengths= groups samples from any shard, so a host could not keep to its own shards. Allow that "
+            "with TarShards(..., window=None)."
+        )
+    filled = [layout or ShardLayout(np.array([len(s)])) for layout, s in zip(layouts, sources, strict=True)]
+    weights = weights_of(dataset) if is_mixture(dataset) else None
+    return Planned(LanePlan(len(dataset), filled, weights, **request.plan_options()))
+
+
+def _plain(request: Request) -> Order:
+    dataset, options = request.dataset, request.plan_options()
+    plan = MixturePlan(dataset, **options) if is_mixture(dataset) else Plan(len(dataset), **options)
+    return Planned(plan if request.lengths is None else GroupedPlan(plan, request.lengths, **options))
+
+
+# What the user asked for comes before what the dataset suggests.
+_MAKERS: list[Callable[[Request], Order | None]] = [_pooled, _sampled, _in_lanes, _plain]
+
+
+def describe(dataset: Any) -> dict[str, object]:
+    """What, beyond its length, decides the samples that this dataset gives."""
+    if isinstance(dataset, TarShards):
+        return {"dataset": describe_shards(dataset)}
+    if isinstance(dataset, TokenWindows):
+        return {"dataset": describe_tokens(dataset)}
+    if isinstance(dataset, Packed):
+        return {"dataset": describe_packed(dataset)}
+    if not is_mixture(dataset):
+        return {}
+    facts: dict[str, object] = {"mixture weights": ":".join(map(str, weights_of(dataset)))}
+    for number, source in enumerate(sources_in(dataset)):
+        facts[f"mixture source {number}"] = describe(source).get("dataset", f"{len(source)} samples")
+    return facts
+
+
+def is_mixture(dataset: Any) -> bool:
+    return type(dataset) is Mixture  # A subclass may transform its samples.
+
+
+def indexed_by_order(dataset: Any) -> Any:
+    """What an order's indices point into."""
+    return sources_of(dataset) if is_mixture(dataset) else dataset
+
+
+def sources_in(dataset: Any) -> list[Any]:
+    return list(sources_of(dataset).datasets) if is_mixture(dataset) else [dataset]

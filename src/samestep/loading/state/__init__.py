@@ -1,0 +1,1 @@
+"""What users' data code holds, and what changes it."""

@@ -1,0 +1,1 @@
+"""Iterable datasets, read whole by every process or split among micro-batches."""

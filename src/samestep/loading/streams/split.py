@@ -1,0 +1,176 @@
+"""Feeds a loader from a `SplitStream`. A process reads the parts of its own micro-batches."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from samestep.arguments import whole_number
+from samestep.loading.batch import MicroBatch
+from samestep.loading.feed import Delivery, Feed
+from samestep.loading.fetch.fetch import Fetcher, Recipe, Task
+from samestep.loading.fetch.step_info import Stages
+from samestep.loading.job import Surroundings
+from samestep.loading.sources.split import SplitStream, describe_split
+from samestep.loading.streams.part import Cursor, PartReader
+from samestep.loading.transfer import map_tensors
+from samestep.loading.workers.pool import data_loader
+from samestep.order.order import Position
+from samestep.order.plan import cut
+from samestep.runtime.comm.errors import JobError, who_has_what
+
+# A sample's index is its part's number times this, plus its place in the part.
+_PART_INDICES = 10**12
+
+
+class Turn(NamedTuple):
+    """What one part gives to one step."""
+
+    micro_batch: MicroBatch
+    samples: int
+    # The samples that it has for the next step.
+    coming: int
+    cursor: Cursor
+    is_other: bool
+
+
+@dataclass(eq=False)
+class Turns(IterableDataset[list[Turn]]):
+    """Some parts' turns from `start` on. They go on empty, since no part knows when the epoch ends."""
+
+    stream: SplitStream
+    batch_size: int
+    micro_batches: int
+    own: range
+    recipe: Recipe
+    stages: Stages
+    start: Position = Position()  # noqa: RUF009
+
+    def __iter__(self) -> Iterator[list[Turn]]:
+        start, fetcher = self.start, Fetcher(None, self.recipe)
+        widths = [len(part) for part in cut(np.arange(self.batch_size), self.batch_size, self.micro_batches)]
+        readers = {}
+        for part in self.own:
+            cursor = (
+                start.detail[part] if start.detail else Cursor((start.step - start.epoch_step) * widths[part])
+            )
+            sizes = part, self.micro_batches, widths[part]
+            readers[part] = PartReader(self.stream, *sizes, start.epoch, self.recipe, cursor)
+        for step in count(start.step):
+            # As if every batch were full: a worker cannot know what other parts have left.
+            consumed = start.epoch_samples + (step + 1 - start.epoch_step) * self.batch_size
+            stage, turns = self.stages.at(step, start.epoch, consumed), []
+            for part, reader in readers.items():
+                first, samples = part * _PART_INDICES + reader.cursor.read, reader.take()
+                task = Task(step, part, np.arange(first, first + len(samples)), stage)
+                size, made = len(samples), fetcher.build(task, samples)
+                turns.append(Turn(made, size, len(reader.coming), reader.cursor, reader.is_other))
+            yield turns
+
+
+class SplitFeed(Feed):
+    """A position's `detail` has the cursors of this process's parts."""
+
+    def __init__(
+        self, turns: Turns, worker_options: dict[str, Any], around: Surroundings, *, drop_last: bool
+    ) -> None:
+        self._turns, self._worker_options, self._around = turns, worker_options, around
+        self._least = turns.batch_size if drop_last else 1
+        self._readers: list[Iterator[list[Turn]]] = []
+        self._next: Position | None = None
+
+    def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
+        if position is not self._next:
+            self._start(position)
+        self._next = None  # A stream that raises cannot go on.
+        turns = sorted((turn for reader in self._readers for turn in next(reader)), key=_number)
+        own = [(turn.samples, turn.coming, turn.cursor.read, turn.is_other) for turn in turns]
+        everyone = [entry for entries in self._around.gather("reading the stream", own) for entry in entries]
+        size, coming, read, others = map(sum, zip(*everyone, strict=True))
+        step, epoch = position.step, position.epoch
+        if others:
+            self._around.promise.breach(
+                "changed-data",
+                f"The stream goes on with other samples than it had next before the resume at step {step}, "
+                "so samples may be repeated or missed. Resume on the same data, and seed any shuffle.",
+            )
+        if size < self._least:
+            raise ValueError(
+                f"The SplitStream gave no batch in epoch {epoch}, at step {step}. It is empty, has a part "
+                "shorter than a micro-batch with drop_last=True, or can be iterated only once."
+            )
+        if coming < self._least:
+            after, self._readers = Position(step + 1, epoch + 1, step + 1, position.epoch_samples + read), []
+        else:
+            after = self._next = position._replace(
+                step=step + 1, detail={_number(t): t.cursor for t in turns}
+            )
+        return Delivery([turn.micro_batch for turn in turns], size, epoch, after)
+
+    def refresh(self) -> None:
+        if self._worker_options:
+            self._next = None
+
+    def steps_per_epoch(self) -> None:
+        return None
+
+    def save(self, position: Position) -> dict[str, Any]:
+        if position.detail is None:
+            return position.saved()
+        own = {part: position.detail[part] for part in self._turns.own}
+        cursors = {p: c for each in self._around.gather("loader.state_dict()", own) for p, c in each.items()}
+        return {**position.saved(), "parts": [_saved(cursors[part]) for part in sorted(cursors)]}
+
+    def restore(self, state: Mapping[str, Any]) -> Position:
+        position, parts = Position.restored(state), state.get("parts")
+        if parts is None:
+            return position
+        if len(parts) != self._turns.micro_batches:
+            raise ValueError(
+                f"The stream was split into {len(parts)} parts, so it cannot go on in the middle of an epoch "
+                f"with micro_batches={self._turns.micro_batches}. Keep micro_batches={len(parts)}."
+            )
+        return position._replace(detail={part: _restored(parts[part]) for part in self._turns.own})
+
+    def _start(self, position: Position) -> None:
+        self._readers = []
+        described = self._around.gather("opening the stream", describe_split(self._turns.stream))
+        if len(set(described)) > 1:
+            raise JobError(
+                f"The processes have different streams ({who_has_what(described)}). Give each the whole "
+                "stream, and seed its shuffle and interleave_datasets."
+            )
+        own, options = self._turns.own, self._worker_options
+        if not options:
+            self._readers = [iter(replace(self._turns, start=position))]
+            return
+        # Each worker has a queue of its own, which holds steps and not micro-batches.
+        workers = min(options["num_workers"], len(own))
+        ahead = max(2, options["prefetch_factor"] * workers // len(own))
+        for worker in range(workers):
+            turns = replace(self._turns, own=own[worker::workers], start=position)
+            loader = data_loader(turns, **{**options, "num_workers": 1, "prefetch_factor": ahead})
+            self._readers.append(iter(loader))
+
+
+def _number(turn: Turn) -> int:
+    return turn.micro_batch.number
+
+
+def _saved(cursor: Cursor) -> dict[str, Any]:
+    """The source's state as values, since a checkpoint holds no pickle. This job made the one here."""
+    saved = cursor._asdict()
+    state = saved.pop("state")
+    return saved if state is None else {**saved, "state": pickle.loads(state)}
+
+
+def _restored(saved: Mapping[str, Any]) -> Cursor:
+    state = (
+        pickle.dumps(map_tensors(saved["state"], lambda leaf: leaf.to("cpu"))) if "state" in saved else None
+    )
+    read, state_read = (whole_number(key, saved[key], 0) for key in ("read", "state_read"))
+    return Cursor(read, bool(saved["ended"]), str(saved["mark"]), state, state_read)

@@ -1,0 +1,1 @@
+"""The processes that fetch ahead of the loop."""

@@ -1,0 +1,1 @@
+"""How the processes of a job talk: groups, joint calls and shared memory."""

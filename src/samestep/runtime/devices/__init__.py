@@ -1,0 +1,1 @@
+"""This process's device: choosing it, and using it repeatably."""

@@ -1,0 +1,1 @@
+"""Random generators, keyed by what is being drawn."""

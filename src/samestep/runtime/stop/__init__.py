@@ -1,0 +1,1 @@
+"""Signals that ask a job to save and stop, and ending with a parent."""

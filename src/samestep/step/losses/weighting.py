@@ -1,0 +1,124 @@
+"""Weights each micro-batch's mean by what it is a mean over, so that the sum is the whole batch's mean.
+
+A mean over c things weighs c / unit. While all micro-batches have as many for each sample, the unit is that
+number, which micro-batch 0 tells the others, and the weights are exactly the samples. Once they have not, or
+have one for each sample, the unit is 1 and no process waits.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from samestep.loading.batch import MicroBatch
+from samestep.runtime.run import Context
+from samestep.step.losses.loss import Term
+from samestep.step.losses.means import Means, check_node_names
+from samestep.step.losses.result import Outcome
+
+_MIXED = (
+    "The loss {}, and the micro-batches hold unequal numbers of those: {}. No weight for each micro-batch "
+    "then gives the whole batch's gradient. Return each sample's sums and counts from the encode of a "
+    "samestep.BatchLoss, and divide in its loss, which is exact. Or choose the one count that weighs all "
+    "terms, with samestep.Loss(loss * count, count)."
+)
+_SEVERAL = "adds a mean over counted tokens or labels to a term with another count"
+_UNLIKE = "is a mean over counted tokens or labels that each micro-batch scales or builds in its own way"
+
+
+class Weighting:
+    """Lives as long as its Step.
+
+    Attributes:
+        asks: The step under way has yet to hear micro-batch 0's count.
+    """
+
+    def __init__(self, context: Context) -> None:
+        check_node_names()
+        self._context = context
+        self._has_unit = self.asks = False
+
+    def begin(self, call: str, *, asks: bool) -> None:
+        self._call, self.asks = call, asks and not self._has_unit
+        # Micro-batch 0's count and samples.
+        self._first: tuple[float, int] | None = None
+
+    def ask(self, part: MicroBatch | None = None, means: Means | None = None) -> None:
+        """Every process calls it before its first backward, with or without a micro-batch. A joint call."""
+        if self.asks:
+            self.asks, own = False, None
+            if part is not None and part.number == 0 and means is not None and not means.has_others:
+                own = (count, part.count) if 0 < (count := float(means.counted[0].count)) < math.inf else None
+            self._first = self._context.group.gather(self._call, own)[0]
+
+    def weigh(self, loss: Term, means: Means | None) -> Term:
+        """`loss` counts its samples."""
+        if means is None or means.has_others:
+            return loss
+        count, _, is_number = means.counted[0]
+        if self._first is None:
+            return (
+                loss if not isinstance(count, Tensor) and count == loss.count else loss._replace(count=count)
+            )
+        if is_number and count == self._first[0]:
+            return loss  # A constant, as far as anything shows.
+        return loss._replace(count=count * self._first[1] / self._first[0])
+
+    def conclude(self, outcomes: Sequence[Outcome]) -> float:
+        """Refuses weights that were wrong. Returns what turns their sum into a count. On every process."""
+        counted = [(outcome, outcome.means) for outcome in outcomes if outcome.means is not None]
+        is_even = not counted or _is_even(counted)
+        if counted and not (
+            is_even and _all_close([o.loss.count / o.samples for o in outcomes if o.loss.count])
+        ):
+            self._check(outcomes, counted)
+        first, self._first = self._first, None
+        if any(outcome.loss.count for outcome in outcomes):
+            self._has_unit |= first is None or first[0] == first[1] or not is_even
+        return 1.0 if first is None or is_even else first[0] / first[1]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_unit": self._has_unit}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._has_unit = bool(state.get("has_unit"))
+
+    def _check(self, outcomes: Sequence[Outcome], counted: Sequence[tuple[Outcome, Means]]) -> None:
+        for outcome in outcomes:
+            if outcome.means is None and outcome.loss.value == 0:  # What code returns where nothing counts.
+                outcome.loss = outcome.loss._replace(count=0)
+        weighed = [(outcome, means) for outcome, means in counted if outcome.loss.count]
+        if any(m.has_others or not _all_close([each.count for each in m.counted]) for _, m in counted):
+            fault = _SEVERAL
+        elif (
+            any(outcome.means is None and outcome.loss.count for outcome in outcomes)
+            or not all(
+                map(_all_close, zip(*([each.factor for each in m.counted] for _, m in weighed), strict=False))
+            )
+            or not _all_close([outcome.loss.count / means.counted[0].count for outcome, means in weighed])
+        ):
+            fault = _UNLIKE
+        else:
+            return
+        shown = "; ".join(
+            f"micro-batch {outcome.number} has {' and '.join(f'{m.count:g}' for m in means.counted[:4])} "
+            f"in {outcome.samples} sample(s)"
+            for outcome, means in counted[:4]
+        )
+        self._context.promise.breach("mixed-means", _MIXED.format(fault, shown))
+
+
+def _is_even(counted: Sequence[tuple[Outcome, Means]]) -> bool:
+    """Whether each term counts as much for every sample, or divides by a constant."""
+    for column in zip(*(means.counted for _, means in counted), strict=False):
+        is_constant = column[0].is_number and _all_close([mean.count for mean in column])
+        shares = [mean.count / outcome.samples for mean, (outcome, _) in zip(column, counted, strict=True)]
+        if not (is_constant or _all_close(shares)):
+            return False
+    return True
+
+
+def _all_close(numbers: Sequence[Any]) -> bool:
+    finite = [number for number in numbers if math.isfinite(number)]  # The step is skipped over the others.
+    return not finite or math.isclose(min(finite), max(finite), rel_tol=1e-6)
