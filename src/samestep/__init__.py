@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "Batch": "loading.batch",
     "BatchLoss": "step.losses.batch_loss",
-    "CheckpointError": "checkpoint.errors",
+    "CheckpointError": "errors",
     "Checkpoints": "checkpoint.checkpoints",
     "Curriculum": "order.curriculum",
     "Hook": "trainer.hook",
@@ -52,8 +52,8 @@ if TYPE_CHECKING:
     from samestep import hooks as hooks
     from samestep.checkpoint.checkpoints import Checkpoints as Checkpoints
     from samestep.checkpoint.convert.importing import import_checkpoint as import_checkpoint
-    from samestep.checkpoint.errors import CheckpointError as CheckpointError
     from samestep.diagnose.checks.recheck import MismatchError as MismatchError
+    from samestep.errors import CheckpointError as CheckpointError
     from samestep.launchers.detect import detect as detect
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.store import lease
+from samestep.errors import CheckpointError
 from support.processes import Job, agreed_on, outcomes_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points
 

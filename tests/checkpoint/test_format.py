@@ -17,9 +17,9 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import samestep as ss
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.parts import DTYPES
 from samestep.checkpoint.format.values import Encoder, decode
+from samestep.errors import CheckpointError
 from support.box import Box
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points

@@ -18,8 +18,8 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.convert.weights import load_weights, save_weights
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.store import folder, lease
+from samestep.errors import CheckpointError
 from support.processes import Job
 from support.servers import s3  # noqa: F401
 from support.workloads import build

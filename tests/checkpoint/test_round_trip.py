@@ -13,11 +13,11 @@ from hypothesis.extra import numpy as arrays
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.format.manifest import read_manifest
 from samestep.checkpoint.format.parts import DTYPES
 from samestep.checkpoint.format.values import Encoder, decode
 from samestep.checkpoint.store.folder import Folder, Slot
+from samestep.errors import CheckpointError, Damaged
 from support.box import Box
 
 

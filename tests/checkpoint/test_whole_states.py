@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import samestep as ss
 from samestep import hooks
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 from support.processes import agreed_on, run_on
 from support.workloads import build
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import samestep as ss
 from samestep.cli.main import app
 from samestep.shards import braces
-from samestep.shards.dataset import catalog_of, contents_mark, deep_mark, recount_note
+from samestep.shards.dataset import catalog_of, contents_mark, deep_mark
 from samestep.shards.errors import ShardError
 from samestep.shards.index import Index, Summary
 from support.limits import output_under_caps
@@ -112,7 +112,7 @@ def test_concatenated_archives_all_count(tmp_path, form):
     with pytest.raises(ShardError, match="is read as 2 concatenated archives"):
         ss.TarShards(path)
     assert [int(each["txt"]) for each in ss.TarShards(path, counts=[200])] == list(range(200))
-    with pytest.raises(ShardError, match=r"its count is 100\. 100 of the samples .* concatenated"):
+    with pytest.raises(ShardError, match=r"its count is 100\. It is read as 2 concatenated"):
         ss.TarShards(path, counts=[100])[0]
 
 
@@ -129,19 +129,18 @@ def test_hard_links_are_samples(tmp_path, name):
     assert [(each["__key__"], each.get("jpg")) for each in shards] == [
         (key, b"shared" if key in "ade" else None) for key in "abcde"
     ]
-    assert recount_note(shards).startswith("2 of the samples are hard links")
 
 
-def test_a_run_begun_on_fewer_samples_hears_why_it_cannot_resume(tmp_path, run):
+def test_a_run_begun_on_fewer_samples_is_refused_with_the_way_out(tmp_path, run):
     def resume():
         loader = ss.Loader(ss.TarShards(tmp_path / "s.tar"), batch_size=2, micro_batches=1)
         ss.Checkpoints(tmp_path / "run", loader).close()
 
     first = tar_of(tmp_path, range(10))
-    stored(tmp_path / "s.tar", first)  # All that the earlier release saw.
+    stored(tmp_path / "s.tar", first)  # 0.1.0 read only the first archive.
     resume()
     stored(tmp_path / "s.tar", first + tar_of(tmp_path, range(10, 15)))
-    refusal = r"length was 10 and is now 15 \(5 of the samples .* concatenated archive\. samestep 0\.1\.0"
+    refusal = r"length was 10 and is now 15\. .* allow_changes=\['dataset length'"
     (tmp_path / "counts.json").write_text('{"s.tar": 15}')
     with pytest.raises((RuntimeError, ss.PromiseError), match=refusal):
         resume()

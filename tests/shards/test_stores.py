@@ -20,7 +20,7 @@ from samestep.checkpoint.store.folder import Folder
 from samestep.shards import disk, origin
 from samestep.shards.dataset import contents_mark
 from samestep.shards.errors import ShardError
-from samestep.shards.urls import folder_of, public, shown, unsigned
+from samestep.urls import folder_of, public, shown, unsigned
 from support.processes import Job
 from support.servers import FileServer, s3  # noqa: F401
 from support.shards import sample, write_shards, write_tar

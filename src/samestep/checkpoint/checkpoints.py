@@ -9,13 +9,13 @@ from typing import Self
 
 from samestep.arguments import flag
 from samestep.checkpoint import redirect
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.resume.resume import resume_newest
 from samestep.checkpoint.save.saver import Saver
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.lease import open_folder
 from samestep.checkpoint.store.options import Options
+from samestep.errors import CheckpointError
 from samestep.runtime.run import require_context
 from samestep.runtime.stop.signals import STOP_SIGNALS, stop_signals
 

@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.manifest import read_manifest
 from samestep.checkpoint.resume.resume import resume_newest
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
+from samestep.errors import CheckpointError
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
 from samestep.runtime.run import Context, require_context

@@ -16,10 +16,10 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.manifest import Manifest, read_manifest
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
+from samestep.errors import CheckpointError
 from samestep.files import sync
 from samestep.hf.state import TrainerProgress
 from samestep.runtime.comm.joint_work import all_or_none

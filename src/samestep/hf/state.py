@@ -8,7 +8,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 from samestep.hf.tallies import Tallies
 from samestep.runtime.run import require_context
 

@@ -19,7 +19,7 @@ from samestep.loading.batch import Batch, MicroBatch, Portion, portion_of
 from samestep.loading.feed import Probe
 from samestep.loading.feeds import Course, Courses
 from samestep.loading.fetch.fetch import Recipe
-from samestep.loading.indexed.orders import Request, indexed_by_order, sources_in
+from samestep.loading.indexed.orders import Request, indexed_by_order
 from samestep.loading.indexed.sampling import Sampling
 from samestep.loading.isolation import CPU
 from samestep.loading.job import current_surroundings
@@ -40,7 +40,6 @@ from samestep.order.order import Position
 from samestep.order.plan import share
 from samestep.runtime.log import RankLog
 from samestep.runtime.run import active_context
-from samestep.shards.dataset import recount_note
 
 # Steps that lose every sample point to a fault in the code, not in the data.
 _MOST_LOST_IN_A_ROW = 1000
@@ -397,11 +396,6 @@ def changed_marks(loader: Loader, then: Mapping[str, str], saved: Mapping[str, A
                 changed = []
             feed.refresh()  # The script may have more to set up before workers start.
     return changed
-
-
-def length_notes(loader: Loader) -> list[str]:
-    """Why an earlier release may have found another length in the same data."""
-    return list(filter(None, map(recount_note, sources_in(loader.dataset))))
 
 
 def trail_of(loader: Loader) -> Trail:

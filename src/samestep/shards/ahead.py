@@ -14,7 +14,7 @@ from samestep.shards.cache import Cache
 from samestep.shards.dataset import TarShards, catalog_of, layout_of, needs_staging
 from samestep.shards.errors import ShardError
 from samestep.shards.parallel import on_processes
-from samestep.shards.urls import is_remote
+from samestep.urls import is_remote
 
 _Shard = tuple[Cache, str]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from braceexpand import braceexpand
 
 from samestep.shards.errors import ShardError
-from samestep.shards.urls import shown
+from samestep.urls import shown
 
 MAX_SHARDS = 1_000_000
 _MOST_CHARACTERS = 2**28

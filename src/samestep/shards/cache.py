@@ -18,7 +18,7 @@ from samestep.shards.errors import RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Index, Summary, scan
 from samestep.shards.origin import Origin, Version, retried
-from samestep.shards.urls import is_remote, shown, split_query, unsigned, without_password
+from samestep.urls import is_remote, shown, split_query, unsigned, without_password
 
 _CHUNK_BYTES = 2**20
 _PRIVATE = 0o600
@@ -108,16 +108,6 @@ class Cache:
     def _summary(self, url: str, version: Version) -> Summary | None:
         if (summary := Summary.read(self._index_path(url))) is None:
             return None
-        if summary.deep_mark is None:  # From an earlier release, which left its files open to all.
-            if not is_remote(url):
-                return None
-            for path in (
-                ()
-                if self.origin.is_public(url)
-                else (self._index_path(url), self._staged_path(url, summary.stamp))
-            ):
-                with suppress(OSError):
-                    path.chmod(_PRIVATE)
         if version.stamp is not None:
             return summary if summary.stamp == version.stamp else None
         # Nothing tells whether the shard has changed, so only this run's own copy will do.

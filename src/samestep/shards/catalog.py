@@ -16,7 +16,7 @@ from samestep.shards.index import Summary
 from samestep.shards.listing import counts_beside
 from samestep.shards.origin import retried
 from samestep.shards.parallel import on_processes, on_threads
-from samestep.shards.urls import is_remote, public, shown
+from samestep.urls import is_remote, public, shown
 
 _MOST_MARKED = 32
 # Shards with counts are indexed for a mark's sake only if they are local, and this small in all.
@@ -76,17 +76,11 @@ class Catalog:
         if found.samples == self.counts[shard]:
             return
         cause = f"It {found.doubt} " if found.doubt else ""
-        if found.samples - found.once_skipped == self.counts[shard]:
-            cause = f"{_once_skipped(found.once_skipped)} "
         raise ShardError(
             f"The shard {shown(self.urls[shard])} holds {found.samples} samples{detail}, but its count is "
             f"{self.counts[shard]}. {cause}Either it changed during the run, or the counts are wrong: write "
             "them again with `samestep shards index --write-counts`."
         )
-
-    def recount_note(self) -> str | None:
-        skipped = sum(summary.once_skipped for summary in self._summaries)
-        return _once_skipped(skipped) if skipped else None
 
     def digest(self) -> str:
         """Of names and counts: the same wherever the shards lie, and whether or not they are compressed."""
@@ -109,7 +103,7 @@ class Catalog:
                 if all(size <= _MOST_INDEXED_BYTES for size in accumulate(map(os.path.getsize, self.urls))):
                     summaries = list(map(self.cache.prepare, self.urls))
         marks = [summary.deep_mark for summary in summaries]
-        return fingerprint(repr(marks).encode()) if marks and all(marks) else None
+        return fingerprint(repr(marks).encode()) if marks else None
 
     def _mark_of(self, shard: int) -> str | None:
         url = self.urls[shard]
@@ -125,10 +119,3 @@ class Catalog:
             return known.mark if known else retried(url, read)
         except ShardError:  # A host may hold only the shards that it reads.
             return None
-
-
-def _once_skipped(samples: int) -> str:
-    return (
-        f"{samples} of the samples are hard links or follow the end of a concatenated archive. samestep "
-        "0.1.0 passed over those, so a run that it began had fewer samples, in another order."
-    )

@@ -18,7 +18,7 @@ from samestep.shards.listing import Counts, Location, list_shards
 from samestep.shards.reader import Reader
 from samestep.shards.sizes import byte_count
 from samestep.shards.tokens import TokenWindows, deep_mark_tokens
-from samestep.shards.urls import shown
+from samestep.urls import shown
 
 # Well inside the usual limit of 1,024 open files.
 _MOST_OPEN = 256
@@ -155,8 +155,3 @@ def deep_mark(dataset: object) -> str | None:
     if isinstance(dataset, TokenWindows):
         return deep_mark_tokens(dataset)
     return dataset._catalog.deep_mark if isinstance(dataset, TarShards) else None
-
-
-def recount_note(dataset: object) -> str | None:
-    """Why an earlier release found fewer samples in the same shards, if it did."""
-    return dataset._catalog.recount_note() if isinstance(dataset, TarShards) else None

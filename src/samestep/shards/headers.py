@@ -29,8 +29,6 @@ _CHECKED_AT_ONCE = 4096
 @dataclass
 class Listing:
     members: list[Member] = field(default_factory=list)
-    # The places in `members` of hard links, and of all that follows the first archive.
-    indirect: set[int] = field(default_factory=set)
     # What may be damage, though a writer could have made it. It follows "The shard NAME".
     doubt: str | None = None
 
@@ -129,7 +127,7 @@ class _Walk:
                             f"The shard {self._shard} is truncated inside the member {self.last!r}, at "
                             f"{self._size} bytes. Copy it again."
                         )
-                    self._add(entry, first_archive=start == 0)
+                    self._add(entry)
                 return archive.offset
         except ShardError:
             raise
@@ -142,7 +140,7 @@ class _Walk:
             fault = "is truncated, or is not a tar file, plain or gzipped"
         return ShardError(f"The shard {self._shard} {fault}{detail}. Copy it again.")
 
-    def _add(self, entry: tarfile.TarInfo, *, first_archive: bool) -> None:
+    def _add(self, entry: tarfile.TarInfo) -> None:
         name = normpath(entry.name)
         if entry.isreg():
             data = entry.offset_data, SPARSE if entry.issparse() else entry.size
@@ -153,7 +151,5 @@ class _Walk:
             data = self._data.get(target, (0, DANGLING))
         else:
             return
-        if entry.islnk() or not first_archive:
-            self.listing.indirect.add(len(self.listing.members))
         self._data[name] = data
         self.listing.members.append((entry.name, *data))

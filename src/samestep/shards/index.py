@@ -15,9 +15,9 @@ from safetensors.numpy import save
 
 from samestep.files import whole_file
 from samestep.shards.errors import ShardError
-from samestep.shards.headers import DANGLING, SYMBOLIC, Listing, list_members
+from samestep.shards.headers import DANGLING, SYMBOLIC, list_members
 
-VERSION = "2"
+VERSION = "3"
 MAX_MEMBER_BYTES = 2 * 10**9  # What one read can return.
 _METADATA_FOLDER = re.compile(r"__[^/]*__($|/)")
 
@@ -30,8 +30,6 @@ class Summary(NamedTuple):
     """What an index says of its shard, which is read without the tables."""
 
     samples: int
-    # How many of them version 1 of the index lacked: those of hard links and of later archives.
-    once_skipped: int
     # Why samples may be missing. It follows "The shard NAME".
     doubt: str | None
     # The shard's size and time or entity tag when it was indexed.
@@ -42,8 +40,8 @@ class Summary(NamedTuple):
     size: int = 0
     # Only for a remote shard, since a local one is at hand.
     mark: str | None = None
-    # Of all its samples. An index from an earlier release has none.
-    deep_mark: str | None = None
+    # Of all its samples.
+    deep_mark: str = ""
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -53,7 +51,7 @@ class Summary(NamedTuple):
                 facts = _checked_facts(file)
         except _UNREADABLE:
             return None
-        return cls(*json.loads(facts["summary"]))._replace(deep_mark=facts.get("deep_mark"))
+        return cls(*json.loads(facts["summary"]))
 
 
 class Index(NamedTuple):
@@ -78,9 +76,7 @@ class Index(NamedTuple):
         return index if same_shard and facts["tables"] == index._checksums() else None
 
     def write(self, path: Path, summary: Summary, mode: int) -> None:
-        # Earlier releases, which may share the cache, take no longer summary.
-        facts = {"version": VERSION, "summary": json.dumps(summary[:-1]), "fields": json.dumps(self.fields)}
-        facts["deep_mark"] = summary.deep_mark or ""
+        facts = {"version": VERSION, "summary": json.dumps(summary), "fields": json.dumps(self.fields)}
         facts["tables"] = self._checksums()
         tables: dict[str, Any] = dict(zip(self._fields[1:], self[1:], strict=True))
         with whole_file(path, mode) as file:
@@ -171,10 +167,4 @@ def scan(file: IO[bytes], shard: str) -> tuple[Index, Summary]:
             f"has {len(symbolic)} symbolic link(s), such as {symbolic[0]!r}, which are not read. tar's "
             "--dereference stores their files."
         )
-    return index, Summary(index.samples, index.samples - _direct(listing) if listing.indirect else 0, doubt)
-
-
-def _direct(listing: Listing) -> int:
-    """The number of samples that have a regular file in the first archive."""
-    members = (member for at, member in enumerate(listing.members) if at not in listing.indirect)
-    return len({parts[0] for name, _, size in members if size >= 0 and (parts := split_name(name))})
+    return index, Summary(index.samples, doubt)

@@ -12,7 +12,7 @@ from samestep.arguments import location, whole
 from samestep.shards.braces import expand
 from samestep.shards.errors import MissingShardError, ShardError
 from samestep.shards.origin import Origin, retried
-from samestep.shards.urls import SUFFIXES, folder_of, inside, is_remote, public, shown
+from samestep.urls import SUFFIXES, folder_of, inside, is_remote, public, shown
 
 Location = str | os.PathLike[str]
 Counts = Location | Mapping[str, Any] | Iterable[int]

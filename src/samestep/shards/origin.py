@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from samestep.shards.errors import MissingShardError, RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
-from samestep.shards.urls import ends_in_http, is_http, is_remote, public, scrubbed, shown, unsigned
 from samestep.text import printable
+from samestep.urls import ends_in_http, is_http, is_remote, public, scrubbed, shown, unsigned
 
 T = TypeVar("T")
 

@@ -16,8 +16,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from samestep.arguments import whole_number
 from samestep.order.seeds import fingerprint
-from samestep.shards.urls import shown
 from samestep.text import printable
+from samestep.urls import shown
 
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
 # Files of up to this size in all are marked by every byte, and larger ones by blocks spread over them.

@@ -12,14 +12,14 @@ from samestep.arguments import suggest
 from samestep.checkpoint.convert.inspection import inspect_slots, locate
 from samestep.checkpoint.convert.plain_optimizer import plain_state_dicts
 from samestep.checkpoint.convert.weights import read_header, save_weights, stream_weights
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.format import adapters
 from samestep.checkpoint.format.frozen import LEFT_OUT
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.values import decode
 from samestep.checkpoint.store.folder import Folder, Slot
-from samestep.shards.urls import shown
+from samestep.errors import CheckpointError, Damaged
+from samestep.urls import shown
 
 _CPU = torch.device("cpu")
 

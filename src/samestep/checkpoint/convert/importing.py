@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from samestep.arguments import whole_number
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.store.folder import Folder
+from samestep.errors import CheckpointError
 from samestep.loading.loader import Loader
 from samestep.runtime.comm.joint_work import all_or_none
-from samestep.shards.urls import shown
 from samestep.step.checks import as_list
 from samestep.step.step import Step, parts_of
+from samestep.urls import shown
 
 _WRAPPERS = ("module.", "_orig_mod.")
 # These win over the likes of "model_ema", whose tensors have the same names.

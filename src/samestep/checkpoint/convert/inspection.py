@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.format.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.store.folder import Folder, Slot
-from samestep.shards.urls import is_remote, scrubbed, shown
+from samestep.errors import CheckpointError, Damaged
+from samestep.urls import is_remote, scrubbed, shown
 
 
 @dataclass

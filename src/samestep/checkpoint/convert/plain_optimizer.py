@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.state.contents import MODEL_FACT
+from samestep.errors import CheckpointError
 
 # Starts the tuples that stand for objects and references in a saved state.
 _MARK = "samestep:"

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.parts import DTYPES
 from samestep.checkpoint.store.folder import Folder
+from samestep.errors import CheckpointError
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.run import require_context
 from samestep.step.digest import as_bytes

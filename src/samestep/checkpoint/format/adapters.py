@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Their files hold the model's own tensors. Some others compute theirs, as P-tuning does.

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.run import require_context
 from samestep.step.digest import digest_tensors

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, get_origin
 
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.format.divergence import Trend
 from samestep.checkpoint.store.folder import MANIFEST, Folder, Slot, part_name
+from samestep.errors import CheckpointError, Damaged
 
 FORMAT = "samestep-checkpoint"
 VERSION = 1

@@ -18,9 +18,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.store.folder import Folder, Slot
+from samestep.errors import CheckpointError
 from samestep.runtime.devices.host_memory import host_bytes
 
 DTYPES = {

@@ -9,8 +9,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.values import Encoder
+from samestep.errors import CheckpointError
 from samestep.runtime.devices.checksum import checksums
 
 # A longer dict is compared, and patched, as a whole.

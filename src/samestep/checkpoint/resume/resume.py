@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.checkpoint.format.environment import precision_fact
 from samestep.checkpoint.format.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.format.parts import Parts
@@ -14,7 +13,7 @@ from samestep.checkpoint.state.comparison import Changes
 from samestep.checkpoint.state.contents import MODEL_FACT, Contents
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.joint import jointly
-from samestep.loading.loader import length_notes
+from samestep.errors import CheckpointError, Damaged
 from samestep.runtime.run import Run, context_of
 from samestep.text import printable
 
@@ -84,12 +83,9 @@ def _changes(manifest: Manifest, parts: Parts, contents: Contents, run: Run) -> 
         )
         for fact in then | now:
             if then.get(fact) != now.get(fact):
-                is_length = fact == "dataset length" and name in contents.loaders
-                notes = length_notes(contents.loaders[name]) if is_length else []
                 yield (
                     "model" if fact.startswith(MODEL_FACT) else fact,
-                    f"{fact} was {then.get(fact, 'absent')} and is now {now.get(fact, 'absent')}"
-                    + "".join(f" ({note})" for note in notes),
+                    f"{fact} was {then.get(fact, 'absent')} and is now {now.get(fact, 'absent')}",
                 )
 
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.state.contents import Contents
+from samestep.errors import CheckpointError
 from samestep.runtime.stop.interruptions import inside_handler, raised_by_handler
 
 _BY_HANDLER = (

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from torch import optim
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.adapters import adapter_configs
 from samestep.checkpoint.format.divergence import Trend
 from samestep.checkpoint.format.manifest import read_manifest
@@ -26,6 +25,7 @@ from samestep.checkpoint.store.folder import Slot
 from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
+from samestep.errors import CheckpointError
 from samestep.loading.batch import Batch, portion_of
 from samestep.observers import Observer
 from samestep.runtime.monitor.deadlines import enforcing

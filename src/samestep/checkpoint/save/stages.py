@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.store.timeouts import Errand
+from samestep.errors import CheckpointError
 from samestep.runtime.comm.group import Group
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.monitor.blame import stack_lines, text_of

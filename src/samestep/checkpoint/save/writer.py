@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.divergence import Trend
 from samestep.checkpoint.format.manifest import Manifest, Part
 from samestep.checkpoint.format.parts import SnapshotMemory
@@ -23,6 +22,7 @@ from samestep.checkpoint.store.lease import confirm
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
 from samestep.checkpoint.store.timeouts import LOOK_SECONDS, Errand
+from samestep.errors import CheckpointError
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.stop.signals import StopRequest
 

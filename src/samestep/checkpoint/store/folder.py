@@ -15,10 +15,10 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 from samestep.files import replacing, sync
-from samestep.shards.urls import scrubbed, shown
 from samestep.text import printable
+from samestep.urls import scrubbed, shown
 
 MANIFEST = "manifest.json"
 # Marks a checkpoint that is being written or deleted. On a file system, it becomes the manifest.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from samestep.checkpoint.errors import CheckpointError
+from samestep.errors import CheckpointError
 from samestep.runtime.comm.group import Group
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.promise import PromiseError

@@ -19,9 +19,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.options import Options
+from samestep.errors import CheckpointError
 from samestep.runtime.comm.errors import name_ranks
 from samestep.runtime.comm.group import Group
 from samestep.runtime.comm.joint_work import all_or_none
@@ -120,7 +120,7 @@ def _lock_open_file(file: IO[bytes]) -> None:
     if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     else:
-        # Unlike flock, this reaches other hosts wherever lockf does, and meets the lockf of samestep 0.1.0.
+        # Unlike flock, this reaches other hosts wherever lockf does.
         # The struct's other fields are zero, for the whole file.
         fcntl.fcntl(file, command, struct.pack("h62x", fcntl.F_WRLCK))
 

@@ -47,8 +47,8 @@ def doctor(
         run.barrier()  # A launcher ends rank 0 as soon as another exits with 1.
     agrees = True
     if train:
-        from samestep.checkpoint.errors import CheckpointError
         from samestep.diagnose.doctor.trial import try_training
+        from samestep.errors import CheckpointError
 
         with reporting(CheckpointError, JobError):
             agrees = try_training(start, run.device, run.world_size, folder, _show_trial).agrees

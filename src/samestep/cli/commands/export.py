@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.cli.display import reporting, say
-from samestep.shards.urls import shown
+from samestep.errors import CheckpointError
+from samestep.urls import shown
 
 
 def export(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from samestep.checkpoint.errors import CheckpointError, Damaged
 from samestep.cli.display import reporting, say, show_table
+from samestep.errors import CheckpointError, Damaged
 
 if TYPE_CHECKING:
     from samestep.checkpoint.convert.inspection import Inspection

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from samestep.shards.urls import scrubbed
 from samestep.text import printable_lines
+from samestep.urls import scrubbed
 
 T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]

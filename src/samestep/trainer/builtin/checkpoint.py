@@ -23,11 +23,11 @@ from samestep.order.seeds import fingerprint
 from samestep.runtime.comm.broadcast import broadcast_model
 from samestep.runtime.run import context_of
 from samestep.runtime.stop.signals import STOP_SIGNALS, stop_signals
-from samestep.shards.urls import shown
 from samestep.step.sharding.model import sharded_of
 from samestep.trainer.builtin.by_metric import MetricHook
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.hook import Hook, Priority
+from samestep.urls import shown
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer

@@ -17,11 +17,11 @@ from samestep.arguments import location, whole
 from samestep.checkpoint.redirect import output_path
 from samestep.checkpoint.store.folder import Folder
 from samestep.order.seeds import fingerprint
-from samestep.shards.urls import shown
 from samestep.trainer.builtin.checkpoint import CheckpointHook
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.outages import Outages
 from samestep.trainer.hook import Hook, Priority
+from samestep.urls import shown
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer

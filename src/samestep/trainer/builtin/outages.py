@@ -5,7 +5,7 @@ import time
 from types import TracebackType
 
 from samestep.runtime.log import RankLog
-from samestep.shards.urls import scrubbed
+from samestep.urls import scrubbed
 
 _QUIET_SECONDS = 600
 

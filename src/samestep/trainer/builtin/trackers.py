@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from samestep.arguments import whole
 from samestep.checkpoint import redirect
-from samestep.shards.urls import scrubbed
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.outages import Outages
 from samestep.trainer.builtin.wandb_files import last_step_in
 from samestep.trainer.hook import Hook, Priority
+from samestep.urls import scrubbed
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer

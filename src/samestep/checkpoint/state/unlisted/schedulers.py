@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn, optim
 
-from samestep.checkpoint.errors import CheckpointError
 from samestep.checkpoint.format.values import Encoder
 from samestep.checkpoint.state.unlisted.variables import in_sight
+from samestep.errors import CheckpointError
 from samestep.runtime.promise import Promise
 from samestep.runtime.reach import attributes
 from samestep.step.optim.configs import plain, with_configs

@@ -1,4 +1,4 @@
-"""What goes wrong with checkpoints."""
+"""What goes wrong with checkpoints and weight files."""
 
 from samestep.text import PrintableError
 

@@ -1,4 +1,4 @@
-"""What a shard's URL says, and what of it may be shown or kept."""
+"""What a URL says, and what of it may be shown or kept."""
 
 import re
 from urllib.parse import unquote
