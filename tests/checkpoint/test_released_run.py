@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import samestep as ss
+from samestep.checkpoint.format.manifest import Manifest
 from support.processes import agreed_on
 
 # Written at commit ef207b5: `train(folder, 2)`, and in parameters.json the result of `train(another, 6)`.
@@ -37,3 +38,14 @@ def test_it_keeps_its_order_its_dropout_and_its_weighting(tmp_path):
     assert resumed == pytest.approx(expected, abs=1e-5)  # Another CPU may round otherwise.
     assert agreed_on(2, train, shutil.copytree(RELEASED, tmp_path / "two"), 6) == resumed
     assert train(tmp_path / "new", 6) != pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Bits may differ")
+def test_so_does_one_whose_step_has_only_the_first_entries(tmp_path):
+    (path,) = shutil.copytree(RELEASED, tmp_path / "run").glob("step-*/manifest.json")
+    document = {"unlisted": {}, "ranks": []} | json.loads(path.read_text())
+    for key in ("members", "optimizers", "attributes"):  # As at commit c614f3d.
+        del document["objects"]["Step"]["state"][key]
+    path.write_bytes(Manifest(**{key: document[key] for key in Manifest.__annotations__}).to_bytes())
+    expected = json.loads((RELEASED / "parameters.json").read_text())
+    assert train(tmp_path / "run", 6) == pytest.approx(expected, abs=1e-5)

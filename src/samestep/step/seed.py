@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from samestep import migrations
 from samestep.runtime.rng.seeding import chosen_seed
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
@@ -24,7 +25,7 @@ class StepSeed:
         return {"seeds": {"as_built": self._as_built, "chosen": self._chosen, "has_begun": self._has_begun}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state.get("seeds", {"as_built": self._as_built, "chosen": None, "has_begun": True})
+        saved = migrations.step_seeds(state, self._as_built)
         then, now = (
             self._context.settings.seed if s is None else s for s in (saved["as_built"], self._as_built)
         )

@@ -111,7 +111,7 @@ class StepState:
         for name, saved in shared["other_buffers"].items():
             if name in buffers and buffers[name].shape == saved.shape and is_writable(buffers[name]):
                 buffers[name].detach().copy_(saved)
-        if self._attributes is not None and "attributes" in shared:
+        if self._attributes is not None:
             self._attributes.load_state_dict(shared["attributes"])
         for scheduler, state in zip(self._schedulers, shared["schedulers"] or (), strict=False):
             scheduler.load_state_dict(with_configs(copy.deepcopy(state), scheduler.state_dict()))

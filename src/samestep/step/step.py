@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from samestep import observers
+from samestep import migrations, observers
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.devices.hints import explain
@@ -236,7 +236,7 @@ class Step:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`, taken on any number of processes."""
-        self._state.load(state, state["optimizer_state"])
+        self._state.load(migrations.step_state(state), state["optimizer_state"])
 
     def _begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
         """`frame` runs the user's own loop."""

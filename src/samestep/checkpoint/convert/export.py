@@ -8,6 +8,7 @@ from typing import Any
 import fsspec
 import torch
 
+from samestep import migrations
 from samestep.arguments import suggest
 from samestep.checkpoint.convert.inspection import inspect_slots, locate
 from samestep.checkpoint.convert.plain_optimizer import plain_state_dicts
@@ -100,13 +101,8 @@ class _Source:
         configs = self._saved.get("adapters", {})
         if not configs and not adapters.is_adapted(weights):
             raise CheckpointError(f"The model of {self._name} is no PeftModel. Leave out --adapter.")
-        if not configs and adapters.CONFIG_FILE not in folder.names():
-            raise CheckpointError(
-                "The checkpoint is from a release that did not save the adapter's config. Write it to "
-                f"{folder} with config.save_pretrained, and export again."
-            )
         trained = {key.partition("#")[0] for key in self._saved["owned"]}
-        for name, config in (configs or {"default": folder.read(adapters.CONFIG_FILE).decode()}).items():
+        for name, config in (configs or migrations.adapter_configs(folder, adapters.CONFIG_FILE)).items():
             if "/" in name or "." in name:
                 raise CheckpointError(f"The adapter's name {name!r} would not make a folder's name.")
             inside = "" if name == "default" else f"{name}/"

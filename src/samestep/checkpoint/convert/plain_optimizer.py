@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep import migrations
 from samestep.checkpoint.state.contents import MODEL_FACT
 from samestep.errors import CheckpointError
 
@@ -19,16 +20,11 @@ def plain_state_dicts(saved: Mapping[str, Any], load: Callable[[Any], Any]) -> l
     """One for each optimizer of a saved Step."""
     identity, owned = load(saved["identity"]), saved["owned"]
     settings = load(saved["state"]["param_groups"])
-    if "members" in saved["state"]:
+    if saved["state"]["members"]:
         members = load(saved["state"]["members"])["now"]["groups"]
-    elif list(map(len, settings)) == [1]:
-        names = (fact.removeprefix(MODEL_FACT) for fact in identity if fact.startswith(MODEL_FACT))
-        members = [[[name for name in names if name in owned or f"{name}#0" in owned]]]
     else:
-        raise CheckpointError(
-            "The checkpoint is from a release that did not save which group each parameter is in. Resume the "
-            "run and let it save once."
-        )
+        names = (fact.removeprefix(MODEL_FACT) for fact in identity if fact.startswith(MODEL_FACT))
+        members = migrations.only_group(settings, [n for n in names if n in owned or f"{n}#0" in owned])
 
     def state_of(name: str) -> dict[str, Any]:
         keys = [name] if name in owned else takewhile(owned.__contains__, (f"{name}#{n}" for n in count()))

@@ -1,1 +1,1 @@
-"""What a checkpoint's files hold, and how older ones are read."""
+"""What a checkpoint's files hold."""

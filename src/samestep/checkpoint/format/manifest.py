@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypedDict, get_origin
 
+from samestep import migrations
 from samestep.checkpoint.format.divergence import Trend
 from samestep.checkpoint.store.folder import MANIFEST, Folder, Slot, part_name
 from samestep.errors import CheckpointError, Damaged
@@ -33,9 +34,9 @@ class Manifest:
     objects: dict[str, dict[str, Any]]
     random: list[Any]
     files: dict[str, Part]
-    trend: dict[str, Any] = field(default_factory=dict)
-    unlisted: dict[str, Any] = field(default_factory=dict)
-    ranks: list[Any] = field(default_factory=list)
+    trend: dict[str, Any]
+    unlisted: dict[str, Any]
+    ranks: list[Any]
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
@@ -60,7 +61,8 @@ def read_manifest(folder: Folder, slot: Slot) -> Manifest:
     if checksum != _checksum(document):
         raise Damaged(f"{folder.show(name)} does not match its checksum")
     try:
-        manifest = Manifest(**{key: document[key] for key in Manifest.__annotations__ if key in document})
+        document = migrations.manifest(document)
+        manifest = Manifest(**{key: document[key] for key in Manifest.__annotations__})
         problem = _problem(manifest)
     except (LookupError, TypeError, AttributeError):
         problem = "a field is missing or of the wrong kind"

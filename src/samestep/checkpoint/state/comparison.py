@@ -3,12 +3,11 @@
 import copy
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import optim
-
+from samestep import migrations
 from samestep.checkpoint.state.hyperparameters import MODULE, OF_STEP, START, Steering, arguments_of
 from samestep.runtime.run import require_context
 from samestep.step.optim import membership
@@ -26,7 +25,7 @@ from samestep.step.optim.settings import (
 from samestep.step.step import parts_of
 
 _log = logging.getLogger("samestep")
-# In place of a value of the script's that an older checkpoint could not tell from its loop's doing.
+# In place of a value of the script's that cannot be told from its loop's doing.
 _UNKNOWN = "?"
 _GROUPS = "the number of parameter groups"
 
@@ -53,7 +52,7 @@ class Comparison:
     def __init__(
         self,
         steering: Steering,
-        record: Mapping[str, Any] | None,
+        record: Mapping[str, Any],
         state: Any,
         listed: Mapping[str, Any],
         *,
@@ -61,20 +60,20 @@ class Comparison:
     ) -> None:
         """
         Args:
-            record: The saved run's `Steering.record`, which older checkpoints lack.
+            record: The saved run's `Steering.record`.
             state: The Step's saved state, if there is a Step. It is edited to fit.
             listed: The saved states of the schedulers that the loop steps.
             allowed: Whether to take the script's settings.
         """
-        self._steering, self._step, self._record, self._state = steering, steering.step, record or {}, state
-        openings = self._record.get("openings", {})
+        self._steering, self._step, self._record, self._state = steering, steering.step, record, state
+        openings = record["openings"]
         # A position at which both runs noted their settings.
         shared = next(
             (at for at in (steering.position, START) if at in openings.keys() & steering.openings), None
         )
         self._has_opening = shared is not None
         self._now = steering.openings[shared or steering.position]
-        last = next(iter(openings.values()), {}) | self._record.get("moved", {})
+        last = next(iter(openings.values()), {}) | record["moved"]
         then = {label: text for label, text in last.items() if label.startswith((*OF_STEP, MODULE))}
         # A script may also build what the loop had arrived at.
         self._changed: dict[str, str] = {
@@ -90,8 +89,10 @@ class Comparison:
             takes_all = allowed
         elif self._step:
             takes_all |= self._regroup(allowed)
-            if not self._has_opening and not _could_load(steering.schedulers, state["schedulers"]):
-                self._changed[SCHEDULE] = " and ".join(map(_describe, state["schedulers"])) or "none"
+            if not openings and (
+                other := migrations.other_schedule(steering.schedulers, state["schedulers"])
+            ):
+                self._changed[SCHEDULE] = other
         misfit = SCHEDULE in self._changed  # The saved schedule cannot go on in other schedulers.
         self._taken = {
             label: setting
@@ -131,7 +132,7 @@ class Comparison:
                     'it on purpose, pass allow_changes=["schedule"].',
                     *(label, shown(loaded[label].text), shown(now)),
                 )
-        if self._step and self._state["param_groups"] is not None and "members" in self._state:
+        if self._step and self._state["param_groups"] is not None and self._state["members"]:
             optimizers = parts_of(self._step).optimizers
             names = [each for each in optimizers.names.values() if each not in fresh]
             moved = membership.differences(self._state["members"]["now"], optimizers.members(), names)
@@ -150,7 +151,7 @@ class Comparison:
         """If the script has another number of groups, give each what its first parameter's group had."""
         assert self._step
         now = parts_of(self._step).optimizers.members()["groups"]
-        saved, members = self._state["param_groups"], self._state.get("members")
+        saved, members = self._state["param_groups"], self._state["members"]
         if list(map(len, now)) == list(map(len, saved)):
             return False
         if (members["as_built"]["groups"] == now) if members else not allowed:
@@ -182,7 +183,7 @@ class Comparison:
             for name, scheduler in (steering.listed | steering.unlisted).items():
                 if can_replay(scheduler):
                     self.replayed.append(scheduler)
-                    epoch = listed.get(name, {}).get("last_epoch", self._record.get("epoch", 0))
+                    epoch = listed.get(name, {}).get("last_epoch", self._record["epoch"])
                     for _ in range(0 if takes_count(scheduler) else epoch - scheduler.last_epoch):
                         scheduler.step()
         self._rates = [
@@ -235,24 +236,3 @@ class Comparison:
             differs = label in self._now and not same(setting.text, self._now[label])
             if differs and setting.is_argument and setting.key not in cycled:
                 self._changed.setdefault(label, setting.text if setting.is_trusted else _UNKNOWN)
-
-
-def _could_load(schedulers: Sequence[Any], states: Sequence[Any]) -> bool:
-    """Older checkpoints do not name their schedulers, but torch's differ in the entries of their states."""
-    return len(schedulers) == len(states) and all(
-        _entries(scheduler.state_dict()) == _entries(state)
-        for scheduler, state in zip(schedulers, states, strict=True)
-        if type(scheduler).__module__ == optim.lr_scheduler.__name__
-    )
-
-
-def _entries(state: Mapping[str, Any]) -> list[object]:
-    """Those that tell one class from another, with those of the schedulers inside it."""
-    own = sorted(key for key in state if not key.startswith("_") and key not in ("base_lrs", "last_epoch"))
-    return [*own, *map(_entries, state.get("_schedulers", ()))]
-
-
-def _describe(state: Mapping[str, Any]) -> str:
-    if inner := state.get("_schedulers"):
-        return f"a chain of {' and '.join(map(_describe, inner))}"
-    return f"one with {', '.join(f'{key}={text_of(state[str(key)])}' for key in _entries(state))}"

@@ -183,7 +183,7 @@ class Contents:
         device, read = self._run.device, parts.read
         saved = {name: manifest.objects[name] for name in self.objects if name in manifest.objects}
         unlisted = decode(manifest.unlisted, read, device)
-        schedulers = (unlisted["schedulers"]["states"] if unlisted else {}) | {
+        schedulers = (unlisted["schedulers"]["states"] or {}) | {
             name: decode(saved[name]["state"], read, device) for name in saved.keys() & self._schedulers
         }
         as_built = [list(map(rates_of, optimizer.param_groups)) for optimizer in self._optimizers]
@@ -195,7 +195,7 @@ class Contents:
         comparisons = {
             name: Comparison(
                 self._steering[name],
-                decode(saved[name].get("settings"), read, device),
+                decode(saved[name]["settings"], read, device),
                 steps[name].shared if name in steps else None,
                 schedulers,
                 allowed="schedule" in allowed,
@@ -210,9 +210,9 @@ class Contents:
         elif self.steps:  # A loop with no Step follows the number of processes in any case.
             moved = {name for own in manifest.ranks for name, patch in own.items() if patch["moved"]}
             changes.by_rank = sorted(moved.intersection(saved))
-        if unlisted:  # First, since a listed object may hold one and know better.
-            self.unlisted_schedulers.load(unlisted["schedulers"], replayed)
-            changes.of_data += self.unlisted_loaders.load(unlisted["loaders"], allowed)
+        # First, since a listed object may hold one and know better.
+        self.unlisted_schedulers.load(unlisted["schedulers"], replayed)
+        changes.of_data += self.unlisted_loaders.load(unlisted["loaders"], allowed)
         for name in saved:
             item = self.objects[name]
             if name in steps:
@@ -229,13 +229,9 @@ class Contents:
         for name in saved.keys() & self._arguments:
             then = decode(saved[name].get("arguments", {}), read, device)
             changes.of_schedule += keep_the_scripts(name, self.objects[name], then, self._arguments[name])
-        if not unlisted:  # An older checkpoint.
-            updates = {step.updates for step in self.steps.values()}
-            changes.unplaced = self.unlisted_schedulers.catch_up(
-                as_built, {*updates, manifest.step, epoch} - {0}
-            )
-            if any(updates) and not any(name.partition("-")[0] == "Loader" for name in manifest.objects):
-                self.unlisted_loaders.lost()
+        if unlisted["schedulers"]["states"] is None:
+            counts = {*(step.updates for step in self.steps.values()), manifest.step, epoch} - {0}
+            changes.unplaced = self.unlisted_schedulers.catch_up(as_built, counts)
         for name in filter(saved.__contains__, self._marks):
             then, witness = (decode(saved[name].get(key, {}), read, device) for key in ("marks", "witness"))
             changes.of_data += [

@@ -126,7 +126,7 @@ class Optimizers:
     def load_members(self, shared: Mapping[str, Any]) -> None:
         """Repeat what the saved run's loop froze, thawed and regrouped, unless the script now differs."""
         self._follow()
-        if "members" in shared:
+        if shared["members"]:
             restore_members(
                 self._model, self.optimizers, shared["members"]["as_built"], shared["members"]["now"]
             )
@@ -146,7 +146,7 @@ class Optimizers:
                 "Checkpoints."
             )
         keys = set(owned)
-        ever = shared["members"]["ever"] if "members" in shared else None
+        ever = shared["members"] and shared["members"]["ever"]
         self._cut_idle_with_state(keys, ever)
         if ever is not None:
             trained = {self.names[p] for p in self.ever_trained() if p in self.names}
@@ -157,7 +157,7 @@ class Optimizers:
                 return None
             return owned[piece.key(name)] if piece.key(name) in keys else {}
 
-        rests = shared.get("optimizers", [None] * len(now))
+        rests = shared["optimizers"]
         for updater, groups, rest in zip(self._updaters, shared["param_groups"], rests, strict=True):
             updater.may_have_state |= bool(keys)
             # Names go with the members, which may be the script's.

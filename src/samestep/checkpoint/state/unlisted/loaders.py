@@ -81,10 +81,6 @@ class UnlistedLoaders:
         for progress in self._used.values():
             progress.look(in_loop=True)
 
-    def lost(self) -> None:
-        """The checkpoint has trained weights, and nothing of any loader."""
-        self._behind = [(None, 1)]
-
     def before_step(self, batch: Batch, promise: Promise) -> None:
         portion = portion_of(batch)
         if id(portion.identity) in self._listed or portion.after is None:

@@ -3,13 +3,13 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn, optim
 
+from samestep import migrations
 from samestep.checkpoint.format.values import Encoder
 from samestep.checkpoint.state.unlisted.variables import in_sight
 from samestep.errors import CheckpointError
@@ -67,36 +67,21 @@ class UnlistedSchedulers:
     def load(self, saved: Mapping[str, Any], replayed: Collection[int]) -> None:
         """`replayed` has the ids of those that have been brought to the saved step in another way."""
         self._leads, self._behind = dict(saved["leads"]), dict(saved["later"])
-        for name, state in saved["states"].items():
+        for name, state in (saved["states"] or {}).items():
             if name not in self.found:
                 self._behind[name] = state.get("last_epoch", 0)
             elif id(self.found[name]) not in replayed:
                 _load(self.found[name], state)
 
     def catch_up(self, as_built: Sequence[Sequence[dict[str, Any]]], counts: Collection[int]) -> list[str]:
-        """For a checkpoint that lacks them: find the one of `counts` steps that leads to its rates.
-
-        Returns the names of those for which none does, or several do.
-        """
-        schedulers = [each for each in self.found.values() if hasattr(each, "last_epoch")]
-        if not schedulers or not any(counts) or not all(map(can_replay, schedulers)):
-            return [name for name, each in self.found.items() if each in schedulers and any(counts)]
-        loaded, built = self._snapshot(), copy.deepcopy(list(map(_state_of, schedulers)))
-        rates, fitting = self._rates(), []
-        for optimizer, groups in zip(self._optimizers, as_built, strict=True):
-            for group, values in zip(optimizer.param_groups, groups, strict=False):
-                group.update(copy.deepcopy(values))
-        with stepping_alone(), suppress(ValueError):  # OneCycleLR has an end.
-            for count in range(max(counts) + 1):
-                if count in counts and self._rates() == rates:
-                    fitting.append(copy.deepcopy(list(map(_state_of, schedulers))))
-                for scheduler in schedulers if count < max(counts) else ():
-                    scheduler.step()
-        for scheduler, state in zip(schedulers, fitting[0] if len(fitting) == 1 else built, strict=True):
-            _load(scheduler, state)
-        for group, values in loaded:
-            group.update(values)
-        return [] if len(fitting) == 1 else [name for name, each in self.found.items() if each in schedulers]
+        """For a checkpoint without their states. Returns the names of those that must start afresh."""
+        names = [name for name, each in self.found.items() if hasattr(each, "last_epoch") and counts]
+        if names and all(can_replay(self.found[name]) for name in names):
+            schedulers = list(map(self.stateful().__getitem__, names))
+            with stepping_alone():
+                if migrations.place_schedulers(schedulers, self._optimizers, as_built, counts):
+                    return []
+        return names
 
     def resumed(self, *, ends_epoch: bool) -> None:
         """Everything has been loaded. With `ends_epoch`, the script has yet to end the saved epoch."""
@@ -150,9 +135,6 @@ class UnlistedSchedulers:
 
     def _snapshot(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         return [(group, rates_of(group)) for each in self._optimizers for group in each.param_groups]
-
-    def _rates(self) -> list[str | None]:
-        return [text_of(group.get("lr")) for each in self._optimizers for group in each.param_groups]
 
 
 def rates_of(group: Mapping[str, Any]) -> dict[str, Any]:
