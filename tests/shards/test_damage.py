@@ -140,7 +140,7 @@ def test_a_run_begun_on_fewer_samples_is_refused_with_the_way_out(tmp_path, run)
     stored(tmp_path / "s.tar", first)  # 0.1.0 read only the first archive.
     resume()
     stored(tmp_path / "s.tar", first + tar_of(tmp_path, range(10, 15)))
-    refusal = r"length was 10 and is now 15\. .* use a new folder. .* allow_changes="
+    refusal = r"length was 10 and is now 15.* use a new folder\. .*allow_changes="
     (tmp_path / "counts.json").write_text('{"s.tar": 15}')
     with pytest.raises((RuntimeError, ss.PromiseError), match=refusal):
         resume()

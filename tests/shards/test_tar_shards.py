@@ -137,7 +137,7 @@ def test_the_index_is_built_once_and_again_when_the_shard_or_the_format_changes(
     assert keys() == (["b"], 2)
     next(cache.glob("index/*")).write_bytes(b"damaged")
     assert keys() == (["b"], 3)
-    monkeypatch.setattr(index_module, "VERSION", "3")
+    monkeypatch.setattr(index_module, "VERSION", "another")
     assert keys() == (["b"], 4)
 
 
