@@ -16,7 +16,7 @@ from samestep.hf.model import prepare
 from samestep.hf.tallies import Tallies
 from samestep.hf.update import fire
 from samestep.hf.world import alone, join
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.rng.streams import Streams
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.comm.broadcast import is_writable
 from samestep.runtime.comm.group import Group
 from samestep.scaler.scaler import advance

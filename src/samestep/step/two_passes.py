@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.step.attempt import Attempt
 from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.losses.loss import Seed, Term, counts_nothing, detached, read_output

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samestep.loading.batch import portion_of
 from samestep.loading.loader import Loader, skips_samples
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors, with_children
 from samestep.runtime.run import require_context
 from samestep.step.evaluate import Evaluation
 
@@ -68,7 +68,7 @@ def _join(outputs: Sequence[Any], sizes: Sequence[int], order: Any, name: str) -
     if isinstance(first, tuple):
         columns = enumerate(zip(*outputs, strict=True))
         joined = [_join(column, sizes, order, f"{name}[{place}]") for place, column in columns]
-        return type(first)(*joined) if hasattr(first, "_fields") else tuple(joined)
+        return with_children(first, joined)
     for output, size in zip(outputs, sizes, strict=True):
         shape = (len(output),) if isinstance(output, list) else tuple(getattr(output, "shape", ()))
         if shape[:1] != (size,):

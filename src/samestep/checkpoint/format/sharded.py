@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.values import decode
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.step.dtensors import from_rows, is_sharded, local, own_rows, stand_in, whole
 
 _CPU = torch.device("cpu")

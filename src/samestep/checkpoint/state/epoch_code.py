@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from samestep.loading.fetch.digests import digest_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of
 from samestep.loading.resume.epoch_loop import Return
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import require_context
 from samestep.step.checks import as_list

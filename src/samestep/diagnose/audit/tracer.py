@@ -5,7 +5,7 @@ import os
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -19,6 +19,7 @@ from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.options import Options
 from samestep.diagnose.audit.probe import Probe
 from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.nested import children, is_container
 from samestep.step.digest import digest_tensors
 from samestep.step.losses.loss import Term
 from samestep.step.losses.result import StepResult
@@ -133,10 +134,8 @@ def _leaves(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from (str(key), *_leaves(value[key]))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    elif is_dataclass(value):
-        yield from _leaves([getattr(value, field.name) for field in fields(value)])
+    elif is_container(value):
+        for child in children(value):
+            yield from _leaves(child)
     else:
         yield repr(value) if isinstance(value, Number | str | bytes | None) else type(value).__name__

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.diagnose.checks.evidence import Evidence
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.step.attempt import Attempt

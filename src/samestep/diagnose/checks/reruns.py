@@ -15,7 +15,7 @@ from samestep.diagnose.checks.findings import Findings
 from samestep.diagnose.checks.parameters import ParameterWrites
 from samestep.diagnose.checks.snapshot import Change, Snapshot, but_activations, undoing
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.loading.transfer import map_tensors
+from samestep.nested import tensors_in
 from samestep.observers import GradientListener, Rerun, Results
 from samestep.runtime.reach import locals_of, reachable
 from samestep.step.attempt import Attempt
@@ -228,6 +228,4 @@ def _putting_back(changes: list[Change]) -> Callable[[], None]:
 
 
 def _leaves_in(data: Any) -> list[Tensor]:
-    found: list[Any] = []
-    map_tensors(data, found.append)
-    return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf.is_leaf and leaf.requires_grad]
+    return [leaf for leaf in tensors_in(data) if leaf.is_leaf and leaf.requires_grad]

@@ -1,8 +1,7 @@
 """Short names for all the values in a micro-batch, by which two fetches are compared."""
 
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,12 @@ import torch
 from torch import Tensor
 
 from samestep.loading.sources.fingerprints import HOSTS_OWN, without_folder
+from samestep.nested import is_container, named_children
 from samestep.order.seeds import fingerprint
 from samestep.runtime.devices.checksum import checksum, is_plain_tensor
 from samestep.runtime.reach import MAX_DEPTH, attributes
+
+_HOSTS_OWN = {f"[{key!r}]" for key in HOSTS_OWN}
 
 
 def values_in(data: Any, ignored: Collection[int] = ()) -> dict[str, object]:
@@ -55,18 +57,13 @@ def _bare(tensor: Tensor) -> Tensor:
     return tensor if is_wrapper else tensor.as_subclass(Tensor)
 
 
-def _children(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        items = enumerate(value.items())
-        yield from (
-            (f"[{k if type(k) in (str, int) else at!r}]", v) for at, (k, v) in items if k not in HOSTS_OWN
-        )
-    elif isinstance(value, list | tuple | np.ndarray):
-        items = enumerate(value.flat if isinstance(value, np.ndarray) else value)
-        yield from ((f"[{at}]", item) for at, item in items)
-    elif id(value) not in seen:
+def _children(value: Any, seen: set[int]) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, np.ndarray):
+        value = list(value.flat)
+    if not isinstance(value, Mapping | list | tuple):
+        if id(value) in seen:
+            return ()
         seen.add(id(value))
-        if is_dataclass(value) and not isinstance(value, type):
-            yield from ((f".{field.name}", getattr(value, field.name, None)) for field in fields(value))
-        else:
-            yield from ((f".{name}", item) for name, item in attributes(value).items())
+    if is_container(value):
+        return (pair for pair in named_children(value) if pair[0] not in _HOSTS_OWN)
+    return ((f".{name}", item) for name, item in attributes(value).items())

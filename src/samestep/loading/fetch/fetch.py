@@ -23,7 +23,8 @@ from samestep.loading.isolation import (
     show_worker,
 )
 from samestep.loading.state.holdings import Holdings
-from samestep.loading.transfer import map_tensors, pinnable
+from samestep.loading.transfer import pinnable
+from samestep.nested import map_tensors
 from samestep.observers import check_of_data
 from samestep.order.permutation import Indices
 from samestep.runtime.rng.streams import Streams

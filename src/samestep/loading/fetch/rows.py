@@ -6,14 +6,15 @@ departs from the samples given only where the result's rows can be seen to be so
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from samestep.nested import children, is_container
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _DEEPEST, _MOST_FIELDS = 4, 8
@@ -136,13 +137,13 @@ def _missing(field: _Field, result: NDArray[Any]) -> int:
 
 def _listed(samples: list[Any], data: Any) -> int | None:
     """The length of a list of the samples themselves, or of one of their arrays each."""
-    for group in (data, *_children(data)):
+    for group in (data, *children(data)):
         if isinstance(group, list | tuple) and group:
             own = {id(sample) for sample in samples}
             if all(id(item) in own for item in group):
                 return len(group)
             if group is not data and isinstance(group[0], _ARRAYS) and len(group) <= len(samples):
-                own = {id(child) for sample in samples for child in _children(sample)}
+                own = {id(child) for sample in samples for child in children(sample)}
                 if all(id(item) in own for item in group):
                     return len(group)
     return None
@@ -153,13 +154,13 @@ def _lengths(data: Any, depth: int = 0) -> Iterator[int]:
     if (rows := _rows(data)) is not None:
         yield rows
     elif depth < _DEEPEST:
-        children = _children(data)
+        inner = children(data)
         if isinstance(data, list | tuple):
             # A few arrays side by side are the micro-batch's fields.
             if depth or len(data) > _MOST_FIELDS or not any(isinstance(child, _ARRAYS) for child in data):
                 yield len(data)
-            children = children[:_MOST_FIELDS]
-        for child in children:
+            inner = inner[:_MOST_FIELDS]
+        for child in inner:
             yield from _lengths(child, depth + 1)
 
 
@@ -172,23 +173,11 @@ def _rows(value: Any) -> int | None:
 def _leaves(data: Any, depth: int = 0) -> Iterator[Any]:
     """A list of numbers is one leaf."""
     numbers = isinstance(data, list) and data and isinstance(data[0], Number)
-    if numbers or depth == _DEEPEST or not _is_container(data):
+    if numbers or depth == _DEEPEST or not is_container(data):
         yield data
     else:
-        for child in _children(data):
+        for child in children(data):
             yield from _leaves(child, depth + 1)
-
-
-def _is_container(data: Any) -> bool:
-    return isinstance(data, Mapping | list | tuple) or (is_dataclass(data) and not isinstance(data, type))
-
-
-def _children(data: Any) -> Sequence[Any]:
-    if isinstance(data, list | tuple):
-        return data
-    if isinstance(data, Mapping):
-        return list(data.values())
-    return [getattr(data, field.name, None) for field in fields(data)] if _is_container(data) else []
 
 
 def _arrays(values: Sequence[Any]) -> _Field:

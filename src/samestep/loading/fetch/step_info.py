@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.arguments import suggest
-from samestep.loading.transfer import map_tensors, rebuilt_with
+from samestep.nested import map_tensors, with_children
 from samestep.order.curriculum import Curriculum, Fields, metrics_of
 
 
@@ -56,7 +56,7 @@ def truncate(data: Any, fields: Fields, length: int) -> Any:
         changed[field] = _shorten(data[field], length, f"the field {field!r}")
     if keyed:
         return changed
-    return rebuilt_with(data, changed)
+    return with_children(data, changed)
 
 
 def _shorten(data: Any, length: int, name: str) -> Any:

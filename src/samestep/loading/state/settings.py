@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.loading.state.copies import fill, is_array, size_of
 from samestep.loading.state.holdings import ABSENT, ITEMS, SCALARS, Holdings, is_plain
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 
 # Of an array or a long list, this many values show whether it was edited in place.
 _STAMPED = 256

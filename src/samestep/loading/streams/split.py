@@ -17,8 +17,8 @@ from samestep.loading.fetch.step_info import Stages
 from samestep.loading.job import Surroundings
 from samestep.loading.sources.split import SplitStream, describe_split
 from samestep.loading.streams.part import Cursor, PartReader
-from samestep.loading.transfer import map_tensors
 from samestep.loading.workers.pool import data_loader
+from samestep.nested import map_tensors
 from samestep.order.order import Position
 from samestep.order.plan import cut
 from samestep.runtime.comm.errors import JobError, who_has_what

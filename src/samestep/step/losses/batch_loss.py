@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.loading.batch import MicroBatch
+from samestep.nested import map_leaves
 from samestep.runtime.comm.group import Group
 from samestep.step.digest import as_bytes
 
@@ -114,12 +115,7 @@ class WholeBatch:
 
 
 def _rebuilt(structure: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(structure, Mapping):
-        return {key: _rebuilt(value, change) for key, value in structure.items()}
-    if isinstance(structure, tuple | list):
-        items = [_rebuilt(item, change) for item in structure]
-        return type(structure)(*items) if hasattr(structure, "_fields") else type(structure)(items)
-    return change(structure)
+    return map_leaves(structure, change, lambda v: not isinstance(v, Mapping | tuple | list), as_dicts=True)
 
 
 def _is_inline(size: int, device: torch.device) -> bool:

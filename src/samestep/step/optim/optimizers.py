@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.comm.group import Group
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.hooks import has_step_hooks, refusing_steps

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.comm.broadcast import broadcast, copy_all, is_writable
 from samestep.runtime.comm.group import Group
 from samestep.step.passes.attributes import Attributes, Held, Values

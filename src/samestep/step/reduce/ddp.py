@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.loading.batch import MicroBatch, portion_of
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.observers import GradientListener
 from samestep.runtime.comm.group import Group
 from samestep.step.exchange.layout import as_real

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from samestep.nested import tensors_in
 from samestep.runtime.devices.checksum import checksums
 from samestep.step.dtensors import local
 from samestep.step.sharding.lockstep import Unit
@@ -75,11 +76,3 @@ def marks(weights: Mapping[str, Tensor]) -> list[int]:
 def changed(weights: Mapping[str, Tensor], before: list[int]) -> list[str]:
     sums = zip(weights, before, marks(weights), strict=True)
     return [name for name, then, now in sums if then != now]
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from samestep.loading.batch import MicroBatch, Portion
-from samestep.loading.transfer import map_tensors
+from samestep.nested import map_tensors
 from samestep.runtime.run import Context
 
 

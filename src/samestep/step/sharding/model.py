@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from samestep.nested import tensors_in
 from samestep.step.dtensors import divided_like
-from samestep.step.sharding.block_checks import BlockWatch, tensors_in
+from samestep.step.sharding.block_checks import BlockWatch
 from samestep.step.sharding.lockstep import Lockstep, Unit
 
 T = TypeVar("T")
