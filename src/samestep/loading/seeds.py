@@ -13,8 +13,8 @@ from samestep.loading.indexed.orders import describe
 from samestep.loading.sources.fingerprints import digest, marks_in
 from samestep.loading.sources.members import attributes_of, is_remote
 from samestep.loading.sources.refusals import is_stream
-from samestep.loading.state.holdings import SCALARS
 from samestep.order.seeds import derive_seed
+from samestep.runtime.objects.tables import SCALARS
 from samestep.runtime.rng.seeding import chosen_seed
 from samestep.runtime.run import active_context
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
-from samestep.runtime.reach import reachable
+from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.seeding import current_seed
 from samestep.runtime.rng.streams import Streams

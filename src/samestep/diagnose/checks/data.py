@@ -11,9 +11,10 @@ from typing import Any
 
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch.digests import values_in
-from samestep.loading.state.copies import Copy, is_array
-from samestep.loading.state.holdings import ABSENT, Edit, Holdings, is_plain
+from samestep.loading.state.data_objects import DataObjects, is_plain
 from samestep.observers import Fetch, Observer
+from samestep.runtime.objects.snapshot import Change, undo
+from samestep.runtime.objects.tables import ABSENT, Entries, is_array
 
 # The first fetch is checked, and then one in so many.
 _EVERY = 4096
@@ -46,14 +47,14 @@ class Refetcher(Observer):
         return part._replace(notes=(*part.notes, ("data-state", message)))
 
     def on_probe(self, fetch: Fetch) -> MicroBatch:
-        held = Holdings(self.roots)
-        before = Copy(held, most_bytes=_COPIED_BYTES)
+        held = DataObjects(self.roots)
+        before = held.snapshot(_COPIED_BYTES)
         part = fetch()
-        if made := {edit.name: edit for edit in before.edits()}:
-            after = Copy(held, most_bytes=_COPIED_BYTES)
+        if made := {change.place: change for change in before.changes()}:
+            after = held.snapshot(_COPIED_BYTES)
             fetch()
-            for tally in filter(_is_tally, after.edits()):
-                tally.table.put(tally.key, made.get(tally.name, tally).then)
+            for tally in filter(_is_tally, after.changes()):
+                tally.put(made.get(tally.place, tally).then)
         return part
 
 
@@ -61,29 +62,28 @@ class _Trial:
     """Built before the fetch that it repeats."""
 
     def __init__(self, roots: Mapping[str, Any], again: Callable[[bool], MicroBatch]) -> None:
-        self._held, self._again = Holdings(roots), again
+        self._held, self._again = DataObjects(roots), again
         self._ignored = set(map(id, self._held.objects.values()))
-        self._before = Copy(self._held, most_bytes=_COPIED_BYTES)
+        self._before = self._held.snapshot(_COPIED_BYTES)
 
     def evidence(self, part: MicroBatch, *, is_first: bool) -> str | None:
-        first, made = values_in(part.data, self._ignored), self._before.edits()
-        after = Copy(self._held, most_bytes=_COPIED_BYTES)
+        first, made = values_in(part.data, self._ignored), self._before.changes()
+        after = self._held.snapshot(_COPIED_BYTES)
         second = self._repeat()
-        changed = after.edits()
+        changed = after.changes()
         tallies = list(filter(_is_tally, changed))
         found = _difference(first, second, "when it is fetched again", changed or made)
         if found is None and (counts := [tally for tally in tallies if type(tally.now) is int]):
             for count in counts:
-                count.table.put(count.key, count.now + _FAR_AHEAD)
+                count.put(count.now + _FAR_AHEAD)
             found = _difference(first, self._repeat(), "later in the run", counts)
-        for tally in tallies:
-            tally.table.put(tally.key, tally.then)
-        kept = [edit for edit in made if edit.name not in {tally.name for tally in tallies}]
+        undo(tallies)
+        kept = [change for change in made if change.place not in {tally.place for tally in tallies}]
         if found is None and second is not None and is_first and kept and all(map(_can_be_forgotten, kept)):
             return self._beside_a_new_process(kept)
         return found
 
-    def _beside_a_new_process(self, kept: list[Edit]) -> str | None:
+    def _beside_a_new_process(self, kept: list[Change]) -> str | None:
         """A cache changes nothing. One of augmented samples does, and so does a vocabulary that grows."""
         remembering = self._repeat(variant=True)
         self._before.restore()
@@ -99,18 +99,18 @@ class _Trial:
             return None
 
 
-def _difference(one: Values, other: Values, when: str, edits: list[Edit]) -> str | None:
+def _difference(one: Values, other: Values, when: str, changes: list[Change]) -> str | None:
     if one is None or other is None or one == other:
         return None
     path = next(path for path in one | other if one.get(path) != other.get(path))
     where = f" in its field {path}" if path else ""
-    changed = f", and fetching changes {', '.join(edit.name for edit in edits[:4])}" if edits else ""
+    changed = f", and fetching changes {', '.join(change.name for change in changes[:4])}" if changes else ""
     return f"differs{where} {when}{changed}"
 
 
-def _is_tally(edit: Edit) -> bool:
+def _is_tally(change: Change) -> bool:
     """A number, a list that grew, or counts that rose."""
-    then, now = edit.then, edit.now
+    then, now = change.then, change.now
     if isinstance(then, list | tuple) and isinstance(now, list | tuple):
         is_longer = len(then) < len(now) and all(map(is_, then, now))
         return is_longer or (len(then) == len(now) and all(map(_has_risen, then, now)))
@@ -123,7 +123,8 @@ def _has_risen(then: Any, now: Any) -> bool:
     return then is now or (isinstance(then, int | float) and isinstance(now, int | float) and then <= now)
 
 
-def _can_be_forgotten(edit: Edit) -> bool:
+def _can_be_forgotten(change: Change) -> bool:
     """A whole number in an attribute may say where a file or a buffer stands, which would not go back."""
-    is_position = isinstance(edit.now, Real) and not isinstance(edit.now, float) and not edit.table.grows
-    return not is_position and all(value is ABSENT or is_plain(value) for value in (edit.then, edit.now))
+    is_whole = isinstance(change.now, Real) and not isinstance(change.now, float)
+    is_position = is_whole and not isinstance(change.table, Entries)
+    return not is_position and all(value is ABSENT or is_plain(value) for value in (change.then, change.now))

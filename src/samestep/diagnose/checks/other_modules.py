@@ -13,7 +13,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samestep.observers import Observer
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
-from samestep.runtime.reach import is_users, reachable
+from samestep.runtime.objects.origin import users_frames
+from samestep.runtime.objects.walk import reachable
 from samestep.step.passes.outside import PREFIX
 from samestep.step.step import Step, parts_of
 
@@ -78,9 +79,7 @@ class OtherModules(Observer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved, self._initial = dict(state.get("modules", {})), dict(state.get("initial_modules", {}))
         # A loop of the user's own has not begun, but the script that loads is likely to hold its modules.
-        frame = inspect.currentframe() if self._saved else None
-        while frame is not None and not _is_script(frame):
-            frame = frame.f_back
+        frame = next(users_frames(inspect.currentframe()), None)
         for start in {None, frame} if self._saved else ():
             for family in self._families(reachable(self._outside.roots(start), services=True)).values():
                 self._as_loaded[family[0]] = _mark(family)
@@ -94,12 +93,6 @@ class OtherModules(Observer):
             if type(module).__hash__ is not None:
                 families.setdefault(name.removeprefix(PREFIX).partition(".")[0], []).append(module)
         return families
-
-
-def _is_script(frame: Any) -> bool:
-    return is_users(frame.f_code.co_filename) and not str(frame.f_globals.get("__name__")).startswith(
-        "samestep."
-    )
 
 
 def _mark(family: Family) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samestep.diagnose.checks.findings import Findings
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
-from samestep.runtime.reach import variables
+from samestep.runtime.objects.members import named_globals, own_variables
 from samestep.runtime.run import Context
 from samestep.step.attempt import Attempt
 from samestep.step.dtensors import local
@@ -50,9 +50,8 @@ class ParameterWrites:
         self._model: nn.Module = objects["model"]
         self._is_alone = portion_of(attempt.passes.batch).micro_batches == 1
         roots = attempt.passes.setting.outside.roots(attempt.frame)
-        loose = chain(
-            roots.items(), *(variables(f).items() for f in objects.values() if type(f) is FunctionType)
-        )
+        functions = [value for value in objects.values() if type(value) is FunctionType]
+        loose = chain(roots.items(), *((named_globals(f) | own_variables(f)).items() for f in functions))
         self._loose = {name: value for name, value in loose if type(value) is nn.Parameter}
         self._parameters = self._loose | {
             f"{path}.{name}": parameter

@@ -14,11 +14,11 @@ from samestep.diagnose.checks.other_modules import OtherModules
 from samestep.diagnose.checks.parameters import ParameterWrites, written_alike
 from samestep.diagnose.checks.recheck import Rechecks
 from samestep.diagnose.checks.reruns import History, Reruns
-from samestep.diagnose.checks.snapshot import undoing
+from samestep.diagnose.checks.undo import snapshot_of
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.collectives import collectives_so_far, noticing_collectives
-from samestep.runtime.reach import reachable
+from samestep.runtime.objects.walk import reachable
 from samestep.step import mistakes
 from samestep.step.attempt import Attempt
 from samestep.step.losses.loss import Term
@@ -77,7 +77,7 @@ class PassChecks(Observer):
             written_alike(self.setting.context, self.written)
 
     def around_repeat(self, attempt: Attempt) -> AbstractContextManager[object]:
-        return undoing(reachable(self.setting.outside.roots(None)))
+        return snapshot_of(reachable(self.setting.outside.roots(None)))
 
     def on_abandon(self, step: Step) -> None:
         self.history = History()

@@ -5,6 +5,7 @@ If they are equal, those changes steer nothing: they are caches, tallies or valu
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from io import IOBase
 from typing import Any
 
@@ -13,11 +14,13 @@ from torch import Tensor
 from samestep.diagnose.checks.evidence import Evidence
 from samestep.diagnose.checks.findings import Findings
 from samestep.diagnose.checks.parameters import ParameterWrites
-from samestep.diagnose.checks.snapshot import Change, Snapshot, but_activations, undoing
+from samestep.diagnose.checks.undo import but_activations, snapshot_of
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.nested import tensors_in
 from samestep.observers import GradientListener, Rerun, Results
-from samestep.runtime.reach import locals_of, reachable
+from samestep.runtime.objects.members import locals_of
+from samestep.runtime.objects.snapshot import Change, Snapshot, undo
+from samestep.runtime.objects.walk import reachable
 from samestep.step.attempt import Attempt
 from samestep.step.losses.loss import Term
 
@@ -98,7 +101,7 @@ class Reruns:
             self._before = self._start if is_only else self._snapshot()
             # The pass may change its data in place. A copy would lie otherwise in memory, which changes bits.
             self._data_objects = reachable({"data": [part.data]}, services=True, most_items=None)
-            self._data = Snapshot(self._data_objects, most_bytes=None)
+            self._data = snapshot_of(self._data_objects, whole=True)
 
     def _is_last(self, part: MicroBatch) -> bool:
         return part is self.part
@@ -127,21 +130,21 @@ class Reruns:
         if self._before is None or not self._real.read() or not self._can_be_undone():
             return False
         as_it_was = self._before.changes()
-        differing = yield from self.differences(_putting_back([*as_it_was, *self._changed]))
+        differing = yield from self.differences(partial(undo, [*as_it_was, *self._changed]))
         if self._parameters.changed_again or differing is None:
             return False
         if not differing:
             counts = self._counts_far_ahead()
-            if counts and (yield from self.differences(_putting_back([*as_it_was, *counts]))):
+            if counts and (yield from self.differences(partial(undo, [*as_it_was, *counts]))):
                 self._findings.add("pass-state", _LATER, [count.name for count in counts])
             return True
-        if (yield from self.differences(_putting_back(as_it_was))) != []:
+        if (yield from self.differences(partial(undo, as_it_was))) != []:
             if self._setting.context.settings.deterministic:
                 self._findings.add("not-repeatable", _UNREPEATABLE, differing[:1])
             return False
         names = []
         for change in self._changed[:_MOST_TRIED]:
-            if (yield from self.differences(_putting_back([*as_it_was, change]))):
+            if (yield from self.differences(partial(undo, [*as_it_was, change]))):
                 names.append(change.name.rstrip("'"))
         self._findings.add("pass-state", _CARRIED, names or [change.name for change in self._changed])
         return False
@@ -174,13 +177,13 @@ class Reruns:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         leaves = [*self._parameters.untrained(), *_leaves_in(self.part and self.part.data)]
-        with ExitStack() as undo:
+        with ExitStack() as stack:
             for leaf in leaves:
-                undo.callback(setattr, leaf, "grad", leaf.grad)
+                stack.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
-            undo.enter_context(undoing(self._objects, self._attempt.frame))
-            undo.callback(Snapshot(self._data_objects, most_bytes=None).restore)
-            undo.enter_context(self._parameters.kept_as_they_are())
+            stack.enter_context(self._snapshot())
+            stack.enter_context(snapshot_of(self._data_objects, whole=True))
+            stack.enter_context(self._parameters.kept_as_they_are())
             yield
 
     def _can_be_undone(self) -> bool:
@@ -216,15 +219,7 @@ class Reruns:
         return {path + mark: value for path, value in objects.items() if id(value) not in ids}
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._objects, self._attempt.frame)
-
-
-def _putting_back(changes: list[Change]) -> Callable[[], None]:
-    def put_back() -> None:
-        for change in changes:
-            change.put(change.then)
-
-    return put_back
+        return snapshot_of(self._objects, self._attempt.frame)
 
 
 def _leaves_in(data: Any) -> list[Tensor]:

@@ -12,7 +12,8 @@ from samestep.loading.sources.fingerprints import HOSTS_OWN, without_folder
 from samestep.nested import is_container, named_children
 from samestep.order.seeds import fingerprint
 from samestep.runtime.devices.checksum import checksum, is_plain_tensor
-from samestep.runtime.reach import MAX_DEPTH, attributes
+from samestep.runtime.objects.members import attributes
+from samestep.runtime.objects.walk import MAX_DEPTH
 
 _HOSTS_OWN = {f"[{key!r}]" for key in HOSTS_OWN}
 

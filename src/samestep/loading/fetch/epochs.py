@@ -7,8 +7,7 @@ from typing import Any
 from samestep.loading.fetch.digests import digest_of
 from samestep.loading.isolation import isolated
 from samestep.loading.sources.members import outermost
-from samestep.loading.state.copies import Copy
-from samestep.loading.state.holdings import Holdings
+from samestep.loading.state.data_objects import DataObjects
 
 _COPIED_BYTES = 256 * 2**20
 # Who told each dataset last, by the dataset's id. Training, evaluation and a sampler may share one.
@@ -53,13 +52,13 @@ class Epochs:
 
     def _catch_up(self, listener: Any, number: int, epochs: range) -> None:
         """After a resume. One that builds on its last call, as by shuffling in place, is told every epoch."""
-        before = Copy(Holdings({"dataset": listener}), most_bytes=_COPIED_BYTES)
+        before = DataObjects({"dataset": listener}).snapshot(_COPIED_BYTES)
         self._call(listener, number, epochs[-1])
-        if all(type(edit.now) is int and edit.now == epochs[-1] for edit in before.edits()):
+        if all(type(edit.now) is int and edit.now == epochs[-1] for edit in before.changes()):
             return
-        once = Copy(Holdings({"dataset": listener}), most_bytes=_COPIED_BYTES)
+        once = DataObjects({"dataset": listener}).snapshot(_COPIED_BYTES)
         self._call(listener, number, epochs[-1])
-        if any(digest_of(edit.then) != digest_of(edit.now) for edit in once.edits()):
+        if any(digest_of(edit.then) != digest_of(edit.now) for edit in once.changes()):
             before.restore()
             for epoch in epochs:
                 self._call(listener, number, epoch)

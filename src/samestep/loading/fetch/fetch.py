@@ -22,7 +22,7 @@ from samestep.loading.isolation import (
     misses_worker,
     show_worker,
 )
-from samestep.loading.state.holdings import Holdings
+from samestep.loading.state.data_objects import DataObjects
 from samestep.loading.transfer import pinnable
 from samestep.nested import map_tensors
 from samestep.observers import check_of_data
@@ -105,7 +105,7 @@ class Fetcher:
             data = self._observer.on_probe(_Fetch(self, task, None)).data
         except Exception as error:  # It is raised where the loop gets this micro-batch.
             return type(error).__name__
-        return digest_of(data, list(map(id, Holdings(self._roots).objects.values())))
+        return digest_of(data, list(map(id, DataObjects(self._roots).objects.values())))
 
     def _make(self, task: Task, samples: Any, in_worker: Any, streams: Streams) -> MicroBatch:
         recipe = self._recipe

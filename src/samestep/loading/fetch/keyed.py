@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 
 from samestep.loading.isolation import CPU, isolated
-from samestep.loading.state.holdings import Edit, Holdings
+from samestep.loading.state.data_objects import DataObjects
+from samestep.runtime.objects.snapshot import Change
 from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.streams import Streams
 
@@ -18,7 +19,7 @@ class Keyed:
 
     def __init__(self, roots: Mapping[str, Any], seed: int, device: torch.device = CPU) -> None:
         self._roots, self._seed, self._device = roots, seed, device
-        self._held: Holdings | None = None
+        self._held: DataObjects | None = None
         self._own: OwnGenerators | None = None
 
     def run(self, work: Callable[[Streams], T]) -> T:
@@ -32,11 +33,11 @@ class Keyed:
             return work(streams)
 
     def _look(self) -> dict[str, Any]:
-        if self._held is None or any(map(_has_generator, self._held.edits())):
-            self._held = Holdings(self._roots)
+        if self._held is None or any(map(_has_generator, self._held.changes())):
+            self._held = DataObjects(self._roots)
             self._own = OwnGenerators(self._held.generators) if self._held.generators else None
         return self._held.generators
 
 
-def _has_generator(edit: Edit) -> bool:
-    return bool(Holdings({"then": edit.then, "now": edit.now}).generators)
+def _has_generator(change: Change) -> bool:
+    return bool(DataObjects({"then": change.then, "now": change.now}).generators)

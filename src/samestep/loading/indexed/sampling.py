@@ -9,10 +9,10 @@ import numpy as np
 
 from samestep.loading.fetch.epochs import Epochs
 from samestep.loading.isolation import isolated
-from samestep.loading.state.copies import Copy
-from samestep.loading.state.holdings import Holdings
+from samestep.loading.state.data_objects import DataObjects
 from samestep.order.permutation import Indices
 from samestep.order.seeds import fingerprint
+from samestep.runtime.objects.snapshot import Snapshot
 
 # An epoch may be this many times the dataset, or this many samples, or what the sampler's `len` says.
 _MOST_PASSES, _ALWAYS_ALLOWED, _MOST_SAMPLES = 16, 2**22, 2**32
@@ -67,9 +67,9 @@ class Sampling:
         self._next = self._kept = 0
         self.has_state = False
         # The latest epoch drawn, unless it has begun, and the sampler's state after it.
-        self._early: tuple[int, Copy] | None = None
-        # Before the first epoch was drawn, until one has begun.
-        self._unused: Copy | None = None
+        self._early: tuple[int, Snapshot] | None = None
+        # Before the first epoch was drawn, until one has begun, if the sampler can be taken back.
+        self._unused: Snapshot | None = None
 
     @property
     def replaces(self) -> bool:
@@ -81,7 +81,7 @@ class Sampling:
     def reseed(self, seed: int) -> None:
         """Forgets a first epoch that was drawn early, if the sampler can be taken back to before it."""
         self._seed, self._epochs = seed, Epochs(self._dataset, seed)
-        if self._unused is not None and self._unused.is_whole:
+        if self._unused is not None:
             if self.has_state:
                 self._unused.restore()
             self._passes, self._next, self._kept, self._early = {}, 0, 0, None
@@ -89,7 +89,7 @@ class Sampling:
     def begin(self, number: int) -> None:
         """An epoch drawn early, as for `len(loader)`, is drawn again if the sampler has changed since."""
         early = self._early
-        if early is not None and early[0] == number and early[1].edits():
+        if early is not None and early[0] == number and early[1].changes():
             self._draw(number)
         self.epoch(number)
         self._early = self._unused = None
@@ -103,7 +103,8 @@ class Sampling:
 
     def _draw(self, number: int) -> None:
         self._epochs.tell(number)
-        before, told = self._copy(), None
+        found, told = self._objects(), None
+        before = found.snapshot()
         with isolated(self._seed) as streams:
             streams.key("sampler", number)
             for layer in self._layers:
@@ -111,19 +112,21 @@ class Sampling:
                     layer.set_epoch(told := number)
                     break
             drawn = self._read(number)
-        after = self._copy()
+        left = self._objects()
         # Storing the epoch that it was told is no state, since it is told that again.
-        edits = [edit for edit in before.edits() if not (type(edit.now) is int and edit.now == told)]
-        self.has_state = self.has_state or bool(edits) or not after.is_whole
-        self._early, self._unused = (number, after), self._unused if self._next else before
+        edits = [edit for edit in before.changes() if not (type(edit.now) is int and edit.now == told)]
+        self.has_state = self.has_state or bool(edits) or left.has_iterator
+        self._early = number, left.snapshot()
+        if not self._next:
+            self._unused = None if found.has_iterator else before
         if not self.has_state or self._kept > _KEPT_SAMPLES:
             self._passes, self._kept = {0: self._passes[0]} if self._passes else {}, 0
         self._passes[number], self._next = drawn, max(self._next, number + 1)
         self._kept += len(drawn.samples)
 
-    def _copy(self) -> Copy:
+    def _objects(self) -> DataObjects:
         dataset = None if self._dataset is self._sampler else self._dataset
-        return Copy(Holdings({"sampler": self._sampler}, without=dataset))
+        return DataObjects({"sampler": self._sampler}, without=dataset)
 
     def _read(self, number: int) -> Pass:
         sizes: list[int] = []

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.runtime.reach import is_users, locals_of
+from samestep.runtime.objects.members import locals_of
+from samestep.runtime.objects.origin import users_frames
 
 # A frame's code, and the instruction that it is at.
 Spot = tuple[CodeType, int]
@@ -47,7 +48,7 @@ class _Loop(NamedTuple):
 
 
 def spots(frame: FrameType | None) -> list[Spot]:
-    return [(each.f_code, each.f_lasti) for each in _users_frames(frame)]
+    return [(each.f_code, each.f_lasti) for each in users_frames(frame)]
 
 
 def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
@@ -57,7 +58,7 @@ def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
     rest: set[str] = set()
     subtracts, has_set_rate, place = False, False, ""
     statement: list[int] = []
-    for each in _users_frames(frame):
+    for each in users_frames(frame):
         code, at = each.f_code, each.f_lasti
         earlier = [offset for other, offset in outside if other is code]
         place += "" if at in earlier else f"{code.co_name}:{each.f_lineno} "
@@ -79,16 +80,6 @@ def turn_at(frame: FrameType, outside: Collection[Spot]) -> Turn | None:
     return (
         Turn(values, bounds, frozenset(rest), subtracts, place, statement, has_set_rate) if values else None
     )
-
-
-def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        if (
-            is_users(frame.f_code.co_filename)
-            and frame.f_globals.get("__name__", "").split(".")[0] != "samestep"
-        ):
-            yield frame
-        frame = frame.f_back
 
 
 @lru_cache(256)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from samestep.loading.state.copies import fill, is_array, size_of
-from samestep.loading.state.holdings import ABSENT, ITEMS, SCALARS, Holdings, is_plain
+from samestep.loading.state.data_objects import DataObjects, is_plain
 from samestep.nested import map_tensors
+from samestep.runtime.objects.snapshot import size_of
+from samestep.runtime.objects.tables import ABSENT, ITEMS, SCALARS, is_array, is_same, refill
 
 # Of an array or a long list, this many values show whether it was edited in place.
 _STAMPED = 256
@@ -31,7 +32,7 @@ class Settings:
     @property
     def names(self) -> set[Any]:
         """Of the attributes and methods that the data code has."""
-        return self._held.methods.union(*self._held.read())
+        return self._held.methods.union(*(table.read() for table in self._held.tables))
 
     def look(self) -> list[str]:
         """The paths of what the script has changed since the last call."""
@@ -54,7 +55,7 @@ class Settings:
     def changed(self) -> tuple[dict[str, dict[Any, Any]], dict[str, Any]]:
         """As of `look`: the values that can be saved, by path and key, and the others, by name."""
         now = {place: self._read(place) for place in self._built}
-        now = {place: value for place, value in now.items() if not self._is_as_built(place, value)}
+        now = {place: value for place, value in now.items() if not is_same(value, self._built[place])}
         # Values may belong together, as an open file and its number do.
         whole = {path for (path, key), value in now.items() if not (_fits(value) and type(key) in (str, int))}
         saved: dict[str, dict[Any, Any]] = {}
@@ -77,21 +78,17 @@ class Settings:
                 self._built.setdefault((path, key), ABSENT)
 
     def _scan(self) -> None:
-        self._held = Holdings(self._roots)
+        self._held = DataObjects(self._roots)
         self._tables = {table.path: table for table in self._held.tables}
         self._stamps = list(map(_stamp, self._held.bulk.values()))
 
     def _edits(self) -> list[tuple[Place, Any, Any]]:
-        edits = [((edit.table.path, edit.key), edit.then, edit.now) for edit in self._held.edits()]
+        edits = [((edit.table.path, edit.key), edit.then, edit.now) for edit in self._held.changes()]
         stamps, self._stamps = self._stamps, list(map(_stamp, self._held.bulk.values()))
         if stamps != self._stamps:
             paths = zip(self._held.bulk, stamps, self._stamps, strict=True)
             edits += [((path, ITEMS), ABSENT, ABSENT) for path, then, now in paths if then != now]
         return edits
-
-    def _is_as_built(self, place: Place, value: Any) -> bool:
-        built = self._built[place]
-        return value is built or (type(value) is type(built) and type(value) in SCALARS and value == built)
 
     def _read(self, place: Place) -> Any:
         path, key = place
@@ -104,7 +101,7 @@ class Settings:
         if key == ITEMS:
             present = self._held.objects.get(path)
             if type(present) is type(value) and getattr(present, "shape", 0) == getattr(value, "shape", 0):
-                fill(present, key, value)
+                refill(present, value)
         elif path in self._tables:
             present = self._tables[path].read().get(key)
             device = present.device if isinstance(present, Tensor) else "cpu"

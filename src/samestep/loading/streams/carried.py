@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.loading.state.holdings import Holdings
+from samestep.loading.state.data_objects import DataObjects
 from samestep.loading.state.settings import Settings
-from samestep.runtime.reach import users_classes
+from samestep.runtime.objects.origin import users_classes
 from samestep.runtime.rng.generators import get_state, set_state
 
 
@@ -14,9 +14,9 @@ class Carried:
     """The stream is read inside `with` this, so that only what reading changes is kept."""
 
     def __init__(self, dataset: Any, saved: Mapping[str, Any] | None) -> None:
-        is_users = any(any(users_classes(type(each))) for each in Holdings({"": dataset}).objects.values())
+        is_users = any(users_classes(type(each)) for each in DataObjects({"": dataset}).objects.values())
         self._roots = {"dataset": dataset} if is_users else {}
-        self._settings, generators = Settings(self._roots), Holdings(self._roots).generators
+        self._settings, generators = Settings(self._roots), DataObjects(self._roots).generators
         self._built = {path: get_state(each) for path, each in generators.items()}
         if saved is not None:
             with self:
@@ -32,8 +32,8 @@ class Carried:
 
     def state(self) -> dict[str, Any] | None:
         """A library's stream is left to its `set_epoch`."""
-        held = Holdings(self._roots)
-        owners = {path for path, value in held.objects.items() if any(users_classes(type(value)))}
+        held = DataObjects(self._roots)
+        owners = {path for path, value in held.objects.items() if users_classes(type(value))}
 
         def is_users(path: str) -> bool:
             return path in owners or re.sub(r"\.\w+(\[.*)?$", "", path) in owners

@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+from samestep.runtime.objects.members import closure, names_in
+from samestep.runtime.objects.origin import package_of
 
 
 def classes_named_by(roots: Iterable[object], packages: Collection[str]) -> set[type]:
     """It follows names through these packages' classes and functions, and runs none of them."""
     seen: dict[int, object] = {}
     pending = list(roots)
-    modules = {name: each for name, each in list(sys.modules.items()) if name.partition(".")[0] in packages}
+    modules = {name: each for name, each in list(sys.modules.items()) if package_of(name) in packages}
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value
@@ -22,21 +25,18 @@ def classes_named_by(roots: Iterable[object], packages: Collection[str]) -> set[
 def _referred_to_by(
     value: Any, packages: Collection[str], modules: Mapping[str, ModuleType]
 ) -> Iterator[object]:
-    def is_own(module: object) -> bool:
-        return str(module).partition(".")[0] in packages
-
     if isinstance(value, FunctionType):
         yield vars(value).get("__wrapped__")
-        if is_own(value.__module__):
-            yield from (value.__defaults__, value.__kwdefaults__, *_cells(value))
-            names, tables = set(_names(value.__code__)), [value.__globals__]
+        if package_of(value.__module__) in packages:
+            yield from (value.__defaults__, value.__kwdefaults__, *closure(value).values())
+            names, tables = set(names_in(value.__code__).code), [value.__globals__]
             # For `module.Class`, and for an import inside the function.
             homes = {each for each in modules if _is_among(each, names)}
             homes |= {m.__name__ for m in map(tables[0].get, names) if type(m) is ModuleType}
             tables += [vars(modules[home]) for home in homes & modules.keys()]
             yield from (table.get(name) for table in tables for name in names)
     elif isinstance(value, type):
-        if is_own(value.__module__):
+        if package_of(value.__module__) in packages:
             yield from (*value.__bases__, *vars(value).values())
     elif isinstance(value, MethodType | staticmethod | classmethod):
         yield value.__func__
@@ -48,21 +48,6 @@ def _referred_to_by(
         yield from filter(callable, value.values() if type(value) is dict else value)
     else:
         yield type(value)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
-
-
-def _cells(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # It has no value yet.
-            continue
 
 
 def _is_among(module: str, names: Collection[str]) -> bool:

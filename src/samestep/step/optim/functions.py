@@ -5,12 +5,12 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from samestep.step.optim.internals import is_installed
+from samestep.runtime.objects.members import closure, defaults
+from samestep.runtime.objects.origin import is_users_module
 
 # Bytecode differs between versions of Python, so only those of one version are compared.
 CODE = f"code (Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -21,7 +21,7 @@ _DEEPEST = 4
 
 def is_function(value: object) -> bool:
     return isinstance(value, FunctionType | MethodType | partial) or (
-        callable(value) and not isinstance(value, type) and not is_installed(type(value).__module__)
+        callable(value) and not isinstance(value, type) and is_users_module(type(value).__module__)
     )
 
 
@@ -39,7 +39,7 @@ def parts_of_function(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]
         return
     text, global_names, words = _read(function.__code__, function.__doc__)
     yield CODE, text
-    for name, value in (_surroundings(function, global_names) | given).items():
+    for name, value in (_variables(function, global_names) | given).items():
         for place, part in _used_parts(name, value, words):
             if name != "self" and is_function(part) and part is not function:
                 yield from ((f"{place}'s {key}", item) for key, item in parts_of_function(part, depth + 1))
@@ -47,14 +47,9 @@ def parts_of_function(function: Any, depth: int = 0) -> Iterator[tuple[str, Any]
                 yield place, part
 
 
-def _surroundings(function: FunctionType, global_names: frozenset[str]) -> dict[str, Any]:
-    code, defaults = function.__code__, function.__defaults__ or ()
-    found = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False))
-    found |= function.__kwdefaults__ or {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has no value yet.
-            found[name] = cell.cell_contents
-    if not is_installed(function.__module__):
+def _variables(function: FunctionType, global_names: frozenset[str]) -> dict[str, Any]:
+    found = defaults(function) | closure(function)
+    if is_users_module(function.__module__):
         found |= {
             name: function.__globals__[name] for name in sorted(global_names & function.__globals__.keys())
         }
@@ -65,7 +60,7 @@ def _used_parts(name: str, value: Any, words: frozenset[object], depth: int = 0)
     """Of a config, only the entries that the code names."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         entries = value
-    elif isinstance(value, ModuleType) and is_installed(value.__name__):
+    elif isinstance(value, ModuleType) and not is_users_module(value.__name__):
         return
     elif hasattr(value, "__dict__") and (name == "self" or not is_function(value)) and vars(value):
         entries = vars(value)

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils.data import Dataset
 
+from samestep.runtime.objects.members import MODULE_MACHINERY
+from samestep.runtime.objects.origin import is_users_module, package_of
 from samestep.step.optim.classes import classes_named_by
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 SEQUENCES = (list, tuple, set, frozenset, deque)
 _TORCH_HOLDERS = (optim.Optimizer, optim.lr_scheduler.LRScheduler, nn.Module)
-_MODULE_MACHINERY = set(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_MODULE_MACHINERY = MODULE_MACHINERY - {"_parameters", "_buffers", "_modules"}
 
 
 class Belongings:
@@ -84,7 +86,7 @@ class Belongings:
             return True
         if isinstance(value, (type, Dataset, Tensor, dict, *SEQUENCES)):
             return False
-        if not self._is_of_package(type(value)) and is_installed(type(value).__module__):
+        if not self._is_of_package(type(value)) and not is_users_module(type(value).__module__):
             return False
         # One that holds a Step or a Loader runs the training, and is no part of the optimizer.
         return not any(_package(type(item)) == "samestep" for item in attributes(value).values())
@@ -153,14 +155,8 @@ def is_constant(value: object, depth: int = 8) -> bool:
 
 
 def _package(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+    return package_of(kind.__module__)
 
 
 def _packages_of(optimizer: optim.Optimizer) -> set[str]:
     return set(map(_package, type(optimizer).__mro__)) - {"torch", *sys.stdlib_module_names}
-
-
-def is_installed(module: str | None) -> bool:
-    """Whether a module is a library's, as opposed to the user's own code."""
-    package, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None)
-    return package in ("torch", "samestep") or package in sys.stdlib_module_names or "-packages" in str(file)

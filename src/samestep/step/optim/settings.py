@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, optim
 
+from samestep.runtime.objects.origin import is_users_module
 from samestep.step.optim.configs import plain
 from samestep.step.optim.functions import CODE, SHOWN, is_function, parts_of_function
-from samestep.step.optim.internals import Belongings, attributes, is_constant, is_installed
+from samestep.step.optim.internals import Belongings, attributes, is_constant
 from samestep.step.optim.schedulers import needs_metric, takes_count
 from samestep.step.optim.updater import is_known_to_shard
 
@@ -105,7 +106,7 @@ def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str,
             is_argument = key.lstrip("_") in arguments
             setting = Setting("", live, key, is_argument, is_argument and is_torchs, of_schedule)
             found |= _settings(f"{name}'s {key.lstrip('_')}", setting)
-        if not is_installed(type(scheduler).__module__):
+        if is_users_module(type(scheduler).__module__):
             for method in ("get_lr", "step"):
                 code = {method: vars(type(scheduler)).get(method, ...)}
                 found |= _settings(f"{name}'s {method}", Setting("", code, method, of_schedule=of_schedule))

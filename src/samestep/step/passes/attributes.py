@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.runtime import reach
 from samestep.runtime.devices.checksum import is_plain_tensor
+from samestep.runtime.objects.members import MODULE_TABLES, attributes
+from samestep.runtime.objects.tables import ABSENT
 
 Values = dict[str, dict[str, Any]]  # By module, and then by attribute.
-ABSENT: Any = object()
 # Of one tensor. A larger one is more likely an output that is kept for a look, or a table.
 MOST_BYTES = 2**20
 _MOST_ITEMS = 1024
@@ -194,7 +194,7 @@ def _is_ours(hook: Any) -> bool:
 
 def _members(module: nn.Module) -> list[Any]:
     """By key, since a sharded module swaps its parameters."""
-    tables = (vars(module).get(name) for name in reach.MODULE_TABLES if name != "_buffers")
+    tables = (vars(module).get(name) for name in MODULE_TABLES if name != "_buffers")
     return [
         str(key) for table in tables if isinstance(table, dict) for key in table if not _is_ours(table[key])
     ]
@@ -202,12 +202,12 @@ def _members(module: nn.Module) -> list[Any]:
 
 def _inner(module: nn.Module) -> list[Any]:
     held: list[Any] = []
-    for value in reach.attributes(module).values():
+    for value in attributes(module).values():
         if isinstance(value, dict | list | deque | set):
             items = dict.values(value) if isinstance(value, dict) else value
             held += [str(len(value))] if len(value) > _MOST_ITEMS else items
         elif not isinstance(value, nn.Module | Tensor):
-            held += reach.attributes(value).values()
+            held += attributes(value).values()
     return held
 
 

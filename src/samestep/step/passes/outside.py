@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from samestep.runtime.devices.checksum import is_plain_tensor
-from samestep.runtime.reach import reachable, variables_of_frame
+from samestep.runtime.objects.members import variables_of_frame
+from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.streams import Streams
 from samestep.step.losses.batch_loss import BatchLoss

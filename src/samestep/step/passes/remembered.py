@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from samestep.runtime.objects.walk import reachable
 from samestep.runtime.promise import Promise
-from samestep.runtime.reach import reachable
 from samestep.step.passes.attributes import can_travel
 from samestep.step.passes.buffers import Buffers, Changes
 from samestep.step.passes.outside import PREFIX, Outside

@@ -13,8 +13,8 @@ from samestep import migrations
 from samestep.checkpoint.format.values import Encoder
 from samestep.checkpoint.state.unlisted.variables import in_sight
 from samestep.errors import CheckpointError
+from samestep.runtime.objects.members import attributes
 from samestep.runtime.promise import Promise
-from samestep.runtime.reach import attributes
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.schedulers import stepping_alone, times_stepped
 from samestep.step.optim.settings import can_replay, text_of, with_nested

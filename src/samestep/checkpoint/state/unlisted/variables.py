@@ -4,7 +4,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from samestep.runtime.reach import MAX_ITEMS, attributes, is_users, reachable, variables_of_frame
+from samestep.runtime.objects.members import attributes, variables_of_frame
+from samestep.runtime.objects.origin import is_users
+from samestep.runtime.objects.walk import MAX_ITEMS, reachable
 
 
 def in_sight() -> list[tuple[str, Any]]:
