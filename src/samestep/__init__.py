@@ -45,6 +45,7 @@ _HOMES = {
     "register_hook": "trainer.registry",
     "seed_everything": "runtime.rng.seeding",
     "shard": "step.shard",
+    "spawn": "launch.spawn",
 }
 __all__ = list(_HOMES)
 
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from samestep.checkpoint.convert.importing import import_checkpoint as import_checkpoint
     from samestep.diagnose.checks.recheck import MismatchError as MismatchError
     from samestep.errors import CheckpointError as CheckpointError
+    from samestep.launch.spawn import spawn as spawn
     from samestep.launchers.detect import detect as detect
     from samestep.launchers.placement import LaunchError as LaunchError
     from samestep.loading.batch import Batch as Batch

@@ -1,1 +1,1 @@
-"""`samestep launch`: starting and restarting a host's processes."""
+"""Starting one host's processes: `samestep launch` for a script, and `spawn` for a function."""
