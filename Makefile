@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev $(VENV)/.timm
 	$(BIN)/pip install --quiet --no-deps pytorch_optimizer==4.1.1 schedulefree==1.4.1 einops
+	$(BIN)/pip install --quiet ipykernel nbclient
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not cluster'
 
 # Needs root, on Debian or Ubuntu. QUICK=1 leaves out the long ones.
@@ -33,7 +34,7 @@ test-vendor: $(VENV)/.dev $(VENV)/.bench
 
 # In an environment of its own, since torchvision needs the very PyTorch that it was built for.
 test-vision: $(VENV)-vision/.ready
-	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py
+	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py tests/examples/test_vision_examples.py
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu -rs tests/gpu

@@ -2,8 +2,6 @@ site_name: samestep
 strict: true
 theme:
   name: readthedocs
-hooks: [docs/collect_errors.py]
-exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
@@ -22,33 +20,37 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - Start: index.md
-  - The promise: promise.md
-  - Choosing micro_batches: micro-batches.md
-  - Moving a script: migrating.md
-  - transformers and TRL: transformers.md
+  - Start:
+      - index.md
+      - promise.md
+      - micro-batches.md
+      - migrating.md
+      - transformers.md
   - Training:
-      - The step: step.md
-      - Optimizers and schedules: optimizers.md
-      - Precision and modes: precision.md
-      - GPUs: gpus.md
-      - Sharding a large model: sharding.md
-      - Scaler: scaler.md
-      - Trainer and hooks: hooks.md
+      - step.md
+      - optimizers.md
+      - precision.md
+      - gpus.md
+      - sharding.md
+      - hooks.md
   - Data:
-      - Loading: data.md
-      - Samplers, lengths and packing: batching.md
-      - Streams: streams.md
-      - Shards: shards.md
-      - Curriculum: curriculum.md
+      - data.md
+      - batching.md
+      - streams.md
+      - shards.md
+      - curriculum.md
   - Running:
-      - Launchers: launchers.md
-      - Failures: failures.md
-      - Checkpoints: checkpoints.md
-      - Verify and replay: verify.md
-  - Troubleshooting: troubleshooting.md
+      - launchers.md
+      - checkpoints.md
+      - verify.md
+      - troubleshooting.md
   - Reference:
-      - API: api.md
-      - Checkpoint format: checkpoint-format.md
-      - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
+      - glossary.md
+      - api.md
+      - commands.md
+      - limits.md
+      - security.md
+      - process.md
+      - checkpoint-format.md
+      - benchmarks.md
+      - architecture.md

@@ -51,7 +51,6 @@ def test_it_builds_in_strict_mode(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    assert "needs a closure" in (tmp_path / "troubleshooting/index.html").read_text()
     reference = (tmp_path / "api/index.html").read_text()
     assert [name for name in ss.__all__ if f'id="samestep.{name}"' not in reference] == []
 
