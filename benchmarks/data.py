@@ -99,7 +99,7 @@ def first_batch(folder, reading):
     before, started = mebibytes("VmRSS"), time.perf_counter()
     shards = ss.TarShards(folder / "num_samples.json", cache=folder / "cache")
     loader = ss.Loader(shards, batch_size=256, micro_batches=8, collate_fn=list)
-    batch = next(iter(loader)) if reading else order_for(loader._courses.request).draw(0, range(8)).parts
+    batch = next(iter(loader)) if reading else order_for(loader._feeds.spec).draw(0, range(8)).parts
     assert sum(map(len, batch)) == 256
     return time.perf_counter() - started, mebibytes("VmHWM") - before
 

@@ -127,8 +127,8 @@ def test_the_devices_generator_is_keyed_without_workers(run, monkeypatch):
     """No device is at hand, so a CPU generator stands in for its own."""
     generator, device = torch.Generator(), torch.device("meta")
     monkeypatch.setattr(streams_module, "_default_generator", lambda d: generator if d == device else None)
-    around = loader_module.current_surroundings()._replace(device=device)
-    monkeypatch.setattr(loader_module, "current_surroundings", lambda: around)
+    job = loader_module.current_job()._replace(device=device)
+    monkeypatch.setattr(loader_module, "current_job", lambda: job)
 
     def draw(*_):
         return torch.rand((), generator=generator).item()

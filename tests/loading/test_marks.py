@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import samestep as ss
-from samestep.loading.loader import marks_of
+from samestep.loading.loader import fingerprints_of
 
 
 def marks(dataset):
-    return marks_of(ss.Loader(dataset, batch_size=2, micro_batches=1))
+    return fingerprints_of(ss.Loader(dataset, batch_size=2, micro_batches=1))
 
 
 class Files:

@@ -1,95 +1,111 @@
-"""From a loader's arguments to the way through the dataset that training takes, or that evaluation does."""
+"""Builds the feed that training reads the dataset through, and those for evaluation."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from samestep.loading.feed import Feed
 from samestep.loading.fetch.fetch import Fetcher, Recipe
-from samestep.loading.fetch.step_info import Stages
+from samestep.loading.fetch.step_info import StepInfos
 from samestep.loading.indexed.feed import IndexedFeed
-from samestep.loading.indexed.orders import Request, describe, indexed_by_order, order_for
+from samestep.loading.indexed.orders import OrderSpec, describe, indexed_by_order, order_for
 from samestep.loading.sources.refusals import is_stream
 from samestep.loading.sources.split import SplitStream, describe_split
-from samestep.loading.streams.split import SplitFeed, Turns
-from samestep.loading.streams.whole import Steps, StreamFeed
+from samestep.loading.state.changes import ScriptChanges
+from samestep.loading.streams.split import PartSteps, SplitFeed
+from samestep.loading.streams.whole import StreamFeed, StreamSteps
 from samestep.order.curriculum import Curriculum, metrics_of
 from samestep.order.grouping import describe_lengths
-from samestep.order.plan import share
 
 
-class Course(NamedTuple):
-    feed: Feed
-    stages: Stages
+class Feeds:
+    """A loader's feeds.
 
+    Attributes:
+        spec: As the loader was built.
+        seed: Training's. Evaluation keeps the spec's, which is the same before and after training begins.
+        changes: Whatever may run the user's data code, as a feed does, goes inside `with` this.
+    """
 
-@dataclass(frozen=True)
-class Courses:
-    request: Request
-    curriculum: Curriculum | None
-    recipe: Recipe
-    worker_options: dict[str, Any]
-    # Training's. The other courses keep the request's, which is the same before and after training begins.
-    seed: int
+    def __init__(
+        self,
+        spec: OrderSpec,
+        sampler: Any,
+        curriculum: Curriculum | None,
+        recipe: Recipe,
+        worker_options: dict[str, Any],
+    ) -> None:
+        self.spec, self.seed = spec, spec.seed
+        self._curriculum, self._recipe, self._worker_options = curriculum, recipe, worker_options
+        self.training_infos = StepInfos(curriculum, training=True)
+        self.evaluation_infos = StepInfos(curriculum, training=False)
+        self.training = self._open(spec, self.training_infos)
+        self._evaluation: Feed | None = None
+        self._whole: Feed | None = None
+        self.changes = ScriptChanges(recipe.roots(spec.dataset), sampler, spec.job.promise)
 
-    @cached_property
-    def training(self) -> Course:
-        return self._open(replace(self.request, seed=self.seed), Stages(self.curriculum, training=True))
+    def reseed(self, seed: int) -> None:
+        if seed != self.seed:
+            with self.changes:
+                if self.spec.sampling is not None:
+                    self.spec.sampling.reseed(seed)
+                self.training = self._open(replace(self.spec, seed=seed), self.training_infos)
+                self.seed, self._evaluation, self._whole = seed, None, None
 
-    @cached_property
-    def evaluation(self) -> Course:
+    def evaluation(self) -> Feed:
         """Takes each sample once. A sampler may choose which, but not to weight them."""
-        return self._once(replace(self.request, drop_last=False))
+        with self.changes:
+            self._evaluation = self._evaluation or self._once(replace(self.spec, drop_last=False))
+        return self._evaluation
 
-    @cached_property
-    def whole(self) -> Course:
+    def whole(self) -> Feed:
         """As `evaluation`, but every process gets each batch in one piece."""
-        around = self.request.around._replace(position=0, processes=1, gather=lambda _, value: [value])
-        return self._once(replace(self.request, around=around, micro_batches=1))
-
-    def _once(self, request: Request) -> Course:
-        request = replace(request, filters=[])
-        if (sampling := request.sampling) is not None and sampling.replaces:
-            ends = sampling.epoch(0).ends
-            # A batch sampler's smallest batch is what fits whichever samples it holds.
-            sizes = [] if ends is None else (ends - [0, *ends[:-1]]).tolist()
-            size = request.batch_size or max(request.micro_batches, min(sizes[:-1] or sizes))
-            request = replace(request, sampling=None, batch_size=size, shuffle=False)
-        return self._open(request, Stages(self.curriculum, training=False))
+        alone = self.spec.job._replace(position=0, processes=1, gather=lambda _, value: [value])
+        with self.changes:
+            self._whole = self._whole or self._once(replace(self.spec, job=alone, micro_batches=1))
+        return self._whole
 
     def identity(self) -> dict[str, object]:
-        request, dataset = self.request, self.request.dataset
+        """What decides the order. Processes compare it, and so does a resume."""
+        spec, dataset = self.spec, self.spec.dataset
         facts: dict[str, object] = {
-            "seed": request.seed,
+            "seed": spec.seed,
             "dataset length": "a stream" if is_stream(dataset) else len(dataset),
-            "batch_size": request.batch_size,
-            "micro_batches": request.micro_batches,
-            "shuffle": request.shuffle,
-            "drop_last": request.drop_last,
+            "batch_size": spec.batch_size,
+            "micro_batches": spec.micro_batches,
+            "shuffle": spec.shuffle,
+            "drop_last": spec.drop_last,
             **(
                 {"dataset": describe_split(dataset)}
                 if isinstance(dataset, SplitStream)
                 else describe(dataset)
             ),
-            **{f"curriculum {metric.name}": metric.describe() for metric in metrics_of(self.curriculum)},
+            **{f"curriculum {metric.name}": metric.describe() for metric in metrics_of(self._curriculum)},
         }
-        if request.sampling is not None:
-            facts[request.sampling.name] = "given"  # What it draws is compared, so its class may be renamed.
-        if request.lengths is not None:
-            facts["lengths"] = describe_lengths(request.lengths)
+        if spec.sampling is not None:
+            facts[spec.sampling.name] = "given"  # What it draws is compared, so its class may be renamed.
+        if spec.lengths is not None:
+            facts["lengths"] = describe_lengths(spec.lengths)
         return facts
 
-    def _open(self, request: Request, stages: Stages) -> Course:
-        dataset, around, workers = request.dataset, request.around, self.worker_options
-        recipe = self.recipe._replace(seed=request.seed)
-        own = share(around.position, around.processes, request.micro_batches)
+    def _once(self, spec: OrderSpec) -> Feed:
+        spec = replace(spec, filters=[])
+        if (sampling := spec.sampling) is not None and sampling.replaces:
+            ends = sampling.epoch(0).ends
+            # A batch sampler's smallest batch is what fits whichever samples it holds.
+            sizes = [] if ends is None else (ends - [0, *ends[:-1]]).tolist()
+            size = spec.batch_size or max(spec.micro_batches, min(sizes[:-1] or sizes))
+            spec = replace(spec, sampling=None, batch_size=size, shuffle=False)
+        return self._open(spec, self.evaluation_infos)
+
+    def _open(self, spec: OrderSpec, infos: StepInfos) -> Feed:
+        dataset, job, workers = spec.dataset, spec.job, self._worker_options
+        recipe, own = self._recipe._replace(seed=spec.seed), job.share_of(spec.micro_batches)
         if not is_stream(dataset):
             fetcher = Fetcher(indexed_by_order(dataset), recipe)
-            return Course(IndexedFeed(dataset, order_for(request), own, fetcher, stages, workers), stages)
-        assert request.batch_size is not None
-        sizes = request.batch_size, request.micro_batches
+            return IndexedFeed(dataset, order_for(spec), own, fetcher, infos, workers)
+        assert spec.batch_size is not None
+        sizes = spec.batch_size, spec.micro_batches
         if isinstance(dataset, SplitStream):
-            turns = Turns(dataset, *sizes, own, recipe, stages)
-            return Course(SplitFeed(turns, workers, around, drop_last=request.drop_last), stages)
-        steps = Steps(dataset, *sizes, request.drop_last, own, recipe, stages)
-        return Course(StreamFeed(steps, workers, around), stages)
+            steps = PartSteps(dataset, *sizes, own, recipe, infos)
+            return SplitFeed(steps, workers, job, drop_last=spec.drop_last)
+        return StreamFeed(StreamSteps(dataset, *sizes, spec.drop_last, own, recipe, infos), workers, job)

@@ -1,4 +1,4 @@
-"""Gives users' data code the same surroundings in a worker and in the training process."""
+"""Gives users' data code the same conditions in a worker and in the training process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

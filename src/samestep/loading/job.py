@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 from samestep.launchers.detect import detect
+from samestep.order.plan import share
 from samestep.runtime.comm.activity import Activity
 from samestep.runtime.promise import Promise
 from samestep.runtime.run import active_context, require_context
 
 
-class Surroundings(NamedTuple):
+class Job(NamedTuple):
     seed: int
     position: int
     processes: int
@@ -23,23 +24,18 @@ class Surroundings(NamedTuple):
     gather: Callable[[str, Any], list[Any]]
     promise: Promise
 
+    def share_of(self, micro_batches: int) -> range:
+        """The micro-batches that this process loads."""
+        return share(self.position, self.processes, micro_batches)
 
-def current_surroundings() -> Surroundings:
-    if active_context() is None and dist.is_initialized():
-        return Surroundings(
-            0,
-            dist.get_rank(),
-            dist.get_world_size(),
-            torch.device("cpu"),
-            Activity(),
-            _gather,
-            Promise(None),
-        )
-    if active_context() is None and detect(os.environ).world_size == 1:
-        return Surroundings(0, 0, 1, torch.device("cpu"), Activity(), _gather, Promise(None))
+
+def current_job() -> Job:
+    if active_context() is None and (dist.is_initialized() or detect(os.environ).world_size == 1):
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        return Job(0, rank, size, torch.device("cpu"), Activity(), _gather, Promise(None))
     context = require_context("Loader")
     group = context.group
-    return Surroundings(
+    return Job(
         context.settings.seed,
         group.position,
         group.size,

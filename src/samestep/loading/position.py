@@ -18,22 +18,22 @@ class Bookmark(NamedTuple):
         return self.seeks, self.position.step
 
 
-class Trail:
-    """A loader's way so far.
+class History:
+    """Where a loader stands, and how it came there.
 
     Attributes:
         latest: After the latest batch.
-        sought: Where the latest seek led.
+        last_seek: Where `load_state_dict` last led.
         opened: The furthest step whose micro-batches the script itself has taken.
     """
 
     def __init__(self) -> None:
-        self.latest = self.sought = Bookmark(Position())
+        self.latest = self.last_seek = Bookmark(Position())
         self.opened = -1
         self._held: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     def seek(self, position: Position, skipped: int) -> None:
-        self.latest = self.sought = Bookmark(position, skipped, self.latest.seeks + 1)
+        self.latest = self.last_seek = Bookmark(position, skipped, self.latest.seeks + 1)
         self.opened = -1
         self._held.clear()
 

@@ -18,11 +18,11 @@ class Transfer:
     """Copies on a stream of its own, so that a copy overlaps the compute already queued."""
 
     def __init__(self, device: torch.device, *, pin: bool = True) -> None:
-        self._device, self._stays = device, device.type == "cpu"
+        self._device = device
         self._stream = torch.Stream(device) if pin and device.type in ("cuda", "xpu") else None
 
     def __call__(self, data: Any) -> Any:
-        return data if self._stays else map_tensors(data, self._move)
+        return map_tensors(data, self._move)
 
     def _move(self, leaf: Any) -> Any:
         if self._stream is None or not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.is_sparse:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from samestep.loading.batch import Batch, portion_of
-from samestep.loading.loader import Loader, epoch_loop_of, trail_of
+from samestep.loading.loader import Loader, epoch_loop_of, history_of
 from samestep.runtime.promise import Promise
 
 
@@ -62,7 +62,7 @@ def _count(scheduler: Any) -> object:
 
 def _would_end_epoch(loader: Loader) -> bool:
     """Whether a resume would take the script through the rest of this epoch's turn."""
-    loop = epoch_loop_of(loader).save(trail_of(loader).latest.position, lambda: {"step"})
+    loop = epoch_loop_of(loader).save(history_of(loader).latest.position, lambda: {"step"})
     return loop is not None and bool(loop["unfinished"])
 
 

@@ -21,7 +21,14 @@ from samestep.checkpoint.state.hyperparameters import START, Steering
 from samestep.checkpoint.state.unlisted.loaders import UnlistedLoaders
 from samestep.checkpoint.state.unlisted.schedulers import UnlistedSchedulers, rates_of
 from samestep.checkpoint.state.unlisted.variables import in_sight
-from samestep.loading.loader import Loader, changed_marks, epoch_loop_of, identity_of, marks_of, witness_of
+from samestep.loading.loader import (
+    Loader,
+    changed_data,
+    epoch_loop_of,
+    fingerprints_of,
+    identity_of,
+    probes_of,
+)
 from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import Run, context_of
 from samestep.scaler.scaler import Scaler
@@ -84,7 +91,7 @@ class Contents:
         # Training may resize a buffer, and the next run will again compare a model that is new.
         self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
         # Before anything is loaded or read.
-        self._marks = {name: marks_of(loader) for name, loader in self.loaders.items()}
+        self._marks = {name: fingerprints_of(loader) for name, loader in self.loaders.items()}
         self._schedulers = {name: item for name, item in self.objects.items() if is_scheduler(item)}
         self._optimizers = [
             optimizer
@@ -236,7 +243,7 @@ class Contents:
             then, witness = (decode(saved[name].get(key, {}), read, device) for key in ("marks", "witness"))
             changes.of_data += [
                 f"{part} was {then[part]} and is now {self._marks[name][part]}"
-                for part in changed_marks(self.loaders[name], then, witness)
+                for part in changed_data(self.loaders[name], then, witness)
             ]
         # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
         restore_global_states(
@@ -269,7 +276,7 @@ class Contents:
             return {"arguments": self._arguments[name]}
         if name not in self.loaders:
             return {}
-        witness = witness_of(self.loaders[name])
+        witness = probes_of(self.loaders[name])
         return {"marks": self._marks[name]} | ({"witness": witness} if witness else {})
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from samestep.checkpoint.state.epoch_code import EpochCode
 from samestep.loading.batch import Batch, portion_of
-from samestep.loading.loader import Loader, changes_of, epoch_loop_of, identity_of, state_at, trail_of
+from samestep.loading.loader import Loader, changes_of, epoch_loop_of, history_of, identity_of, state_at
 from samestep.loading.position import Bookmark
 from samestep.loading.resume.frames import RATE
 
@@ -28,7 +28,7 @@ class Progress:
         self._trained: dict[str, Bookmark] = {}
         self._untried: dict[str, Bookmark] = {}
         if has_step and len(loaders) == 1:
-            self._untried = {name: trail_of(loader).latest for name, loader in loaders.items()}
+            self._untried = {name: history_of(loader).latest for name, loader in loaders.items()}
         # Where each stood when the loop last went on with none of its batches waiting.
         self._passed: dict[str, Bookmark] = {}
         self._read_ahead: set[str] = set()
@@ -49,7 +49,7 @@ class Progress:
                 self._trained[name] = max(after, last, key=Bookmark.order)
                 if loader.step > after.position.step:
                     self._read_ahead.add(name)
-                if trail_of(loader).opened >= batch.step:
+                if history_of(loader).opened >= batch.step:
                     self._opens_first.add(name)
 
     def look(self, *, in_loop: bool = False) -> Mapping[str, dict[str, Any]]:
@@ -76,10 +76,10 @@ class Progress:
         self.step += moved
         if in_loop:
             self._passed = {
-                name: trail_of(self._loaders[name]).latest for name in self._loaders.keys() - ahead
+                name: history_of(self._loaders[name]).latest for name in self._loaders.keys() - ahead
             }
         looping = {
-            name: trail_of(each).latest
+            name: history_of(each).latest
             for name, each in self._loaders.items()
             if epoch_loop_of(each).is_known
         }
@@ -87,15 +87,15 @@ class Progress:
 
     def _first_untrained(self, name: str, last: Bookmark, in_loop: bool) -> Bookmark | None:
         """None if that is the batch that the loader gives next."""
-        trail = trail_of(self._loaders[name])
-        first = max(last, trail.sought, self._passed.get(name, last), key=Bookmark.order)
+        history = history_of(self._loaders[name])
+        first = max(last, history.last_seek, self._passed.get(name, last), key=Bookmark.order)
         step, gaps = first.position.step, self._gaps[name]
-        if (drawn := trail.latest.position.step - step) <= 0:
+        if (drawn := history.latest.position.step - step) <= 0:
             return None
         # A loop that takes one batch at a time may mean to leave some. A `zip` drops one as it ends.
-        is_dropped = not trail.is_held(step) and (drawn > 1 or in_loop)
-        is_used = trail.opened >= step + drawn - 1 and name not in self._opens_first
-        is_usual = len(gaps) == 2 and trail.latest.position.step - last.position.step <= min(gaps)
+        is_dropped = not history.is_held(step) and (drawn > 1 or in_loop)
+        is_used = history.opened >= step + drawn - 1 and name not in self._opens_first
+        is_usual = len(gaps) == 2 and history.latest.position.step - last.position.step <= min(gaps)
         return None if name not in self._read_ahead and (is_dropped or is_used or is_usual) else first
 
 

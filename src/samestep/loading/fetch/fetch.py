@@ -15,7 +15,7 @@ from samestep.loading.fetch import rows
 from samestep.loading.fetch.digests import digest_of
 from samestep.loading.fetch.epochs import Epochs
 from samestep.loading.fetch.keyed import Keyed
-from samestep.loading.fetch.step_info import Stage, truncate
+from samestep.loading.fetch.step_info import StepInfo, truncate
 from samestep.loading.isolation import (
     NEEDS_WORKER,
     as_worker,
@@ -37,7 +37,7 @@ class Task(NamedTuple):
     step: int
     number: int
     indices: Indices
-    stage: Stage
+    info: StepInfo
     # It is only for comparing, so the loop gets its digest or nothing.
     is_probe: bool = False
 
@@ -77,8 +77,9 @@ class Fetcher:
 
     def __getitem__(self, task: Task) -> MicroBatch:
         if not self._runs_code and not task.is_probe:
-            return MicroBatch(task.number, task.indices, _truncated(_take(self._dataset, task.indices), task))
-        self.epochs.tell(task.stage.state["epoch"])
+            data = _take(self._dataset, task.indices)
+            return MicroBatch(task.number, task.indices, _truncated(data, task) if task.info.cuts else data)
+        self.epochs.tell(task.info.state["epoch"])
         if task.is_probe:
             return MicroBatch(task.number, task.indices, self._digest(task))
         try:
@@ -120,11 +121,11 @@ class Fetcher:
                     part = part._replace(data=default_collate(samples))
             elif len(indices):
                 part = self._collated(part, samples)
-        if part.count and task.stage.cuts:
+        if part.count and task.info.cuts:
             part = part._replace(data=_truncated(part.data, task))
         if part.count and recipe.post_process is not None:
             streams.key("post_process", task.step, task.number)
-            part = self._processed(part, task.stage)
+            part = self._processed(part, task.info)
         return part
 
     def _collated(self, part: MicroBatch, samples: Any) -> MicroBatch:
@@ -147,11 +148,11 @@ class Fetcher:
             part = part._replace(indices=part.indices[readable])
         return _counted(part, data, counted)
 
-    def _processed(self, part: MicroBatch, stage: Stage) -> MicroBatch:
+    def _processed(self, part: MicroBatch, info: StepInfo) -> MicroBatch:
         assert self._recipe.post_process is not None
         columns = rows.columns_of(part.data, part.count)
         # A copy, since a process's micro-batches share it only when there are no workers.
-        data = self._recipe.post_process(part.data, copy.deepcopy(stage.state))
+        data = self._recipe.post_process(part.data, copy.deepcopy(info.state))
         if rows.is_empty(data):
             return part._replace(data=None, rows=0)
         return _counted(part, data, rows.after_processing(columns, part.count, data))
@@ -221,7 +222,7 @@ def _counted(part: MicroBatch, data: Any, count: int) -> MicroBatch:
 
 
 def _truncated(data: Any, task: Task) -> Any:
-    for fields, length in task.stage.cuts:
+    for fields, length in task.info.cuts:
         data = truncate(data, fields, length)
     return data
 
@@ -237,11 +238,11 @@ def _is_in_memory(dataset: Any) -> bool:
 
 def _take(dataset: Any, indices: Indices) -> Any:
     """What `default_collate` would build, in one indexing operation."""
-    if isinstance(dataset, Subset):
+    if (kind := type(dataset)) is TensorDataset:
+        chosen = torch.from_numpy(indices)
+        return [tensor[chosen] for tensor in dataset.tensors]
+    if kind is Subset:
         return _take(dataset.dataset, np.array([dataset.indices[index] for index in indices.tolist()]))
     if isinstance(dataset, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
-    chosen = torch.from_numpy(indices)
-    if isinstance(dataset, TensorDataset):
-        return [tensor[chosen] for tensor in dataset.tensors]
-    return dataset[chosen]
+    return dataset[torch.from_numpy(indices)]

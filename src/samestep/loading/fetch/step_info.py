@@ -11,14 +11,14 @@ from samestep.nested import map_tensors, with_children
 from samestep.order.curriculum import Curriculum, Fields, metrics_of
 
 
-class Stage(NamedTuple):
+class StepInfo(NamedTuple):
     # What `post_process` gets.
     state: dict[str, Any]
     # The fields to truncate, each with its length.
     cuts: tuple[tuple[Fields, int], ...] = ()
 
 
-class Stages:
+class StepInfos:
     """In evaluation, every difficulty is at its maximum and nothing is truncated."""
 
     def __init__(self, curriculum: Curriculum | None, *, training: bool) -> None:
@@ -31,14 +31,14 @@ class Stages:
             return self._curriculum.difficulties(step + 1)
         return {metric.name: metric.schedule.maximum for metric in metrics_of(self._curriculum)}
 
-    def at(self, step: int, epoch: int, consumed: int) -> Stage:
+    def at(self, step: int, epoch: int, consumed: int) -> StepInfo:
         state: dict[str, Any] = {"step": step, "epoch": epoch}
         if self._curriculum is None:
-            return Stage(state)
+            return StepInfo(state)
         levels = self.difficulties(step)
         state.update(current_difficulties=levels, curriculum_step=step + 1, consumed_samples=consumed)
         metrics = metrics_of(self._curriculum) if self._training else []
-        return Stage(state, tuple((m.truncate, levels[m.name]) for m in metrics if m.truncate))
+        return StepInfo(state, tuple((m.truncate, levels[m.name]) for m in metrics if m.truncate))
 
 
 def truncate(data: Any, fields: Fields, length: int) -> Any:

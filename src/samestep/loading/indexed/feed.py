@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.loading.feed import Delivery, Feed, Probe
 from samestep.loading.fetch.fetch import Fetcher, Task
-from samestep.loading.fetch.step_info import Stages
+from samestep.loading.fetch.step_info import StepInfos
 from samestep.loading.indexed.orders import sources_in
 from samestep.loading.sources.members import is_remote
 from samestep.loading.workers.pool import Workers
@@ -26,13 +26,13 @@ class IndexedFeed(Feed):
         order: Order,
         own: range,
         fetcher: Fetcher,
-        stages: Stages,
+        infos: StepInfos,
         worker_options: dict[str, Any],
     ) -> None:
-        self._order, self._fetcher, self._stages = order, fetcher, stages
+        self._order, self._fetcher, self._infos = order, fetcher, infos
         self._latest: tuple[Draw, Task] | None = None
         # Not methods: a cycle through `self` would keep the workers alive after the loader.
-        self._step: Callable[[int], tuple[Draw, list[Task]]] = partial(_step, order, own, stages)
+        self._step: Callable[[int], tuple[Draw, list[Task]]] = partial(_step, order, own, infos)
         self._workers = None
         if worker_options:
             # Kept from when workers were sent them, since a plan is slow to step back.
@@ -93,8 +93,8 @@ class IndexedFeed(Feed):
         tasks = []
         for each in probes:
             self._fetcher.epochs.tell(each["epoch"])
-            stage = self._stages.at(each["step"], each["epoch"], each["consumed"])
-            tasks.append(Task(each["step"], each["number"], np.array(each["indices"]), stage, is_probe=True))
+            info = self._infos.at(each["step"], each["epoch"], each["consumed"])
+            tasks.append(Task(each["step"], each["number"], np.array(each["indices"]), info, is_probe=True))
         parts = (
             list(map(self._fetcher.__getitem__, tasks))
             if self._workers is None
@@ -113,11 +113,11 @@ def _probe(draw: Draw, step: int, number: int, indices: Indices) -> Probe:
     }
 
 
-def _step(order: Order, own: range, stages: Stages, step: int) -> tuple[Draw, list[Task]]:
+def _step(order: Order, own: range, infos: StepInfos, step: int) -> tuple[Draw, list[Task]]:
     draw = order.draw(step, own)
-    stage = stages.at(step, draw.epoch, draw.consumed)
+    info = infos.at(step, draw.epoch, draw.consumed)
     parts = zip(own, draw.parts, strict=True)
-    return draw, [Task(step, number, indices, stage) for number, indices in parts if len(indices)]
+    return draw, [Task(step, number, indices, info) for number, indices in parts if len(indices)]
 
 
 def _tasks(step_of: Callable[[int], tuple[Draw, list[Task]]], step: int) -> list[Task]:

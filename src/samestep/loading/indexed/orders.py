@@ -1,4 +1,4 @@
-"""Chooses the order over a map-style dataset. Each maker returns its order if the request is for it."""
+"""Chooses the order over a map-style dataset. Each maker returns its order if the spec is for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.loading.indexed.sampled import SampledOrder
 from samestep.loading.indexed.sampling import Sampling
-from samestep.loading.job import Surroundings
+from samestep.loading.job import Job
 from samestep.loading.sources.packed import Packed, describe_packed
 from samestep.order.curriculum import Metric
 from samestep.order.grouping import GroupedPlan, Grouping, Lengths
@@ -22,9 +22,9 @@ from samestep.shards.tokens import TokenWindows, describe_tokens
 
 
 @dataclass(frozen=True)
-class Request:
+class OrderSpec:
     dataset: Any
-    around: Surroundings
+    job: Job
     # None with a batch sampler.
     batch_size: int | None
     micro_batches: int
@@ -40,68 +40,68 @@ class Request:
         return {n: getattr(self, n) for n in ("batch_size", "micro_batches", "seed", "shuffle", "drop_last")}
 
 
-def order_for(request: Request) -> Order:
-    return next(order for make in _MAKERS if (order := make(request)) is not None)
+def order_for(spec: OrderSpec) -> Order:
+    return next(order for make in _MAKERS if (order := make(spec)) is not None)
 
 
-def _pooled(request: Request) -> Order | None:
-    if not request.filters:
+def _pooled(spec: OrderSpec) -> Order | None:
+    if not spec.filters:
         return None
-    if request.sampling is not None or request.lengths is not None:
+    if spec.sampling is not None or spec.lengths is not None:
         raise ValueError(
             "A curriculum that filters samples chooses each step's samples, and so does "
-            f"{request.sampling.name if request.sampling else 'lengths'}=. Keep one of them, or use a "
+            f"{spec.sampling.name if spec.sampling else 'lengths'}=. Keep one of them, or use a "
             "curriculum that only truncates."
         )
-    if is_mixture(request.dataset):
+    if is_mixture(spec.dataset):
         raise ValueError(
             "A curriculum that filters samples would change a Mixture's proportions. Join the datasets "
             "with ConcatDataset, or use a curriculum that only truncates."
         )
-    if not request.shuffle:
+    if not spec.shuffle:
         raise ValueError("A curriculum that filters samples draws them at random. Remove shuffle=False.")
-    return Planned(PoolPlan(len(request.dataset), request.filters, **request.plan_options()))
+    return Planned(PoolPlan(len(spec.dataset), spec.filters, **spec.plan_options()))
 
 
-def _sampled(request: Request) -> Order | None:
-    if (sampling := request.sampling) is None:
+def _sampled(spec: OrderSpec) -> Order | None:
+    if (sampling := spec.sampling) is None:
         return None
-    if isinstance(request.dataset, Mixture):
+    if isinstance(spec.dataset, Mixture):
         raise ValueError(
             f"A Mixture chooses its own samples, so it takes no {sampling.name}. Join the datasets with "
             "ConcatDataset, and weight them in the sampler."
         )
-    size, parts, grouping = request.batch_size, request.micro_batches, None
-    if request.lengths is not None and size is not None:
-        grouping = Grouping(request.lengths, size, parts, request.seed, shuffle=request.shuffle)
+    size, parts, grouping = spec.batch_size, spec.micro_batches, None
+    if spec.lengths is not None and size is not None:
+        grouping = Grouping(spec.lengths, size, parts, spec.seed, shuffle=spec.shuffle)
     return SampledOrder(
-        sampling, request.around, grouping, batch_size=size, micro_batches=parts, drop_last=request.drop_last
+        sampling, spec.job, grouping, batch_size=size, micro_batches=parts, drop_last=spec.drop_last
     )
 
 
-def _in_lanes(request: Request) -> Order | None:
-    dataset, sources = request.dataset, sources_in(request.dataset)
+def _in_lanes(spec: OrderSpec) -> Order | None:
+    dataset, sources = spec.dataset, sources_in(spec.dataset)
     layouts = list(map(layout_of, sources))
-    if not (request.shuffle and any(layouts)):
+    if not (spec.shuffle and any(layouts)):
         return None
-    if request.lengths is not None:
+    if spec.lengths is not None:
         raise ValueError(
             "lengths= groups samples from any shard, so a host could not keep to its own shards. Allow that "
             "with TarShards(..., window=None)."
         )
     filled = [layout or ShardLayout(np.array([len(s)])) for layout, s in zip(layouts, sources, strict=True)]
     weights = weights_of(dataset) if is_mixture(dataset) else None
-    return Planned(LanePlan(len(dataset), filled, weights, **request.plan_options()))
+    return Planned(LanePlan(len(dataset), filled, weights, **spec.plan_options()))
 
 
-def _plain(request: Request) -> Order:
-    dataset, options = request.dataset, request.plan_options()
+def _plain(spec: OrderSpec) -> Order:
+    dataset, options = spec.dataset, spec.plan_options()
     plan = MixturePlan(dataset, **options) if is_mixture(dataset) else Plan(len(dataset), **options)
-    return Planned(plan if request.lengths is None else GroupedPlan(plan, request.lengths, **options))
+    return Planned(plan if spec.lengths is None else GroupedPlan(plan, spec.lengths, **options))
 
 
 # What the user asked for comes before what the dataset suggests.
-_MAKERS: list[Callable[[Request], Order | None]] = [_pooled, _sampled, _in_lanes, _plain]
+_MAKERS: list[Callable[[OrderSpec], Order | None]] = [_pooled, _sampled, _in_lanes, _plain]
 
 
 def describe(dataset: Any) -> dict[str, object]:

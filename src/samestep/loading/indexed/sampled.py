@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.loading.indexed.sampling import Sampling
-from samestep.loading.job import Surroundings
+from samestep.loading.job import Job
 from samestep.order.grouping import Grouping
 from samestep.order.order import Draw, Position
 from samestep.order.permutation import Indices
@@ -32,14 +32,14 @@ class SampledOrder:
     def __init__(
         self,
         sampling: Sampling,
-        around: Surroundings,
+        job: Job,
         grouping: Grouping | None,
         *,
         batch_size: int | None,
         micro_batches: int,
         drop_last: bool,
     ) -> None:
-        self._sampling, self._around, self._grouping = sampling, around, grouping
+        self._sampling, self._job, self._grouping = sampling, job, grouping
         self._batch_size, self._micro_batches, self._drop_last = batch_size, micro_batches, drop_last
         self._epoch: _Epoch | None = None
 
@@ -61,7 +61,7 @@ class SampledOrder:
                 f"before the resume at step {position.step}, so samples may be repeated or missed. Build it "
                 "as before, seed any generator that it owns, and let nothing else change either."
             )
-            self._around.promise.breach("sampler-state", problem)
+            self._job.promise.breach("sampler-state", problem)
         if position.step >= epoch.stop:
             raise ValueError(
                 f"The loader is at step {position.step}, but the {self._sampling.name} now ends epoch "
@@ -124,7 +124,7 @@ class SampledOrder:
 
     def _agree(self, start: Position) -> None:
         name = self._sampling.name
-        if len(set(marks := self._around.gather(f"drawing from the {name}", start.mark))) > 1:
+        if len(set(marks := self._job.gather(f"drawing from the {name}", start.mark))) > 1:
             raise JobError(
                 f"The {name} ({self._sampling.kind}) gave the processes different samples for epoch "
                 f"{start.epoch} ({who_has_what(marks)}). Each must draw the whole epoch alike: do not split "

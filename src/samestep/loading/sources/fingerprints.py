@@ -24,30 +24,35 @@ HOSTS_OWN = ("__url__", "__local_path__")
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
-def marks_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Pairs of a name and a mark. None of the user's code runs."""
+def fingerprints_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each under a phrase that names it, which checkpoints store. None of the user's code runs."""
     if (deep := deep_mark(dataset)) is not None:
         yield f"the samples of {name}", deep
-    if (mark := _mark(dataset)) is not None:
-        yield name, mark
+    if (found := _of_data(dataset)) is not None:
+        yield name, found
         return
     if isinstance(dataset, Subset):
-        yield f"the indices of {name}", _array_mark(_as_indices(dataset.indices))
+        yield f"the indices of {name}", _of_array(_as_indices(dataset.indices))
     members = members_of(dataset) if depth < _DEEPEST else []
     for number, member in enumerate(members):
         inner = f"source {number} of {name}" if len(members) > 1 else name
-        yield from marks_in(member, inner, depth + 1)
+        yield from fingerprints_in(member, inner, depth + 1)
     if isinstance(dataset, Subset | TarShards) or not _is_indexed(dataset):
         return
-    for attribute, value in holdings(dataset):
+    for attribute, value in fields_of(dataset):
         # A list of another length, or a cache, may hold anything.
         holds_samples = not isinstance(value, list | tuple | range) or len(value) == len(dataset)
         is_other = "cache" not in attribute.lower() and not any(value is member for member in members)
-        if holds_samples and is_other and (mark := _mark(value)) is not None:
-            yield f"the attribute {attribute!r} of {name}", mark
+        if holds_samples and is_other and (found := _of_data(value)) is not None:
+            yield f"the attribute {attribute!r} of {name}", found
 
 
-def holdings(dataset: Any) -> Iterator[tuple[str, Any]]:
+def is_attribute(name: str) -> bool:
+    """Whether this fingerprint is of an attribute, which may be a buffer or a cache and no data."""
+    return name.startswith("the attribute")
+
+
+def fields_of(dataset: Any) -> Iterator[tuple[str, Any]]:
     """Its attributes, and the columns of those that are dicts, as a tokenizer's output is."""
     for name, value in attributes_of(dataset).items():
         yield name, value
@@ -85,22 +90,22 @@ def _thinned(values: Any) -> Any:
     return values[:: len(values) // _PROBED_SAMPLES + 1] if len(values) > _PROBED_SAMPLES else values
 
 
-def _mark(data: Any) -> str | None:
+def _of_data(data: Any) -> str | None:
     if isinstance(data, TokenWindows):
         return mark_tokens(data)
     if isinstance(data, TarShards):
         return contents_mark(data)
     if isinstance(data, TensorDataset):
-        return fingerprint(*(str(_mark(tensor)).encode() for tensor in data.tensors))
+        return fingerprint(*(str(_of_data(tensor)).encode() for tensor in data.tensors))
     if isinstance(data, torch.Tensor):
-        return _array_mark(data) if _is_plain(data) else None
+        return _of_array(data) if _is_plain(data) else None
     if isinstance(data, np.ndarray) and data.dtype.kind not in "OU":
-        return _array_mark(data)
+        return _of_array(data)
     if isinstance(data, list | tuple | range) or (isinstance(data, np.ndarray) and data.ndim):
         probed = (data[place] for place in spread(len(data), _PROBED_SAMPLES))
         return digest([str(s) if isinstance(s, np.str_) else s for s in probed], movable=True)
     if hasattr(type(data), "iloc"):  # pandas
-        return _mark(data.iloc[spread(len(data), _PROBED_SAMPLES)].to_numpy().tolist())
+        return _of_data(data.iloc[spread(len(data), _PROBED_SAMPLES)].to_numpy().tolist())
     if is_from_datasets(data, "Dataset"):
         # As Arrow, which decodes nothing and leaves out any transform.
         rows = data.with_format("arrow")[spread(len(data), _PROBED_SAMPLES)] if len(data) else None
@@ -110,7 +115,7 @@ def _mark(data: Any) -> str | None:
     return None
 
 
-def _array_mark(array: Any) -> str:
+def _of_array(array: Any) -> str:
     shape = tuple(array.shape)
     if array.nbytes > _WHOLE_BYTES:
         places = np.unravel_index(spread(int(np.prod(shape)), _PROBED_VALUES), shape)

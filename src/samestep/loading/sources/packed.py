@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from samestep.arguments import whole_number
 from samestep.loading.isolation import isolated
-from samestep.loading.sources.fingerprints import marks_in
+from samestep.loading.sources.fingerprints import fingerprints_in
 from samestep.loading.sources.host_arrays import once_per_host
 from samestep.loading.sources.members import is_from_datasets
 from samestep.loading.sources.refusals import check_dataset
@@ -59,7 +59,7 @@ class Packed:
         if is_quick and len(dataset) < _SHARED_FROM:
             self._packing = plan()
         else:
-            about = list(marks_in(dataset)) if given is None else fingerprint(given.tobytes())
+            about = list(fingerprints_in(dataset)) if given is None else fingerprint(given.tobytes())
             key = repr((type(dataset).__name__, len(dataset), self.length, about))
             self._packing = Packing(*once_per_host(key, plan))
         if _is_table(dataset):

@@ -1,4 +1,4 @@
-"""What a `Loader` takes as a dataset, and what it does not."""
+"""What a `Loader` takes as a dataset and as options, and what it does not."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.arguments import whole_number
 from samestep.loading.sources.split import SplitStream
+from samestep.order.curriculum import Curriculum
 from samestep.order.plan import checked_batch
 
 _LONGEST_PATH = 4096
@@ -64,6 +65,25 @@ def checked_sizes(
     if others := [name for name in others if name != "batch_sampler"]:
         raise ValueError(f"batch_sampler makes each step's whole batch, so leave out {' and '.join(others)}.")
     return None, whole_number("micro_batches", micro_batches, 1)
+
+
+def check_processes(processes: int, micro_batches: int) -> None:
+    if processes > micro_batches:
+        raise ValueError(
+            f"{processes} processes are more than micro_batches={micro_batches}, and each needs one. Start "
+            f"at most {micro_batches} processes, or raise micro_batches (which changes the bits)."
+        )
+
+
+def check_types(curriculum: object, **functions: object) -> None:
+    if not isinstance(curriculum, Curriculum | None):
+        raise TypeError(
+            f"curriculum must be a Curriculum, not {type(curriculum).__name__}. Build one with "
+            "Curriculum(schedule, ...) or Curriculum.from_config(config)."
+        )
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {function!r:.60}.")
 
 
 def check_stream(given: list[str], *, filters: bool, skips: bool) -> None:

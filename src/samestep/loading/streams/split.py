@@ -13,8 +13,8 @@ from samestep.arguments import whole_number
 from samestep.loading.batch import MicroBatch
 from samestep.loading.feed import Delivery, Feed
 from samestep.loading.fetch.fetch import Fetcher, Recipe, Task
-from samestep.loading.fetch.step_info import Stages
-from samestep.loading.job import Surroundings
+from samestep.loading.fetch.step_info import StepInfos
+from samestep.loading.job import Job
 from samestep.loading.sources.split import SplitStream, describe_split
 from samestep.loading.streams.part import Cursor, PartReader
 from samestep.loading.workers.pool import data_loader
@@ -27,7 +27,7 @@ from samestep.runtime.comm.errors import JobError, who_has_what
 _PART_INDICES = 10**12
 
 
-class Turn(NamedTuple):
+class PartStep(NamedTuple):
     """What one part gives to one step."""
 
     micro_batch: MicroBatch
@@ -39,18 +39,18 @@ class Turn(NamedTuple):
 
 
 @dataclass(eq=False)
-class Turns(IterableDataset[list[Turn]]):
-    """Some parts' turns from `start` on. They go on empty, since no part knows when the epoch ends."""
+class PartSteps(IterableDataset[list[PartStep]]):
+    """Steps of some parts, from `start` on. They go on empty, since no part knows when the epoch ends."""
 
     stream: SplitStream
     batch_size: int
     micro_batches: int
     own: range
     recipe: Recipe
-    stages: Stages
+    infos: StepInfos
     start: Position = Position()  # noqa: RUF009
 
-    def __iter__(self) -> Iterator[list[Turn]]:
+    def __iter__(self) -> Iterator[list[PartStep]]:
         start, fetcher = self.start, Fetcher(None, self.recipe)
         widths = [len(part) for part in cut(np.arange(self.batch_size), self.batch_size, self.micro_batches)]
         readers = {}
@@ -63,37 +63,37 @@ class Turns(IterableDataset[list[Turn]]):
         for step in count(start.step):
             # As if every batch were full: a worker cannot know what other parts have left.
             consumed = start.epoch_samples + (step + 1 - start.epoch_step) * self.batch_size
-            stage, turns = self.stages.at(step, start.epoch, consumed), []
+            info, given = self.infos.at(step, start.epoch, consumed), []
             for part, reader in readers.items():
                 first, samples = part * _PART_INDICES + reader.cursor.read, reader.take()
-                task = Task(step, part, np.arange(first, first + len(samples)), stage)
+                task = Task(step, part, np.arange(first, first + len(samples)), info)
                 size, made = len(samples), fetcher.build(task, samples)
-                turns.append(Turn(made, size, len(reader.coming), reader.cursor, reader.is_other))
-            yield turns
+                given.append(PartStep(made, size, len(reader.coming), reader.cursor, reader.is_other))
+            yield given
 
 
 class SplitFeed(Feed):
     """A position's `detail` has the cursors of this process's parts."""
 
     def __init__(
-        self, turns: Turns, worker_options: dict[str, Any], around: Surroundings, *, drop_last: bool
+        self, steps: PartSteps, worker_options: dict[str, Any], job: Job, *, drop_last: bool
     ) -> None:
-        self._turns, self._worker_options, self._around = turns, worker_options, around
-        self._least = turns.batch_size if drop_last else 1
-        self._readers: list[Iterator[list[Turn]]] = []
+        self._steps, self._worker_options, self._job = steps, worker_options, job
+        self._least = steps.batch_size if drop_last else 1
+        self._readers: list[Iterator[list[PartStep]]] = []
         self._next: Position | None = None
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         if position is not self._next:
             self._start(position)
         self._next = None  # A stream that raises cannot go on.
-        turns = sorted((turn for reader in self._readers for turn in next(reader)), key=_number)
-        own = [(turn.samples, turn.coming, turn.cursor.read, turn.is_other) for turn in turns]
-        everyone = [entry for entries in self._around.gather("reading the stream", own) for entry in entries]
+        given = sorted((each for reader in self._readers for each in next(reader)), key=_number)
+        own = [(each.samples, each.coming, each.cursor.read, each.is_other) for each in given]
+        everyone = [entry for entries in self._job.gather("reading the stream", own) for entry in entries]
         size, coming, read, others = map(sum, zip(*everyone, strict=True))
         step, epoch = position.step, position.epoch
         if others:
-            self._around.promise.breach(
+            self._job.promise.breach(
                 "changed-data",
                 f"The stream goes on with other samples than it had next before the resume at step {step}, "
                 "so samples may be repeated or missed. Resume on the same data, and seed any shuffle.",
@@ -107,9 +107,9 @@ class SplitFeed(Feed):
             after, self._readers = Position(step + 1, epoch + 1, step + 1, position.epoch_samples + read), []
         else:
             after = self._next = position._replace(
-                step=step + 1, detail={_number(t): t.cursor for t in turns}
+                step=step + 1, detail={_number(t): t.cursor for t in given}
             )
-        return Delivery([turn.micro_batch for turn in turns], size, epoch, after)
+        return Delivery([each.micro_batch for each in given], size, epoch, after)
 
     def refresh(self) -> None:
         if self._worker_options:
@@ -121,44 +121,44 @@ class SplitFeed(Feed):
     def save(self, position: Position) -> dict[str, Any]:
         if position.detail is None:
             return position.saved()
-        own = {part: position.detail[part] for part in self._turns.own}
-        cursors = {p: c for each in self._around.gather("loader.state_dict()", own) for p, c in each.items()}
+        own = {part: position.detail[part] for part in self._steps.own}
+        cursors = {p: c for each in self._job.gather("loader.state_dict()", own) for p, c in each.items()}
         return {**position.saved(), "parts": [_saved(cursors[part]) for part in sorted(cursors)]}
 
     def restore(self, state: Mapping[str, Any]) -> Position:
         position, parts = Position.restored(state), state.get("parts")
         if parts is None:
             return position
-        if len(parts) != self._turns.micro_batches:
+        if len(parts) != self._steps.micro_batches:
             raise ValueError(
                 f"The stream was split into {len(parts)} parts, so it cannot go on in the middle of an epoch "
-                f"with micro_batches={self._turns.micro_batches}. Keep micro_batches={len(parts)}."
+                f"with micro_batches={self._steps.micro_batches}. Keep micro_batches={len(parts)}."
             )
-        return position._replace(detail={part: _restored(parts[part]) for part in self._turns.own})
+        return position._replace(detail={part: _restored(parts[part]) for part in self._steps.own})
 
     def _start(self, position: Position) -> None:
         self._readers = []
-        described = self._around.gather("opening the stream", describe_split(self._turns.stream))
+        described = self._job.gather("opening the stream", describe_split(self._steps.stream))
         if len(set(described)) > 1:
             raise JobError(
                 f"The processes have different streams ({who_has_what(described)}). Give each the whole "
                 "stream, and seed its shuffle and interleave_datasets."
             )
-        own, options = self._turns.own, self._worker_options
+        own, options = self._steps.own, self._worker_options
         if not options:
-            self._readers = [iter(replace(self._turns, start=position))]
+            self._readers = [iter(replace(self._steps, start=position))]
             return
         # Each worker has a queue of its own, which holds steps and not micro-batches.
         workers = min(options["num_workers"], len(own))
         ahead = max(2, options["prefetch_factor"] * workers // len(own))
         for worker in range(workers):
-            turns = replace(self._turns, own=own[worker::workers], start=position)
-            loader = data_loader(turns, **{**options, "num_workers": 1, "prefetch_factor": ahead})
+            steps = replace(self._steps, own=own[worker::workers], start=position)
+            loader = data_loader(steps, **{**options, "num_workers": 1, "prefetch_factor": ahead})
             self._readers.append(iter(loader))
 
 
-def _number(turn: Turn) -> int:
-    return turn.micro_batch.number
+def _number(each: PartStep) -> int:
+    return each.micro_batch.number
 
 
 def _saved(cursor: Cursor) -> dict[str, Any]:

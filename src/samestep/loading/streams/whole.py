@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset
 
 from samestep.loading.feed import Delivery, Feed
 from samestep.loading.fetch.fetch import Fetcher, Recipe, Task
-from samestep.loading.fetch.step_info import Stages
+from samestep.loading.fetch.step_info import StepInfos
 from samestep.loading.isolation import NEEDS_WORKER, isolated, show_worker
-from samestep.loading.job import Surroundings
+from samestep.loading.job import Job
 from samestep.loading.sources.fingerprints import digest
 from samestep.loading.streams.carried import Carried
 from samestep.loading.workers.pool import data_loader
@@ -21,7 +21,7 @@ from samestep.order.plan import cut
 from samestep.runtime.comm.errors import JobError, who_has_what
 
 
-class Findings(NamedTuple):
+class StepCheck(NamedTuple):
     # Of the step's samples, for the first step of a pass and the first after a seek.
     digest: str
     # Of the pass's first samples, after a name for the settings that chose them.
@@ -30,7 +30,7 @@ class Findings(NamedTuple):
 
 
 @dataclass(eq=False)
-class Steps(IterableDataset[tuple[Delivery, Findings]]):
+class StreamSteps(IterableDataset[tuple[Delivery, StepCheck]]):
     """Every step from `start` on, without end."""
 
     dataset: Any
@@ -39,10 +39,10 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
     drop_last: bool
     own: range
     recipe: Recipe
-    stages: Stages
+    infos: StepInfos
     start: Position = Position()  # noqa: RUF009
 
-    def __iter__(self) -> Iterator[tuple[Delivery, Findings]]:
+    def __iter__(self) -> Iterator[tuple[Delivery, StepCheck]]:
         steps = self._steps()
         try:
             yield next(steps)
@@ -53,7 +53,7 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
             yield delivery, found._replace(needs_worker=True)
         yield from steps
 
-    def _steps(self) -> Iterator[tuple[Delivery, Findings]]:
+    def _steps(self) -> Iterator[tuple[Delivery, StepCheck]]:
         epoch, step, consumed = self.start.epoch, self.start.epoch_step, self.start.epoch_samples
         fetcher, carried = Fetcher(None, self.recipe), Carried(self.dataset, self.start.detail)
         while True:
@@ -77,13 +77,11 @@ class Steps(IterableDataset[tuple[Delivery, Findings]]):
                     if following is None:
                         after = Position(step + 1, epoch + 1, step + 1, consumed, detail=carried.state())
                     # Before collation, which may change the samples that this process takes.
-                    found = Findings(digest(samples) if step in (began[0], self.start.step) else "", mark)
-                    stage = self.stages.at(step, epoch, consumed)
+                    found = StepCheck(digest(samples) if step in (began[0], self.start.step) else "", mark)
+                    info = self.infos.at(step, epoch, consumed)
                     places = cut(np.arange(len(samples)), self.batch_size, self.micro_batches)
                     parts = [
-                        fetcher.build(
-                            Task(step, n, places[n] + first, stage), [samples[p] for p in places[n]]
-                        )
+                        fetcher.build(Task(step, n, places[n] + first, info), [samples[p] for p in places[n]])
                         for n in self.own
                         if len(places[n])
                     ]
@@ -119,9 +117,9 @@ class StreamFeed(Feed):
     A position's `detail` has what the stream carried into its epoch.
     """
 
-    def __init__(self, steps: Steps, worker_options: dict[str, Any], around: Surroundings) -> None:
-        self._steps, self._worker_options, self._around = steps, worker_options, around
-        self._deliveries: Iterator[tuple[Delivery, Findings]] = iter(())
+    def __init__(self, steps: StreamSteps, worker_options: dict[str, Any], job: Job) -> None:
+        self._steps, self._worker_options, self._job = steps, worker_options, job
+        self._deliveries: Iterator[tuple[Delivery, StepCheck]] = iter(())
         self._next: Position | None = None
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
@@ -134,16 +132,16 @@ class StreamFeed(Feed):
             )
         self._next = None  # A stream that raises cannot go on.
         delivery, found = next(self._deliveries)
-        if found.digest and len(set(digests := self._around.gather("reading the stream", found.digest))) > 1:
+        if found.digest and len(set(digests := self._job.gather("reading the stream", found.digest))) > 1:
             raise JobError(
                 f"The processes read different samples from the stream at step {position.step} "
                 f"({who_has_what(digests)}). Each must read all of it, in one order: do not split it by "
                 "rank, and seed any shuffle."
             )
         if found.needs_worker:
-            self._around.promise.breach(*NEEDS_WORKER)
+            self._job.promise.breach(*NEEDS_WORKER)
         if position.mark and found.mark != position.mark and found.mark[:8] == position.mark[:8]:
-            self._around.promise.breach(
+            self._job.promise.breach(
                 "changed-data",
                 f"The stream begins epoch {position.epoch} with other samples than it did before the resume "
                 f"at step {position.step}, so samples may be repeated or missed. Resume on the same data, "

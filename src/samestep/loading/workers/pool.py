@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.arguments import whole_number
 from samestep.children import starting_children
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch.fetch import Fetcher, Task
@@ -64,6 +65,14 @@ class Workers:
         parts = [next(self._results) for _ in range(tasks)]
         self._next_step = step + 1
         return parts
+
+
+def worker_options(num_workers: int, prefetch_factor: int | None, own: int, **more: Any) -> dict[str, Any]:
+    """For DataLoader, in a process with `own` micro-batches a step. Empty without workers."""
+    if not whole_number("num_workers", num_workers, 0):
+        return {}
+    ahead = max(2, -(-2 * own // num_workers)) if prefetch_factor is None else prefetch_factor
+    return {"num_workers": num_workers, "prefetch_factor": whole_number("prefetch_factor", ahead, 1), **more}
 
 
 def data_loader(source: Any, **options: Any) -> Iterable[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from samestep.checkpoint.state.position import Progress
 from samestep.loading.batch import Batch, portion_of
-from samestep.loading.loader import Loader, changed_marks, identity_of, marks_of, trail_of, witness_of
+from samestep.loading.loader import Loader, changed_data, fingerprints_of, history_of, identity_of, probes_of
 from samestep.runtime.promise import Promise
 
 _WAY_OUT = "Build the Loader before Checkpoints and list it there, and take the loop's position from it."
@@ -23,13 +23,15 @@ class UnlistedLoaders:
         }
         self._names = {id(identity_of(loader)): name for name, loader in self._found.items()}
         # Before anything is read, and only where one of them is sure to be trained on.
-        self._marks = {} if listed else {name: marks_of(loader) for name, loader in self._found.items()}
+        self._marks = (
+            {} if listed else {name: fingerprints_of(loader) for name, loader in self._found.items()}
+        )
         self.restored: dict[str, Loader] = {}
         self._used: dict[str, Progress] = {}
         # The batches that the loop passes over before it trains on one.
         self._leads: dict[str, int] = {}
         # Until a loader's first step: its seeks so far, and its step.
-        self._starts = {name: trail_of(loader).latest.order() for name, loader in self._found.items()}
+        self._starts = {name: history_of(loader).latest.order() for name, loader in self._found.items()}
         # The identities and steps of the first and the latest of the others, in this run and the saved one.
         self._later: list[tuple[Mapping[str, object], int]] = []
         self._behind: list[tuple[Mapping[str, object] | None, int]] = []
@@ -42,7 +44,7 @@ class UnlistedLoaders:
             states[name] = {
                 "identity": dict(identity_of(loader)),
                 "marks": self._marks.get(name, {}),
-                "witness": witness_of(loader),
+                "witness": probes_of(loader),
                 "lead": self._leads.get(name, 0),
                 "state": ahead[name] if name in ahead else loader.state_dict(),
             }
@@ -64,11 +66,9 @@ class UnlistedLoaders:
                 if now.get(fact, then) != then and fact not in allowed:
                     yield f"{fact} was {then} and is now {now[fact]}"
             loader.load_state_dict(entry["state"])
-            for part in (
-                changed_marks(loader, entry["marks"], entry["witness"]) if name in self._marks else ()
-            ):
+            for part in changed_data(loader, entry["marks"], entry["witness"]) if name in self._marks else ():
                 yield f"{part} was {entry['marks'][part]} and is now {self._marks[name][part]}"
-            self._leads[name], self._starts[name] = entry["lead"], trail_of(loader).latest.order()
+            self._leads[name], self._starts[name] = entry["lead"], history_of(loader).latest.order()
             self.restored[name] = loader
 
     def resumed(self, objects: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from samestep.runtime.promise import Promise
 _SAMPLER = "sampler"
 
 
-class Changes:
+class ScriptChanges:
     """The loader runs data code inside `with` this, so that all other changes are the script's.
 
     Values are saved. Of other changes, such as a new transform, a micro-batch's digest is.
