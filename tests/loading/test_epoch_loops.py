@@ -1,5 +1,6 @@
 """What a script does between epochs counts once, from the right step, with workers and after a resume."""
 
+import dis
 import itertools
 import random
 from argparse import Namespace
@@ -13,6 +14,7 @@ from torch.optim.swa_utils import update_bn
 from torch.utils.data import DataLoader, Subset
 
 import samestep as ss
+from samestep.loading.resume import bytecode
 from support.processes import agreed_on
 
 
@@ -568,3 +570,25 @@ def statistics():
 def test_update_bn_sees_whole_batches_and_leaves_the_position():
     ours, plain, step = agreed_on(2, statistics)
     assert (ours, step) == (plain, 0)
+
+
+def test_under_a_python_whose_bytecode_is_unknown_only_a_resumed_epoch_loop_is_refused(
+    run, tmp_path, monkeypatch
+):
+    def renamed(code, read=dis.get_instructions):
+        return [each._replace(opname=each.opname.replace("FOR_ITER", "NEXT")) for each in read(code)]
+
+    def forget():
+        for function in vars(bytecode).values():
+            getattr(function, "cache_clear", list)()
+
+    assert bytecode.is_readable()
+    monkeypatch.setattr(dis, "get_instructions", renamed)
+    forget()
+    try:
+        assert outcome(tmp_path, from_zero, lambda: Worth(8)) == (12, 7)
+        assert outcome(tmp_path, three_epochs, lambda: Worth(8), 6) == (12, 12)
+        with pytest.raises(ss.PromiseError, match=r"epoch-loop.*cannot read the bytecode"):
+            outcome(tmp_path, from_zero, lambda: Worth(8), 6)
+    finally:
+        forget()

@@ -9,7 +9,7 @@ from torch import Tensor, optim
 
 from samestep.loading.fetch.digests import digest_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of
-from samestep.loading.resume.epoch_loop import Return
+from samestep.loading.resume.epoch_loop import Reentry
 from samestep.nested import map_tensors
 from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import require_context
@@ -87,7 +87,7 @@ class EpochCode:
         if self._digests is not None and self._is_waiting():
             self._put_back(self._kept, is_final=self._is_last)
 
-    def _on_return(self, turn: Return) -> None:
+    def _on_return(self, turn: Reentry) -> None:
         if not self._is_waiting():
             return
         if turn.empty:

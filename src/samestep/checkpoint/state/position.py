@@ -7,7 +7,7 @@ from samestep.checkpoint.state.epoch_code import EpochCode
 from samestep.loading.batch import Batch, portion_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of, history_of, identity_of, state_at
 from samestep.loading.position import Bookmark
-from samestep.loading.resume.frames import RATE
+from samestep.loading.resume.bytecode import RATE
 
 
 class Progress:
