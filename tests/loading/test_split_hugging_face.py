@@ -2,6 +2,7 @@
 
 import json
 import random
+import runpy
 from collections import Counter
 
 import datasets
@@ -15,6 +16,7 @@ from datasets.distributed import split_dataset_by_node
 from fsspec.implementations.local import LocalFileSystem
 
 import samestep as ss
+from samestep.loading.sources.hf import pipeline
 from support.processes import run_on
 
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
@@ -153,6 +155,17 @@ def test_what_cannot_be_split_is_read_whole_and_named(load):
         assert sorted(ids(loader_over(stream))) == sorted(sample["id"] for sample in stream)
     with pytest.raises(ValueError, match="Remove split_dataset_by_node"):
         ss.SplitStream(split_dataset_by_node(load("many"), 0, 2))
+
+
+def test_a_private_name_that_the_library_drops_raises_and_changes_no_order(load, monkeypatch):
+    shuffled, plain = load("many").shuffle(seed=1), load("many")
+    del shuffled._ex_iterable.generator, plain._ex_iterable.generate_tables_fn
+    for stream, name in ((shuffled, "generator"), (plain, "generate_tables_fn")):
+        with pytest.raises(AttributeError, match=name):
+            ids(loader_over(stream))
+    monkeypatch.delattr(datasets.iterable_dataset, "SkipExamplesIterable")
+    with pytest.raises(AttributeError, match="SkipExamplesIterable"):
+        runpy.run_path(pipeline.__file__)
 
 
 class Metered(LocalFileSystem):

@@ -8,7 +8,7 @@ from datasets.iterable_dataset import _BaseExamplesIterable
 
 
 @dataclass(frozen=True)
-class Key:
+class StepKey:
     """Names one step's random choices."""
 
     seed: int
@@ -19,7 +19,7 @@ class Key:
     # How often each step further down the pipeline has started this one again.
     rounds: tuple[Callable[[], int], ...] = ()
 
-    def below(self, child: int, rounds: Callable[[], int] | None = None) -> "Key":
+    def below(self, child: int, rounds: Callable[[], int] | None = None) -> "StepKey":
         return replace(
             self, path=(*self.path, child), rounds=(*self.rounds, rounds) if rounds else self.rounds
         )
@@ -28,7 +28,7 @@ class Key:
         return *self.place, len(self.path), *self.path, *(count() for count in self.rounds), *more
 
 
-class Step(_BaseExamplesIterable):  # type: ignore[misc]
+class ExactStep(_BaseExamplesIterable):  # type: ignore[misc]
     """Stands in for one of the library's steps. Its state is always that after the latest thing yielded."""
 
     def __init__(self, original: Any) -> None:

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
+from datasets.iterable_dataset import ArrowExamplesIterable, ExamplesIterable
+from datasets.packaged_modules.json.json import Json
+from datasets.packaged_modules.parquet.parquet import Parquet
 from datasets.utils.sharding import _split_gen_kwargs
 
-from samestep.loading.sources.hf.base import Key, Step
+from samestep.loading.sources.hf.base import ExactStep, StepKey
 from samestep.loading.sources.hf.json_lines import json_tables
 from samestep.order.permutation import Permutation
 from samestep.runtime.rng.streams import Streams
@@ -22,7 +25,7 @@ _SLICE, _BLOCK = 1024, 64
 _ALL = range(sys.maxsize)
 
 
-class Share(NamedTuple):
+class Part(NamedTuple):
     part: int
     parts: int
 
@@ -34,7 +37,7 @@ class Share(NamedTuple):
             yield thing, range(max(start - first, 0), min(stop - first, self.parts))
 
 
-class Files(Step):
+class Files(ExactStep):
     """Whole files where there are enough, but for Parquet, which is cut between row groups.
 
     With too few files, the parts that share one all read it, and take its rows by turns. Any other step can
@@ -42,12 +45,13 @@ class Files(Step):
     """
 
     def __init__(
-        self, original: Any, share: Share, key: Key, *, skip: int = 0, seed: int | None = None
+        self, original: Any, share: Part, key: StepKey, *, skip: int = 0, seed: int | None = None
     ) -> None:
         """With a `seed`, the files come in another order in each epoch."""
         super().__init__(original)
         self._share, self._key, self._skip, self._seed = share, key, skip, seed
-        self._tables = getattr(original, "generate_tables_fn", None)
+        self._tables = original.generate_tables_fn if type(original) is ArrowExamplesIterable else None
+        self._builder: Any = getattr(self._tables, "__self__", None)
         self._is_source = is_source(original)
         self._row_groups = lru_cache(1)(self._read_row_groups)
         self._files = _split_gen_kwargs(original.kwargs, original.num_shards) if self._is_source else [{}]
@@ -128,7 +132,7 @@ class Files(Step):
         options = self._files[file]
         if self._tables is None:
             return 0, self._keyed(file, arrow=arrow and not self._is_source)
-        if type(getattr(self._tables, "__self__", None)).__name__ == "Json":
+        if type(self._builder) is Json:
             return table["row"], json_tables(self._tables, options, table)
         if rows == _ALL or not (starts := self._row_groups(file)):
             return 0, (each for _, each in self._tables(**options))
@@ -137,7 +141,7 @@ class Files(Step):
         if not groups:
             return rows.start, iter(())
         # The library cuts tables to the size of the first row group that it reads.
-        builder = copy.copy(self._tables.__self__)
+        builder = copy.copy(self._builder)
         builder.config = copy.copy(builder.config)
         builder.config.batch_size = builder.config.batch_size or starts[1]
         tables = builder._generate_tables(**{**options, "row_groups_list": [groups]})
@@ -162,21 +166,21 @@ class Files(Step):
 
     def _read_row_groups(self, file: int) -> list[int]:
         """The row at which each starts, and the last one ends. Empty unless all of a Parquet file is read."""
-        builder, options = getattr(self._tables, "__self__", None), self._files[file]
-        if type(builder).__name__ != "Parquet" or options.get("row_groups_list") != [None]:
+        builder, options = self._builder, self._files[file]
+        # Not a subclass, as a dataset card makes: cutting its files would change the order of stored runs.
+        if type(builder) is not Parquet or options["row_groups_list"] != [None]:
             return []
-        assert builder is not None
         if builder.config.filters is not None or builder.config.on_bad_files != "error":
             return []
         # The library gives each builder's module an `open` that knows its URLs and credentials.
-        opener = getattr(sys.modules[type(builder).__module__], "open", open)
+        opener = getattr(sys.modules[Parquet.__module__], "open", open)
         with opener(options["files"][0], "rb") as opened:
             facts = pq.read_metadata(opened)
         return [0, *accumulate(facts.row_group(group).num_rows for group in range(facts.num_row_groups))]
 
 
 def is_source(step: Any) -> bool:
-    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
+    return type(step) in (ExamplesIterable, ArrowExamplesIterable)
 
 
 def _lazily(function: Any, options: dict[str, Any]) -> Iterator[Any]:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets.iterable_dataset import RandomlyCyclingMultiSourcesExamplesIterable
 
-from samestep.loading.sources.hf.base import Key, Step
+from samestep.loading.sources.hf.base import ExactStep, StepKey
 from samestep.order.permutation import Permutation
 from samestep.order.seeds import derive_seed
 
@@ -68,7 +69,7 @@ class _Blocks:
         self.block = pa.concat_tables(tables, promote_options="permissive") if tables else items[:rows]
 
 
-class InBlocks(Step):
+class InBlocks(ExactStep):
     """Hands on the examples of a step whose state is exact only after every `size` of them."""
 
     iter_arrow = None
@@ -89,8 +90,8 @@ class InBlocks(Step):
             blocks.advance()
 
 
-class Shuffle(Step):
-    def __init__(self, original: Any, source: Any, key: Key) -> None:
+class Shuffle(ExactStep):
+    def __init__(self, original: Any, source: Any, key: StepKey) -> None:
         super().__init__(original)
         self._source, self._key, self._seed = source, key, seed_of(original)
 
@@ -111,14 +112,15 @@ class Shuffle(Step):
             blocks.advance()
 
 
-class Interleave(Step):
+class Interleave(ExactStep):
     """Takes turns, and ends, as `interleave_datasets` does."""
 
-    def __init__(self, original: Any, key: Key, *, is_last: bool) -> None:
+    def __init__(self, original: Any, key: StepKey, *, is_last: bool) -> None:
         """Only the last part may stop in the middle of a round of turns, as the whole would do once."""
         super().__init__(original)
         self.sources: list[Any] = []
-        self._key, self._ends_rounds = key, not (is_last or hasattr(original, "generator"))
+        self._is_random = type(original) is RandomlyCyclingMultiSourcesExamplesIterable
+        self._key, self._ends_rounds = key, not (is_last or self._is_random)
 
     def rounds(self, source: int) -> int:
         return int(self._state_dict["rounds"][source])
@@ -161,7 +163,7 @@ class Interleave(Step):
 
     def _choices(self, first: int) -> Iterator[int]:
         sources = len(self.sources)
-        if not hasattr(self.original, "generator"):
+        if not self._is_random:
             return (turn % sources for turn in count(first))
         weights = self.original.probabilities
         ends = np.cumsum([1] * sources if weights is None else weights, dtype=np.float64)
