@@ -7,14 +7,13 @@ from samestep.loading.feed import Feed
 from samestep.loading.fetch.fetch import Fetcher, Recipe
 from samestep.loading.fetch.step_info import StepInfos
 from samestep.loading.indexed.feed import IndexedFeed
-from samestep.loading.indexed.orders import OrderSpec, describe, indexed_by_order, order_for
+from samestep.loading.indexed.orders import OrderSpec, indexed_by_order, order_for
 from samestep.loading.sources.refusals import is_stream
-from samestep.loading.sources.split import SplitStream, describe_split
+from samestep.loading.sources.split import SplitStream
 from samestep.loading.state.changes import ScriptChanges
 from samestep.loading.streams.split import PartSteps, SplitFeed
 from samestep.loading.streams.whole import StreamFeed, StreamSteps
 from samestep.order.curriculum import Curriculum, metrics_of
-from samestep.order.grouping import describe_lengths
 
 
 class Feeds:
@@ -66,26 +65,8 @@ class Feeds:
 
     def identity(self) -> dict[str, object]:
         """What decides the order. Processes compare it, and so does a resume."""
-        spec, dataset = self.spec, self.spec.dataset
-        facts: dict[str, object] = {
-            "seed": spec.seed,
-            "dataset length": "a stream" if is_stream(dataset) else len(dataset),
-            "batch_size": spec.batch_size,
-            "micro_batches": spec.micro_batches,
-            "shuffle": spec.shuffle,
-            "drop_last": spec.drop_last,
-            **(
-                {"dataset": describe_split(dataset)}
-                if isinstance(dataset, SplitStream)
-                else describe(dataset)
-            ),
-            **{f"curriculum {metric.name}": metric.describe() for metric in metrics_of(self._curriculum)},
-        }
-        if spec.sampling is not None:
-            facts[spec.sampling.name] = "given"  # What it draws is compared, so its class may be renamed.
-        if spec.lengths is not None:
-            facts["lengths"] = describe_lengths(spec.lengths)
-        return facts
+        metrics = metrics_of(self._curriculum)
+        return self.spec.identity() | {f"curriculum {metric.name}": metric.describe() for metric in metrics}
 
     def _once(self, spec: OrderSpec) -> Feed:
         spec = replace(spec, filters=[])

@@ -46,8 +46,11 @@ def isolated(seed: int, device: torch.device = CPU, own: OwnGenerators | None = 
 
 @contextmanager
 def as_worker(info: worker.WorkerInfo | None) -> Iterator[None]:
-    """Sets what `get_worker_info` returns, for which PyTorch has no public way."""
-    before, worker._worker_info = get_worker_info(), info
+    """Sets what `get_worker_info` returns, for which PyTorch has no public way. Only workers need that."""
+    if (before := get_worker_info()) is info:
+        yield
+        return
+    worker._worker_info = info
     try:
         if get_worker_info() is not info:
             raise RuntimeError(f"samestep cannot use loader workers with PyTorch {torch.__version__}.")

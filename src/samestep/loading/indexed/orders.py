@@ -1,4 +1,9 @@
-"""Chooses the order over a map-style dataset. Each maker returns its order if the spec is for it."""
+"""Chooses the order over a map-style dataset.
+
+To add an order, write a `Plan` in `samestep.order` that overrides `_samples`, or an `Order` if the step alone
+does not decide its samples. Then, here, add a maker to `_MAKERS`, and put what decides the order into
+`OrderSpec.identity`. Sharing out, workers and resuming follow from that.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +15,10 @@ from samestep.loading.indexed.sampled import SampledOrder
 from samestep.loading.indexed.sampling import Sampling
 from samestep.loading.job import Job
 from samestep.loading.sources.packed import Packed, describe_packed
+from samestep.loading.sources.refusals import is_stream
+from samestep.loading.sources.split import SplitStream, describe_split
 from samestep.order.curriculum import Metric
-from samestep.order.grouping import GroupedPlan, Grouping, Lengths
+from samestep.order.grouping import GroupedPlan, Grouping, Lengths, describe_lengths
 from samestep.order.lanes import LanePlan, ShardLayout
 from samestep.order.mixture import Mixture, MixturePlan, sources_of, weights_of
 from samestep.order.order import Order, Planned
@@ -23,6 +30,8 @@ from samestep.shards.tokens import TokenWindows, describe_tokens
 
 @dataclass(frozen=True)
 class OrderSpec:
+    """Those of a loader's arguments that choose the samples."""
+
     dataset: Any
     job: Job
     # None with a batch sampler.
@@ -38,6 +47,20 @@ class OrderSpec:
 
     def plan_options(self) -> dict[str, Any]:
         return {n: getattr(self, n) for n in ("batch_size", "micro_batches", "seed", "shuffle", "drop_last")}
+
+    def identity(self) -> dict[str, object]:
+        """Checkpoints store these names, and refuse a resume under other values."""
+        facts: dict[str, object] = {
+            "seed": self.seed,
+            "dataset length": "a stream" if is_stream(self.dataset) else len(self.dataset),
+            **self.plan_options(),
+            **describe(self.dataset),
+        }
+        if self.sampling is not None:
+            facts[self.sampling.name] = "given"  # What it draws is compared, so its class may be renamed.
+        if self.lengths is not None:
+            facts["lengths"] = describe_lengths(self.lengths)
+        return facts
 
 
 def order_for(spec: OrderSpec) -> Order:
@@ -100,12 +123,14 @@ def _plain(spec: OrderSpec) -> Order:
     return Planned(plan if spec.lengths is None else GroupedPlan(plan, spec.lengths, **options))
 
 
-# What the user asked for comes before what the dataset suggests.
+# The first to return an order wins. What the user asked for comes before what the dataset suggests.
 _MAKERS: list[Callable[[OrderSpec], Order | None]] = [_pooled, _sampled, _in_lanes, _plain]
 
 
 def describe(dataset: Any) -> dict[str, object]:
     """What, beyond its length, decides the samples that this dataset gives."""
+    if isinstance(dataset, SplitStream):
+        return {"dataset": describe_split(dataset)}
     if isinstance(dataset, TarShards):
         return {"dataset": describe_shards(dataset)}
     if isinstance(dataset, TokenWindows):
