@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import WeightedRandomSampler, default_collate
 
 import samestep as ss
+from samestep.loading.loader import identity_of
 from support import workloads
 from support.processes import agreed_on
 from support.samplers import TokenBudget
@@ -126,7 +127,7 @@ def test_workers_that_get_the_dataset_by_pickle(folder):
 
 def test_whatever_changes_the_order_changes_the_identity(folder):
     def identity(dataset, curriculum=None):
-        return repr(ss.Loader(dataset, batch_size=4, micro_batches=2, curriculum=curriculum)._identity)
+        return repr(identity_of(ss.Loader(dataset, batch_size=4, micro_batches=2, curriculum=curriculum)))
 
     plain, schedule = range(41), ss.Schedule.linear(9, 50, steps=5)
     identities = [
