@@ -107,14 +107,15 @@ def alone(folder, tmp_path_factory):
     return outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hosts", "workers"), [("aa", 2), ("abab", 0)])
 def test_any_number_of_processes_hosts_and_workers(folder, alone, tmp_path, hosts, workers):
     assert agreed_on(len(hosts), train, folder, tmp_path, num_workers=workers, hosts=hosts) == alone
 
 
-def test_a_resume_on_another_number_of_processes(folder, alone, tmp_path):
-    assert agreed_on(2, train, folder, tmp_path, steps=CUT) != alone
-    assert agreed_on(3, train, folder, tmp_path, start=CUT) == alone
+def test_a_resume_on_another_number_of_processes_hosts_and_workers(folder, alone, tmp_path):
+    assert agreed_on(2, train, folder, tmp_path, steps=CUT, num_workers=2) != alone
+    assert agreed_on(3, train, folder, tmp_path, start=CUT, hosts="aba") == alone
 
 
 def test_workers_that_get_the_dataset_by_pickle(folder):

@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.loading.fetch.keyed import Keyed
+from samestep.loading.fetch.keyed import KeyedRunner
 from samestep.loading.indexed.sampling import InMicroBatches, Sampling
 from samestep.loading.isolation import isolated
 from samestep.loading.loader import Loader
@@ -80,7 +80,7 @@ def evaluation_batches(source: Source, args: Any, run: Run) -> Iterator[tuple[in
         return
     drawn = Sampling(source.batch_sampler, source.dataset, seed, batched=True).epoch(0)
     assert drawn.ends is not None
-    keyed = Keyed({"dataset": source.dataset, "collate_fn": source.collate}, seed)
+    keyed = KeyedRunner({"dataset": source.dataset, "collate_fn": source.collate}, seed)
     batches = _Batches(source, drawn.samples.tolist(), [0, *drawn.ends.tolist()], keyed)
     # Starting a DataLoader draws a seed.
     with isolated(seed):
@@ -117,7 +117,7 @@ class _Batches:
     source: Source
     samples: list[int]
     bounds: list[int]
-    keyed: Keyed
+    keyed: KeyedRunner
 
     def __getitem__(self, number: int) -> tuple[int, int, Any]:
         dataset, indices = self.source.dataset, self.samples[self.bounds[number] : self.bounds[number + 1]]
@@ -133,7 +133,7 @@ class _Batches:
 def _stream_batches(source: Source, seed: int, own: slice) -> Iterator[tuple[int, int, Any]]:
     if isinstance(source.dataset, SplitStream):
         raise TypeError("A SplitStream is for training. Evaluate on the stream itself.")
-    chunks, keyed = iter(_Chunks(source)), Keyed({"collate_fn": source.collate}, seed)
+    chunks, keyed = iter(_Chunks(source)), KeyedRunner({"collate_fn": source.collate}, seed)
 
     def collated(number: int, samples: list[Any], streams: Streams) -> Any:
         streams.key("evaluation batch", number)

@@ -41,7 +41,7 @@ def analyze(dataset: Any, metrics: Metrics, folder: Path, workers: int | None) -
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", blocking=False):
-            chunks = _Chunks(dataset, metrics, folder)
+            chunks = _Scorer(dataset, metrics, folder)
             scores = chunks.complete(workers)
             rankings = {name: _write(folder / name, row) for name, row in zip(metrics, scores, strict=True)}
             shutil.rmtree(chunks.folder)
@@ -50,7 +50,7 @@ def analyze(dataset: Any, metrics: Metrics, folder: Path, workers: int | None) -
     return rankings
 
 
-class _Chunks:
+class _Scorer:
     def __init__(self, dataset: Any, metrics: Metrics, folder: Path) -> None:
         self._dataset, self._metrics, self._length = dataset, metrics, len(dataset)
         self._size = max(_LEAST_CHUNK, -(-self._length // _MOST_CHUNKS))

@@ -23,7 +23,7 @@ from samestep.loading.indexed.orders import OrderSpec, indexed_by_order
 from samestep.loading.indexed.sampling import Sampling
 from samestep.loading.isolation import CPU
 from samestep.loading.job import current_job
-from samestep.loading.position import Bookmark, History
+from samestep.loading.position import Bookmark, LoaderHistory
 from samestep.loading.reader import BatchReader
 from samestep.loading.resume.data_check import DataCheck
 from samestep.loading.resume.epoch_loop import EpochLoop
@@ -134,7 +134,7 @@ class Loader:
 
         self._feeds = Feeds(spec, drawer, curriculum, recipe, workers)
         self._reader = BatchReader(self._feeds, pins=pins, skips=skips)
-        self._history, self._meter, self._data_check = History(), Meter(), DataCheck(self._feeds)
+        self._history, self._meter, self._data_check = LoaderHistory(), Meter(), DataCheck(self._feeds)
         self._loop = EpochLoop(sys._getframe(1), RankLog(job.position).info)
         self._loop_fault: str | None = None
         self._agreement: Agreement | None = None
@@ -211,7 +211,7 @@ class Loader:
     def _batches_until(self, last_step: float, last_epoch: float) -> Iterator[Batch]:
         with self._meter:
             while (at := self._history.latest.position).step < last_step and at.epoch < last_epoch:
-                # In no variable, since `History` must see when the loop lets go of a batch.
+                # In no variable, since `LoaderHistory` must see when the loop lets go of a batch.
                 yield self._next_batch(at, last_step, last_epoch)
         self._reader.flush_notes()
 
@@ -265,7 +265,7 @@ def changed_data(loader: Loader, fingerprints: Mapping[str, str], probes: Mappin
     return loader._data_check.changed(fingerprints, probes)
 
 
-def history_of(loader: Loader) -> History:
+def history_of(loader: Loader) -> LoaderHistory:
     return loader._history
 
 

@@ -18,7 +18,7 @@ class Bookmark(NamedTuple):
         return self.seeks, self.position.step
 
 
-class History:
+class LoaderHistory:
     """Where a loader stands, and how it came there.
 
     Attributes:

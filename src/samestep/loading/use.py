@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from samestep.loading.agreement import Agreement
 from samestep.loading.isolation import OTHER_THREAD
-from samestep.loading.position import History
+from samestep.loading.position import LoaderHistory
 from samestep.runtime.promise import Promise
 
 
@@ -13,7 +13,7 @@ class UseChecks(NamedTuple):
     """It leaves the loader out, so that a batch does not keep it alive."""
 
     promise: Promise
-    history: History
+    history: LoaderHistory
     step: int
     # The one that fetched the batch, if that borrowed the global generators.
     thread: int | None

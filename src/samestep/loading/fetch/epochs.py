@@ -11,10 +11,10 @@ from samestep.loading.state.data_objects import DataObjects
 
 _COPIED_BYTES = 256 * 2**20
 # Who told each dataset last, by the dataset's id. Training, evaluation and a sampler may share one.
-_tellers: "weakref.WeakValueDictionary[int, Epochs]" = weakref.WeakValueDictionary()
+_tellers: "weakref.WeakValueDictionary[int, EpochSetter]" = weakref.WeakValueDictionary()
 
 
-class Epochs:
+class EpochSetter:
     """Calls `set_epoch` on a dataset, or on those inside it.
 
     Attributes:

@@ -13,8 +13,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_
 from samestep.loading.batch import MicroBatch
 from samestep.loading.fetch import rows
 from samestep.loading.fetch.digests import digest_of
-from samestep.loading.fetch.epochs import Epochs
-from samestep.loading.fetch.keyed import Keyed
+from samestep.loading.fetch.epochs import EpochSetter
+from samestep.loading.fetch.keyed import KeyedRunner
 from samestep.loading.fetch.step_info import StepInfo, truncate
 from samestep.loading.isolation import (
     NEEDS_WORKER,
@@ -70,9 +70,9 @@ class Fetcher:
         self._dataset, self._recipe = dataset, recipe
         self._in_memory = recipe.collate_fn is None and _is_in_memory(dataset)
         self._runs_code = recipe.runs_code(dataset)
-        self.epochs = Epochs(dataset, recipe.seed)
+        self.epochs = EpochSetter(dataset, recipe.seed)
         self._roots = recipe.roots(None if self._in_memory else dataset)
-        self._keyed = Keyed(self._roots, recipe.seed, recipe.device)
+        self._keyed = KeyedRunner(self._roots, recipe.seed, recipe.device)
         self._observer = check_of_data(self._roots)
 
     def __getitem__(self, task: Task) -> MicroBatch:

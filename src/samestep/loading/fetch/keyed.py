@@ -14,7 +14,7 @@ from samestep.runtime.rng.streams import Streams
 T = TypeVar("T")
 
 
-class Keyed:
+class KeyedRunner:
     """Runs data code in isolation. It looks for generators in the process that first calls `run`."""
 
     def __init__(self, roots: Mapping[str, Any], seed: int, device: torch.device = CPU) -> None:

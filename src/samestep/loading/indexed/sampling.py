@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.loading.fetch.epochs import Epochs
+from samestep.loading.fetch.epochs import EpochSetter
 from samestep.loading.isolation import isolated
 from samestep.loading.state.data_objects import DataObjects
 from samestep.order.permutation import Indices
@@ -24,13 +24,13 @@ _RANKS = ("rank", "global_rank", "process_index")
 _SPLITS = ("num_replicas", "world_size", "num_processes")
 
 
-class Pass(NamedTuple):
+class SamplerEpoch(NamedTuple):
     """One epoch of a sampler."""
 
     samples: Indices
     # Where a batch sampler's batches end.
     ends: Indices | None
-    mark: str
+    fingerprint: str
 
 
 class InMicroBatches:
@@ -62,8 +62,8 @@ class Sampling:
         self._sampler, self._batched, self._seed, self._length = sampler, batched, seed, len(dataset)
         self._layers = list(_layers(sampler))
         self._check()
-        self._dataset, self._epochs = dataset, Epochs(dataset, seed)
-        self._passes: dict[int, Pass] = {}
+        self._dataset, self._epochs = dataset, EpochSetter(dataset, seed)
+        self._drawn: dict[int, SamplerEpoch] = {}
         self._next = self._kept = 0
         self.has_state = False
         # The latest epoch drawn, unless it has begun, and the sampler's state after it.
@@ -80,11 +80,11 @@ class Sampling:
 
     def reseed(self, seed: int) -> None:
         """Forgets a first epoch that was drawn early, if the sampler can be taken back to before it."""
-        self._seed, self._epochs = seed, Epochs(self._dataset, seed)
+        self._seed, self._epochs = seed, EpochSetter(self._dataset, seed)
         if self._unused is not None:
             if self.has_state:
                 self._unused.restore()
-            self._passes, self._next, self._kept, self._early = {}, 0, 0, None
+            self._drawn, self._next, self._kept, self._early = {}, 0, 0, None
 
     def begin(self, number: int) -> None:
         """An epoch drawn early, as for `len(loader)`, is drawn again if the sampler has changed since."""
@@ -94,12 +94,12 @@ class Sampling:
         self.epoch(number)
         self._early = self._unused = None
 
-    def epoch(self, number: int) -> Pass:
-        while number not in self._passes:
+    def epoch(self, number: int) -> SamplerEpoch:
+        while number not in self._drawn:
             # The first epochs show whether those between can be left out.
             following = self._next if self.has_state or self._next < _TRIAL_EPOCHS else number
             self._draw(min(following, number))
-        return self._passes[number]
+        return self._drawn[number]
 
     def _draw(self, number: int) -> None:
         self._epochs.tell(number)
@@ -120,15 +120,15 @@ class Sampling:
         if not self._next:
             self._unused = None if found.has_iterator else before
         if not self.has_state or self._kept > _KEPT_SAMPLES:
-            self._passes, self._kept = {0: self._passes[0]} if self._passes else {}, 0
-        self._passes[number], self._next = drawn, max(self._next, number + 1)
+            self._drawn, self._kept = {0: self._drawn[0]} if self._drawn else {}, 0
+        self._drawn[number], self._next = drawn, max(self._next, number + 1)
         self._kept += len(drawn.samples)
 
     def _objects(self) -> DataObjects:
         dataset = None if self._dataset is self._sampler else self._dataset
         return DataObjects({"sampler": self._sampler}, without=dataset)
 
-    def _read(self, number: int) -> Pass:
+    def _read(self, number: int) -> SamplerEpoch:
         sizes: list[int] = []
         limit = max(_MOST_PASSES * self._length, _ALWAYS_ALLOWED)
         indices = chain.from_iterable(self._batches(sizes)) if self._batched else iter(self._sampler)
@@ -151,7 +151,9 @@ class Sampling:
                 f"{self._length} samples. Build it over the whole dataset that the loader has."
             )
         ends = np.cumsum([size for size in sizes if size]) if self._batched else None
-        return Pass(samples, ends, fingerprint(samples.tobytes(), b"" if ends is None else ends.tobytes()))
+        return SamplerEpoch(
+            samples, ends, fingerprint(samples.tobytes(), b"" if ends is None else ends.tobytes())
+        )
 
     def _batches(self, sizes: list[int]) -> Iterator[list[Any]]:
         for batch in self._sampler:

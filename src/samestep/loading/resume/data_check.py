@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 from samestep.loading.feed import Feed
 from samestep.loading.feeds import Feeds
-from samestep.loading.fetch.epochs import Epochs
+from samestep.loading.fetch.epochs import EpochSetter
 from samestep.loading.indexed.orders import is_mixture
 from samestep.loading.sources.fingerprints import digest, fields_of, fingerprints_in, is_attribute, spread
 from samestep.loading.sources.members import is_remote
@@ -43,7 +43,7 @@ class DataCheck:
             self.fingerprints = {} if is_stream(self._dataset) else dict(fingerprints_in(self._dataset))
             if (sampling := self._feeds.spec.sampling) is not None:
                 with changes:
-                    self.fingerprints[f"the {sampling.name}'s first epoch"] = sampling.epoch(0).mark
+                    self.fingerprints[f"the {sampling.name}'s first epoch"] = sampling.epoch(0).fingerprint
             if not has_begun:
                 changes.forget()
         return self.fingerprints
@@ -54,7 +54,7 @@ class DataCheck:
             return
         dataset, feed = self._dataset, self._feeds.training
         names, self.probes = list(filter(is_attribute, self.fingerprints)), {}
-        if not names or is_remote(dataset) or is_mixture(dataset) or Epochs(dataset, 0).listeners:
+        if not names or is_remote(dataset) or is_mixture(dataset) or EpochSetter(dataset, 0).listeners:
             return
         with self._feeds.changes:
             self._feeds.changes.refresh(feed)

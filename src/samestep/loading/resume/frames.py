@@ -84,6 +84,5 @@ def _sets_rate(code: CodeType, start: int, stop: int, known: dict[str, Any]) -> 
     """As `group["lr"] = ...` does, here or in a function that is named here."""
     functions = (known.get(name) for name in bytecode.names_loaded(code, start, stop))
     codes = [each.__code__ for each in functions if type(each) is FunctionType]
-    return any(start <= at < stop for at in bytecode.rate_stores(code)) or any(
-        map(bytecode.rate_stores, codes)
-    )
+    is_here = any(start <= at < stop for at in bytecode.rate_stores(code))
+    return is_here or any(map(bytecode.rate_stores, codes))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.loading.feed import Feed
-from samestep.loading.state.settings import Saved, Settings
+from samestep.loading.state.settings import DataSettings, Saved
 from samestep.runtime.promise import Promise
 
 _SAMPLER = "sampler"
@@ -17,7 +17,7 @@ class ScriptChanges:
     """
 
     def __init__(self, roots: Mapping[str, Any], sampler: Any, promise: Promise) -> None:
-        self._settings, self._promise = Settings({**roots, _SAMPLER: sampler}), promise
+        self._settings, self._promise = DataSettings({**roots, _SAMPLER: sampler}), promise
         # The feeds whose workers have the data code as it is now.
         self._fresh: list[Feed] = []
         # The changes that could not be saved, with a micro-batch and its digest.
@@ -89,6 +89,6 @@ class ScriptChanges:
         self._is_from_checkpoint = self._proof is not None
 
     def _look(self) -> None:
-        if any(not path.startswith(_SAMPLER) for path in self._settings.look()):
+        if (paths := self._settings.look()) and not all(path.startswith(_SAMPLER) for path in paths):
             self._fresh = []
             self._proof = self._proof if self._is_from_checkpoint else None

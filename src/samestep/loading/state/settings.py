@@ -20,7 +20,7 @@ Place = tuple[str, Any]
 Saved = Mapping[str, Mapping[Any, Any]]
 
 
-class Settings:
+class DataSettings:
     """Call `look` before the loader runs any data code, and `accept` after it."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -36,7 +36,8 @@ class Settings:
 
     def look(self) -> list[str]:
         """The paths of what the script has changed since the last call."""
-        edits = self._edits()
+        if not (edits := self._edits()):
+            return []
         for place, then, _ in edits:
             self._built.setdefault(place, then)
         if not all(type(now) in SCALARS and type(then) in SCALARS for _, then, now in edits):

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.loading.state.data_objects import DataObjects
-from samestep.loading.state.settings import Settings
+from samestep.loading.state.settings import DataSettings
 from samestep.runtime.objects.origin import users_classes
 from samestep.runtime.rng.generators import get_state, set_state
 
 
-class Carried:
+class StreamState:
     """The stream is read inside `with` this, so that only what reading changes is kept."""
 
     def __init__(self, dataset: Any, saved: Mapping[str, Any] | None) -> None:
         is_users = any(users_classes(type(each)) for each in DataObjects({"": dataset}).objects.values())
         self._roots = {"dataset": dataset} if is_users else {}
-        self._settings, generators = Settings(self._roots), DataObjects(self._roots).generators
+        self._settings, generators = DataSettings(self._roots), DataObjects(self._roots).generators
         self._built = {path: get_state(each) for path, each in generators.items()}
         if saved is not None:
             with self:

@@ -23,7 +23,7 @@ class Cursor(NamedTuple):
     read: int = 0
     ended: bool = False
     # Of the next sample.
-    mark: str = ""
+    fingerprint: str = ""
     # The source's own, pickled for its way from the worker, and the samples read when it was taken.
     state: bytes | None = None
     state_read: int = 0
@@ -55,7 +55,7 @@ class PartReader:
         if cursor.ended:
             return
         self._seek()
-        if cursor.state is not None and self._strayed():
+        if cursor.state is not None and self._differs():
             _log.warning(
                 "samestep: part %d of the stream did not go on from its state_dict as it did before, so it "
                 "is read again from its start.",
@@ -63,7 +63,7 @@ class PartReader:
             )
             self.cursor = cursor._replace(state=None, state_read=0)
             self._seek()
-        self.is_other = self._strayed()
+        self.is_other = self._differs()
 
     def take(self) -> list[Any]:
         samples, (read, _, _, state, state_read) = self.coming, self.cursor
@@ -76,7 +76,7 @@ class PartReader:
                 state, state_read = pickle.dumps(self._stateful.state_dict()), read
             self.coming = self._read(read, self._width)
         self.cursor = (
-            Cursor(read, False, self._mark(), state, state_read) if self.coming else Cursor(read, True)
+            Cursor(read, False, self._fingerprint(), state, state_read) if self.coming else Cursor(read, True)
         )
         return samples
 
@@ -107,11 +107,11 @@ class PartReader:
                 error.add_note(f"Part {self._part} of the stream raised this, {read} samples into its epoch.")
                 raise
 
-    def _mark(self) -> str:
+    def _fingerprint(self) -> str:
         return digest(self.coming[:1], movable=True)
 
-    def _strayed(self) -> bool:
-        return self.cursor.mark not in ("", self._mark())
+    def _differs(self) -> bool:
+        return self.cursor.fingerprint not in ("", self._fingerprint())
 
 
 def _has_state(source: Any) -> bool:

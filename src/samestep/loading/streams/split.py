@@ -164,7 +164,7 @@ def _number(each: PartStep) -> int:
 def _saved(cursor: Cursor) -> dict[str, Any]:
     """The source's state as values, since a checkpoint holds no pickle. This job made the one here."""
     saved = cursor._asdict()
-    state = saved.pop("state")
+    state, saved["mark"] = saved.pop("state"), saved.pop("fingerprint")
     return saved if state is None else {**saved, "state": pickle.loads(state)}
 
 

@@ -14,7 +14,7 @@ from samestep.loading.fetch.step_info import StepInfos
 from samestep.loading.isolation import NEEDS_WORKER, isolated, show_worker
 from samestep.loading.job import Job
 from samestep.loading.sources.fingerprints import digest
-from samestep.loading.streams.carried import Carried
+from samestep.loading.streams.carried import StreamState
 from samestep.loading.workers.pool import data_loader
 from samestep.order.order import Position
 from samestep.order.plan import cut
@@ -55,7 +55,7 @@ class StreamSteps(IterableDataset[tuple[Delivery, StepCheck]]):
 
     def _steps(self) -> Iterator[tuple[Delivery, StepCheck]]:
         epoch, step, consumed = self.start.epoch, self.start.epoch_step, self.start.epoch_samples
-        fetcher, carried = Fetcher(None, self.recipe), Carried(self.dataset, self.start.detail)
+        fetcher, carried = Fetcher(None, self.recipe), StreamState(self.dataset, self.start.detail)
         while True:
             began = step, consumed
             batches = self._batches(epoch)

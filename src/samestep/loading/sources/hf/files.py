@@ -25,7 +25,7 @@ _SLICE, _BLOCK = 1024, 64
 _ALL = range(sys.maxsize)
 
 
-class Part(NamedTuple):
+class PartShare(NamedTuple):
     part: int
     parts: int
 
@@ -45,7 +45,7 @@ class Files(ExactStep):
     """
 
     def __init__(
-        self, original: Any, share: Part, key: StepKey, *, skip: int = 0, seed: int | None = None
+        self, original: Any, share: PartShare, key: StepKey, *, skip: int = 0, seed: int | None = None
     ) -> None:
         """With a `seed`, the files come in another order in each epoch."""
         super().__init__(original)

@@ -10,7 +10,7 @@ import datasets
 from datasets import iterable_dataset as hf
 
 from samestep.loading.sources.hf.base import StepKey
-from samestep.loading.sources.hf.files import Files, Part, is_source
+from samestep.loading.sources.hf.files import Files, PartShare, is_source
 from samestep.loading.sources.hf.mixing import InBlocks, Interleave, Shuffle, seed_of
 from samestep.order.seeds import fingerprint
 from samestep.runtime.rng.streams import Streams
@@ -34,7 +34,7 @@ def resumable_share(dataset: Any, part: int, parts: int, seed: int, place: tuple
     """An `IterableDataset` whose `state_dict` is exact. `place` is the epoch and the part."""
     last = _last_step(dataset)
     rebuilt = _Rebuilder(keys_calls=_replays_maps(last)).rebuild(
-        last, Part(part, parts), StepKey(seed, place)
+        last, PartShare(part, parts), StepKey(seed, place)
     )
     if rebuilt.iter_arrow and not dataset._formatting and dataset.features not in (None, rebuilt.features):
         # As the library would, but for its converting each row by itself, which takes most of its time.
@@ -71,7 +71,7 @@ class _Rebuilder:
     def __init__(self, *, keys_calls: bool) -> None:
         self._keys_calls = keys_calls
 
-    def rebuild(self, step: Any, share: Part, key: StepKey, seed: int | None = None) -> Any:
+    def rebuild(self, step: Any, share: PartShare, key: StepKey, seed: int | None = None) -> Any:
         """`seed` is that of a later shuffle."""
         kind = type(step)
         if not _splits(step):
@@ -126,10 +126,10 @@ def _replays_maps(step: Any, *, replayed: bool = False) -> bool:
     return _splits(step) and any(_replays_maps(source, replayed=replayed) for source in _inputs(step))
 
 
-def _chained(sources: list[Any], share: Part) -> list[tuple[int, Part]]:
+def _chained(sources: list[Any], share: PartShare) -> list[tuple[int, PartShare]]:
     """A shuffle turns a chain into one source for each file, and those are dealt out whole."""
     if len(sources) >= share.parts and all(source.num_shards == 1 for source in sources):
-        return [(n, Part(0, 1)) for n, slots in share.of(len(sources)) if slots.stop == share.parts]
+        return [(n, PartShare(0, 1)) for n, slots in share.of(len(sources)) if slots.stop == share.parts]
     return [(number, share) for number in range(len(sources))]
 
 
