@@ -42,6 +42,11 @@ test-gpu: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
 
+# AGAINST=<commit> races this checkout against that commit instead, in a few minutes.
+ifdef AGAINST
+bench: $(VENV)/.demo
+	$(BIN)/python benchmarks/steps.py mlp encoder alone --only DDP 'Plain loop' --against $(AGAINST)
+else
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/checks.py
@@ -53,6 +58,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/hf_trainer.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/links.py
+endif
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py

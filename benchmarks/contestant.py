@@ -21,7 +21,7 @@ class Turn(NamedTuple):
 
 
 class Contestant:
-    def __init__(self, name, work, hosts, micro_batches=0, script=__file__):
+    def __init__(self, name, work, hosts, micro_batches=0, script=__file__, variables=None):
         """`hosts` has each rank's network namespace, or None for this one. `script` goes through `turns`."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -33,7 +33,7 @@ class Contestant:
             command = [sys.executable, script, name, work, str(micro_batches), str(theirs.fileno())]
             process = subprocess.Popen(
                 ["ip", "netns", "exec", host, *command] if host else command,
-                env=os.environ | _variables(rank, hosts, port),
+                env=os.environ | _variables(rank, hosts, port) | (variables or {}),
                 cwd=self._folder.name,
                 pass_fds=[theirs.fileno()],
                 stdout=self._log,
@@ -108,13 +108,14 @@ def _serve(name, work_name, micro_batches, descriptor):
     import torch.distributed as dist
 
     from contenders import CONTENDERS, OURS, OWN_LOOP
-    from samestep.runtime.heap import Heap
     from works import WORKS
 
     work = replace(WORKS[work_name], micro_batches=int(micro_batches) or WORKS[work_name].micro_batches)
-    is_peer = name not in (OURS, OWN_LOOP)
-    heap = Heap(holds_gradients=is_peer)  # What a Step does to its own process's allocator.
-    if is_peer:
+    heap = None
+    if name not in (OURS, OWN_LOOP):
+        from samestep.runtime.heap import Heap
+
+        heap = Heap(holds_gradients=True)  # What a Step does to its own process's allocator.
         torch.manual_seed(0)
         dist.init_process_group("gloo")
     with ExitStack() as cleanup:
@@ -122,7 +123,8 @@ def _serve(name, work_name, micro_batches, descriptor):
         for _ in turns(descriptor, work.steps_a_turn):
             for _ in range(work.steps_a_turn):
                 step()
-                heap.release_holes()
+                if heap is not None:
+                    heap.release_holes()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """Step time and peak memory beside the peers: `python benchmarks/steps.py [ROW ...]`.
 
 samestep and one other contender at a time take turns. A speed is the median, over the turns, of the
-other's time divided by samestep's, so drift in the machine's speed cancels.
+other's time divided by samestep's, so drift in the machine's speed cancels. With `--against COMMIT`, the
+samestep of that commit is one more contender.
 """
 
 import argparse
 import os
 import subprocess
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
@@ -17,9 +19,12 @@ from contenders import GATHERING, LIMIT, ONE_BATCH, OURS, OWN_LOOP, PEERS, PLAIN
 from contestant import Contestant
 from works import WORKS
 
-TWO_HOSTS = Path(__file__).parents[1] / "tests/cluster/two-hosts"
+ROOT = Path(__file__).parents[1]
+TWO_HOSTS = ROOT / "tests/cluster/two-hosts"
+COLLECTIVES = "samestep, with the accelerators' exchange"
 EVERYONE = (LIMIT, *PEERS, ONE_BATCH)
-WARM_UP_TURNS, FEWEST_TURNS = 2, 7
+# The first steps of a run are checked, which checks.py measures.
+WARM_UP_TURNS, FEWEST_TURNS = 4, 7
 
 
 class Race(NamedTuple):
@@ -33,12 +38,14 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "mlp": Race("mlp", "2 processes", (*EVERYONE, OWN_LOOP), seconds=5),
-    "encoder": Race("encoder", "2 processes", (*EVERYONE, OWN_LOOP), seconds=12),
+    "mlp": Race("mlp", "2 processes", (*EVERYONE, OWN_LOOP, COLLECTIVES), seconds=5),
+    "encoder": Race("encoder", "2 processes", (*EVERYONE, OWN_LOOP, COLLECTIVES), seconds=12),
     "distilgpt2": Race("distilgpt2", "2 processes", EVERYONE),
     "resnet18": Race("resnet18", "2 processes", EVERYONE),
     "contrastive": Race("contrastive", "2 processes", (GATHERING,), seconds=20),
-    "namespaces": Race("encoder", "across two network namespaces", tuple(PEERS), namespaces=True, seconds=12),
+    "namespaces": Race(
+        "encoder", "across two network namespaces", (*PEERS, COLLECTIVES), namespaces=True, seconds=12
+    ),
     "alone": Race("encoder", "1 process", (PLAIN,), processes=1, seconds=30),
 }
 
@@ -51,6 +58,15 @@ def two_hosts():
         yield [f"{name}0", f"{name}1"]
     finally:
         subprocess.run([TWO_HOSTS, "down", name], check=True)
+
+
+@contextmanager
+def source_at(commit):
+    """The variables under which a process imports that commit's samestep."""
+    with tempfile.TemporaryDirectory(prefix="samestep-bench-") as folder:
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "src"])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield {"PYTHONPATH": f"{folder}/src"}
 
 
 def warmed(contestant):
@@ -78,14 +94,17 @@ def take_turns(ours, other, seconds):
     return pairs
 
 
-def run_race(race, hosts, seconds, only):
+def run_race(race, hosts, seconds, only, earlier):
+    """`earlier` has the variables of each earlier samestep, by its name."""
+    variants = {COLLECTIVES: {"SAMESTEP_EXCHANGE": "backend"}} | earlier
     print(f"\n{WORKS[race.work].title}; {race.where}\n")
     print("| Contender | Step, ms | samestep's speed, times this | Peak MiB |\n| --- | --- | --- | --- |")
     own_turns, speeds = [], {}
     with Contestant(OURS, race.work, hosts) as ours:
         warmed(ours)
-        for name in [name for name in race.others if not only or name in only]:
-            with Contestant(name, race.work, hosts) as other:
+        for name in [*(name for name in race.others if only is None or name in only), *earlier]:
+            contender = OURS if name in variants else name
+            with Contestant(contender, race.work, hosts, variables=variants.get(name)) as other:
                 pairs = take_turns(ours, warmed(other), seconds or race.seconds)
             own_turns += [own for own, _ in pairs]
             speeds[name] = [theirs.seconds / own.seconds for own, theirs in pairs]
@@ -121,7 +140,7 @@ def print_memory():
         "\nEncoder, 2 processes\n\n| Micro-batches a process | Steps | samestep, peak MiB | DDP, peak MiB |"
     )
     print("| --- | --- | --- | --- |")
-    for held, steps in ((1, 3), (2, 3), (2, 200), (4, 3), (8, 3)):
+    for held, steps in ((1, 6), (2, 6), (2, 100), (4, 6), (8, 6)):
         turns = [
             last_turn(name, "encoder", [None] * 2, 2 * held, steps - WARM_UP_TURNS) for name in (OURS, "DDP")
         ]
@@ -134,9 +153,19 @@ def main():
     parser.add_argument("rows", nargs="*", default=rows, help=f"any of {', '.join(rows)}")
     parser.add_argument("--seconds", type=float, help="of turns with each other contender")
     parser.add_argument(
-        "--only", nargs="+", choices=[*EVERYONE, PLAIN, OWN_LOOP, GATHERING], help="the other contenders"
+        "--only",
+        nargs="*",
+        choices=[*EVERYONE, PLAIN, OWN_LOOP, GATHERING, COLLECTIVES],
+        help="the other contenders",
     )
+    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="race these commits too")
     args = parser.parse_args()
+    with ExitStack() as sources:
+        earlier = {f"samestep at {each}": sources.enter_context(source_at(each)) for each in args.against}
+        run_rows(args, earlier)
+
+
+def run_rows(args, earlier):
     for row in args.rows:
         if row in ("namespaces", "link") and os.geteuid() != 0:
             print(f"\n{row}: not run, because network namespaces need root.")
@@ -144,9 +173,9 @@ def main():
             print_link() if row == "link" else print_memory()
         elif RACES[row].namespaces:
             with two_hosts() as hosts:
-                run_race(RACES[row], hosts, args.seconds, args.only)
+                run_race(RACES[row], hosts, args.seconds, args.only, earlier)
         else:
-            run_race(RACES[row], [None] * RACES[row].processes, args.seconds, args.only)
+            run_race(RACES[row], [None] * RACES[row].processes, args.seconds, args.only, earlier)
 
 
 if __name__ == "__main__":
