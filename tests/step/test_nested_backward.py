@@ -62,17 +62,30 @@ def test_hidden_parameters_train_over_every_exchange():
     assert agreed_on(4, train, hosts="aabb") == alone
 
 
-def start_late():
+def start_late(width, also_outside, nests_from):
     with ss.init(device="cpu"):
-        model = Hiding(64, also_outside=False)
+        model, data = Hiding(width, also_outside), points(16)
+        twin = copy.deepcopy(model)
         step = ss.Step(model, optim.SGD(model.parameters(), 0.1), lambda m, b: m(b[0]))
-        loader = ss.Loader(points(), batch_size=16, micro_batches=2)
-        model.nests = False
-        course(step, loader, 2)
-        model.nests = True
-        with pytest.raises(RuntimeError, match="backward inside backward"):
-            course(step, loader, 4)
+        optimizer = optim.SGD(twin.parameters(), 0.1)
+        for batch in ss.Loader(data, batch_size=16, micro_batches=4).repeat(steps=8):
+            model.nests = twin.nests = batch.step >= nests_from
+            if also_outside and batch.step == nests_from:
+                with pytest.raises(RuntimeError, match="backward inside backward"):
+                    step(batch)
+            step(batch)
+            optimizer.zero_grad()
+            twin(data.tensors[0]).backward()
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+        return ss.digest(model)
 
 
-def test_nesting_that_starts_late_is_refused_and_not_dropped():
-    agreed_on(2, start_late, env={"SAMESTEP_EXCHANGE": "backend"})
+def test_nesting_that_starts_late_trains_what_it_hides():
+    alone = agreed_on(1, start_late, 64, False, 5)
+    assert agreed_on(2, start_late, 64, False, 5, env={"SAMESTEP_EXCHANGE": "backend"}) == alone
+
+
+def test_late_nesting_into_a_summed_gradient_is_refused_and_then_waited_for():
+    alone = agreed_on(1, start_late, 256, True, 5)
+    assert agreed_on(2, start_late, 256, True, 5) == alone

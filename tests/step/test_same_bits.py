@@ -68,7 +68,7 @@ def uses_shared_memory():
     with ss.init(device="cpu"):
         step, loader = build("mlp")
         course(step, loader, 1)
-        return not step._prepared.reduction._exchange.overlaps
+        return not step._lifecycle._prepared.reduction._exchange.overlaps
 
 
 def test_the_two_exchanges_really_differ():

@@ -1,4 +1,4 @@
-"""Real processes for tests. They fork from a server that has torch imported, so they start at once."""
+"""Real processes for tests. They fork from a server that has done the imports, so they start at once."""
 
 import faulthandler
 import importlib
@@ -27,7 +27,17 @@ PATIENCE = float(os.environ.get("SAMESTEP_TEST_PATIENCE", 240))
 STRICT = {"SAMESTEP_TEST_BACKEND": "strict"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "numpy.random", "pytest", "hypothesis"])
+_OURS = ["checkpoint.checkpoints", "diagnose.checks.data", "diagnose.checks.passes", "hooks", "runtime.start"]
+_context.set_forkserver_preload(
+    [
+        "torch",
+        "torch._dynamo",
+        "numpy.random",
+        "pytest",
+        "hypothesis",
+        *(f"samestep.{name}" for name in _OURS),
+    ]
+)
 
 
 @dataclass

@@ -3,20 +3,24 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch
 from samestep.observers import NOTHING, GradientListener, Observer, Rerun, Results
 from samestep.step import mistakes
 from samestep.step.losses.loss import Seed, Term, detached, read_output
 from samestep.step.losses.means import means_in
 from samestep.step.losses.result import Outcome, Summed
+from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.reduction import Reduction
 
+_NUMBER = itemgetter(0)
 _LEFT_OUT = Term(0.0, 0.0, False)
 
 
@@ -43,16 +47,16 @@ class Attempt:
         self.call, self.passes, self.reduction, self.trained = call, passes, reduction, trained
         self.frame, self.can_rerun, self.overlaps = frame, frame is None, True
         self.complete = self.left_early = self._in_turn = False
-        self._parts = portion_of(passes.batch).parts
+        self._parts = passes.portion.parts
         # The turn's micro-batch, until its backward has run.
         self._waiting: MicroBatch | None = None
         self._rerun: Rerun | None = None
         self._summed: Summed | None = None
         for parameter in trained:
             parameter.grad = None
-        self._observers = list(observers)
         self._of_passes = [each for observer in observers if (each := observer.before_passes(self))]
-        self._observers += self._of_passes
+        self._observers = [*observers, *self._of_passes]
+        self._seeing = [observer for observer in self._observers if observer.sees_gradients]
 
     @property
     def counts(self) -> bool:
@@ -60,10 +64,11 @@ class Attempt:
         return self._rerun is None
 
     def turns(self) -> Generator[MicroBatch, None, None]:
-        with self.passes.borrowing(), closing(self._schedule()) as schedule:
+        passes = self.passes
+        with passes.borrowing(), closing(self._schedule()) as schedule:
             for part, self._rerun in schedule:
                 with self.observed(part) if self._of_passes and self.counts else NOTHING:
-                    self.passes.enter(part)
+                    passes.enter(part)
                     self._waiting, self._in_turn = part, True
                     try:
                         try:
@@ -76,7 +81,7 @@ class Attempt:
                             self._end_own_turn(part)
                     finally:
                         self._in_turn = False
-                        self.passes.leave()
+                        passes.leave()
         self.complete = True
 
     @contextmanager
@@ -98,21 +103,23 @@ class Attempt:
     def backward(self, output: Any) -> None:
         """From what `loss_fn` returns."""
         passes, part = self.passes, self._take_turn()
+        samples, counts, weighting = part.count, self._rerun is None, passes.setting.weighting
         passes.end_forward()
-        loss, metrics = read_output(output, part.count)
+        loss, metrics = read_output(output, samples)
         # Checkpoints run forward again in backward. What the body writes after it still counts.
         minds = self.frame is not None and (part.number == 0 or bool(self._of_passes))
         written = passes.setting.buffers.snapshot() if minds else None
-        if self.counts:
+        if counts:
             passes.see_forward(part)
             if self.frame is None:
                 passes.see_buffers(part)
-        means = means_in(loss.value, part.count) if loss.is_mean and isinstance(loss.value, Tensor) else None
-        self._ask(part, means)
-        weighed = passes.setting.weighting.weigh(loss, means)
+        means = means_in(loss.value, samples) if loss.is_mean and isinstance(loss.value, Tensor) else None
+        if weighting.asks:
+            self._ask(part, means)
+        weighed = weighting.weigh(loss, means)
         results = {"the loss": loss.value, "the loss's count": weighed.count}
-        if self.counts:
-            self.record(part, Outcome(part.number, part.count, detached(weighed), metrics, means))
+        if counts:
+            self.record(part, Outcome(part.number, samples, detached(weighed), metrics, means))
             self.reduction.backward(weighed, self.listeners(part, results))
         else:
             self.rerun_backward(results, loss, passes.seed(weighed))
@@ -128,7 +135,9 @@ class Attempt:
 
     def listeners(self, part: MicroBatch, results: Results) -> list[GradientListener]:
         """For the gradients of a turn that counts."""
-        listeners = [partial(each.on_gradient, part) for each in self._observers if each.sees_gradients]
+        if not (self._seeing or self._of_passes):
+            return []
+        listeners = [partial(each.on_gradient, part) for each in self._seeing]
         return [*listeners, *filter(None, (each.before_backward(part, results) for each in self._of_passes))]
 
     def rerun_backward(self, results: Results, loss: Term | None, seed: Seed | None) -> None:
@@ -156,14 +165,27 @@ class Attempt:
             setting.weighting.ask()
             rows, norms = self.reduction.finish()
             setting.statistics.end()
-            outcomes = sorted(map(Outcome.from_row, rows), key=lambda outcome: outcome.number)
-            observers, self._observers, self._of_passes = self._observers, [], []  # They refer to this.
+            observers = self._observers
+            self._observers = self._of_passes = self._seeing = []  # They refer to this.
             for observer in observers:
                 observer.before_update()
             setting.context.promise.settle()
-            unit = 1.0 if self.passes.dropped else setting.weighting.conclude(outcomes)
-            self._summed = Summed(outcomes, norms, unit)
+            rows = sorted(rows, key=_NUMBER)
+            self._summed = Summed(
+                rows, *setting.weighting.conclude(rows, is_whole=not self.passes.dropped), norms
+            )
         return self._summed
+
+    def apply(self, factor: float, optimizers: Optimizers) -> None:
+        """Update with the sum times `factor`, and keep what the passes wrote to buffers. A joint call."""
+        passes, streams = self.passes, self.passes.setting.streams
+        passes.setting.context.group.activity.phase = "update"
+        may_draw = optimizers.has_step_hooks or not optimizers.sharded  # Other people's code runs.
+        with torch.set_grad_enabled(False), streams if may_draw else NOTHING:
+            if may_draw:
+                streams.key("update", passes.batch.step, passes.use)
+            self.reduction.update(factor)
+            passes.adopt()
 
     def _schedule(self) -> Generator[tuple[MicroBatch, Rerun | None], None, None]:
         with closing(self.reduction.turns(self.call, self.passes, overlap=self.overlaps)) as turns:

@@ -1,4 +1,4 @@
-"""What checkpoints, the trainer and the audits need of a `Step`."""
+"""The parts of a `Step`, which checkpoints, the trainer and the checks reach through `parts_of`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,12 +8,15 @@ from torch import nn
 
 from samestep.observers import Observer
 from samestep.runtime.run import Context
-from samestep.step import checks
+from samestep.step import validation
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Setting
 from samestep.step.passes.precision import Precision
+from samestep.step.passes.remembered import Remembered
 from samestep.step.reduce.ddp import DdpReduction
-from samestep.step.sharding.model import sharded_of
+from samestep.step.seed import StepSeed
+from samestep.step.sharding.model import Sharded
+from samestep.step.skips import Skips
 from samestep.step.state import StepState
 
 
@@ -23,9 +26,15 @@ class StepParts:
     # Counts the Steps that this process has built, from 0.
     number: int
     model: nn.Module
+    loss_fn: Any
     optimizers: Optimizers
-    state: StepState
+    scaler: Any
+    sharded: Sharded | None
     setting: Setting
+    remembered: Remembered
+    seed: StepSeed
+    skips: Skips
+    state: StepState
     observers: list[Observer]
     recheck_every: int | None
     ddp: DdpReduction | None = None
@@ -37,11 +46,11 @@ class StepParts:
     def identity(self) -> dict[str, object]:
         """What a saved state must have in common with this step."""
         kinds = [type(optimizer).__name__ for optimizer in self.optimizers.optimizers]
-        return {"optimizers": ", ".join(kinds), **checks.model_shape(self.model)}
+        return {"optimizers": ", ".join(kinds), **validation.model_shape(self.model)}
 
     def use_ddp(self, options: Mapping[str, Any]) -> DdpReduction:
         """Wrap the model, once. It must come before the first step and before any state is loaded."""
-        if sharded_of(self.model) is not None:
+        if self.sharded is not None:
             raise ValueError("DDPHook does not work with a sharded model. Drop it, or drop shard.")
         if self.ddp is None:
             self.optimizers.replicate()

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Portion
 from samestep.runtime.hardware import require_alike
-from samestep.step import checks
+from samestep.step import validation
 from samestep.step.parts import StepParts
 from samestep.step.reduce.exact import ExactReduction
 from samestep.step.reduce.reduction import Reduction
 from samestep.step.reduce.sharded import ShardedReduction
-from samestep.step.sharding.model import Sharded
 
 SAME_SCRIPT = "Build the same {} on every process, whatever its rank."
 
@@ -26,20 +25,14 @@ class Preparation:
 
     reduction: Reduction
 
-    def __init__(self, parts: StepParts, sharded: Sharded | None) -> None:
-        self._parts, self._sharded, self._group = parts, sharded, parts.context.group
+    def __init__(self, parts: StepParts) -> None:
+        self._parts, self._sharded, self._group = parts, parts.sharded, parts.context.group
         self.trained: dict[Tensor, str] = {}
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
 
-    def prepare(self, batch: Batch) -> None:
-        if not isinstance(batch, Batch):
-            raise TypeError(
-                f"Step takes a whole batch from samestep.Loader, not {type(batch).__name__}. Write "
-                "`for batch in loader: step(batch)`."
-            )
-        group, portion, optimizers = self._group, portion_of(batch), self._parts.optimizers
-        group.activity.step = batch.step
+    def prepare(self, portion: Portion) -> None:
+        group, optimizers = self._group, self._parts.optimizers
         if portion.identity != self._agreed_loader:
             group.agree("a loader's first step", portion.identity, SAME_SCRIPT.format("dataset and Loader"))
             self._agreed_loader = portion.identity
@@ -48,7 +41,7 @@ class Preparation:
             require_alike(self._parts.context, self._parts.precision.dtype)
         optimizers.refresh()
         if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
-            facts = checks.trained_parameters(optimizers)
+            facts = validation.trained_parameters(optimizers)
             group.agree("choosing what trains", facts, "Freeze the same parameters on every process.")
             self.reduction = self._parts.ddp or self._exact_reduction(portion.micro_batches)
             self.trained = {piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces}

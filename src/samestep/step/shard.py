@@ -16,13 +16,13 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.run import Context, require_context
-from samestep.step.checks import model_shape
 from samestep.step.sharding import refusals
 from samestep.step.sharding.block_checks import BlockWatch
 from samestep.step.sharding.blocks import Kinds, choose_blocks, left_whole
 from samestep.step.sharding.lockstep import Lockstep, Unit
 from samestep.step.sharding.model import Sharded
 from samestep.step.sharding.tensors import Tensors
+from samestep.step.validation import model_shape
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,14 +1,14 @@
 """Tells of each skipped step, and stops a run that skips more than a rare one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from samestep.arguments import whole_number
-from samestep.loading.batch import Batch, portion_of
 from samestep.runtime.promise import PromiseError
 from samestep.runtime.run import Context
 from samestep.step.losses.result import StepResult, losses_of
+from samestep.step.passes.passes import Passes
 
 _IN_A_ROW = 50
 # Without a scaler, a run may skip this many, and this share of its updates more.
@@ -31,10 +31,13 @@ class Skips:
         self._in_a_row, self._at_first = given or _IN_A_ROW, given or _AT_FIRST
         self._total = 0
 
-    def tell(self, batch: Batch, result: StepResult, left_out: Sequence[int], *, is_fault: bool) -> None:
-        """A joint call. No fault is a batch with nothing to count, or a scaler that seeks its scale."""
+    def tell(self, passes: Passes, result: StepResult, *, is_fault: bool) -> bool:
+        """Whether the step was skipped, or a part of it. If so, a joint call."""
+        batch, left_out = passes.batch, passes.left_out
+        if not (result.skipped or left_out):
+            return False
         self._total += is_fault or bool(left_out)
-        own = {part.number: part.indices[:_SAMPLES_SHOWN].tolist() for part in portion_of(batch).parts}
+        own = {part.number: part.indices[:_SAMPLES_SHOWN].tolist() for part in passes.portion.parts}
         parts = {n: each for held in self._context.group.gather("a skip", own) for n, each in held.items()}
         faulty = [n for n, loss in losses_of(result).items() if loss.count and not math.isfinite(loss.value)]
         if left_out and not is_fault:
@@ -52,6 +55,7 @@ class Skips:
                 reason,
                 listed or "none",
             )
+        return True
 
     def check(self, in_a_row: int, updates: int) -> None:
         """After `tell`."""

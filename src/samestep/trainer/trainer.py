@@ -12,12 +12,12 @@ from samestep.loading.batch import Batch
 from samestep.loading.loader import Loader, steps_into_epoch
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.run import context_of
-from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.losses.loss import split_output
 from samestep.step.losses.result import StepResult
 from samestep.step.step import Step, parts_of
+from samestep.step.validation import as_list
 from samestep.trainer.builtin.console import TextLoggerHook
 from samestep.trainer.builtin.evaluation import EvaluationHook
 from samestep.trainer.builtin.timing import IterTimerHook

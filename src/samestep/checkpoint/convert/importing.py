@@ -17,8 +17,8 @@ from samestep.checkpoint.store.folder import Folder
 from samestep.errors import CheckpointError
 from samestep.loading.loader import Loader
 from samestep.runtime.comm.joint_work import all_or_none
-from samestep.step.checks import as_list
 from samestep.step.step import Step, parts_of
+from samestep.step.validation import as_list
 from samestep.urls import shown
 
 _WRAPPERS = ("module.", "_orig_mod.")

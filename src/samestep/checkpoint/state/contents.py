@@ -32,7 +32,6 @@ from samestep.loading.loader import (
 from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import Run, context_of
 from samestep.scaler.scaler import Scaler
-from samestep.step.checks import as_list
 from samestep.step.optim.configs import plain, with_configs
 from samestep.step.optim.schedulers import is_scheduler
 from samestep.step.optim.settings import same, shown
@@ -40,6 +39,7 @@ from samestep.step.optim.share import Share as OptimizerShare
 from samestep.step.pieces import deal
 from samestep.step.sharding.lockstep import has_sharded_a_model
 from samestep.step.step import Step, parts_of
+from samestep.step.validation import as_list
 
 _CPU = torch.device("cpu")
 # How the facts about a model's tensors start, in a Step's identity.

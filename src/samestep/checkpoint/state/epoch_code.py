@@ -13,8 +13,8 @@ from samestep.loading.resume.epoch_loop import Reentry
 from samestep.nested import map_tensors
 from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import require_context
-from samestep.step.checks import as_list
 from samestep.step.step import Step
+from samestep.step.validation import as_list
 
 # A larger state is only compared.
 _MOST_BYTES = 16 * 2**20

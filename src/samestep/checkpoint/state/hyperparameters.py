@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 
 from torch import nn, optim
 
-from samestep.step.checks import as_list
 from samestep.step.optim import settings
 from samestep.step.optim.schedulers import times_stepped
 from samestep.step.optim.settings import Setting, text_of
 from samestep.step.step import Step, parts_of
+from samestep.step.validation import as_list
 
 MODULE = "the module "
 OF_STEP = ("clip_norm", "precision", "reduction", "loss scaling")

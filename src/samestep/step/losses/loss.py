@@ -1,7 +1,7 @@
 """What `loss_fn` and an evaluation function return, and how their values add up."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -129,30 +129,29 @@ def to_host(terms: Mapping[str, Term]) -> dict[str, Term]:
     return {name: Term(next(numbers), next(numbers), term.is_mean) for name, term in terms.items()}
 
 
-def mean(terms: Sequence[Term]) -> float:
+def mean(terms: Collection[tuple[Any, ...]]) -> float:
     """NaN if nothing was counted. Exact sums, so the terms' order does not matter."""
-    counted = math.fsum([term.count for term in terms])
+    counted = math.fsum([term[1] for term in terms])
     totals = [value * count if is_mean else value for value, count, is_mean in terms if count]
     return exact_sum(totals) / counted if counted else math.nan
 
 
-def means(metrics: Iterable[Mapping[str, Term]]) -> dict[str, float]:
-    by_name: dict[str, list[Term]] = {}
+def means(metrics: Iterable[Mapping[str, tuple[Any, ...]]]) -> dict[str, float]:
+    by_name: dict[str, list[tuple[Any, ...]]] = {}
     for terms in metrics:
         for name, term in terms.items():
             by_name.setdefault(name, []).append(term)
     return {name: mean(terms) for name, terms in by_name.items()}
 
 
-def mean_factor(losses: Sequence[Term], counted: float, samples: int) -> float:
+def mean_factor(losses: Collection[Term], counted: float, samples: int) -> float:
     """What turns the summed gradient into the mean's. Means were weighted by their share of `samples`."""
-    kinds = {loss.is_mean for loss in losses if loss.count}
+    kinds = {is_mean for _, count, is_mean in losses if count}
     if len(kinds) > 1:
         raise TypeError("loss_fn returned a mean for some micro-batches and a Loss for others. Keep to one.")
-    if not all(0 <= loss.count < math.inf for loss in losses):
-        raise ValueError(
-            f"A Loss's count must be finite and not negative: {[loss.count for loss in losses]}."
-        )
+    counts = [loss[1] for loss in losses]
+    if not math.isfinite(counted) or min(counts, default=0) < 0:
+        raise ValueError(f"A Loss's count must be finite and not negative: {counts}.")
     return (samples if True in kinds else 1) / counted if counted else 0.0
 
 

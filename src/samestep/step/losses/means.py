@@ -23,6 +23,21 @@ _ELEMENT_LOSSES = frozenset(
     {"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
 )
 _ELEMENTWISE = frozenset({"Add", "Sub", "Rsub", "Mul", "Div"})
+_BY_NAME = frozenset(
+    {
+        "AccumulateGrad",
+        "Dot",
+        "Index",
+        "MaskedSelect",
+        "Mean",
+        "Nansum",
+        "NllLoss",
+        "NllLoss2D",
+        "Stack",
+        "Sum",
+        "Where",
+    }
+)
 # These take indices or sizes, which the graph does not show.
 _TAKE_DATA = (
     "Embedding",
@@ -65,7 +80,10 @@ _OTHER = _Term("other")
 
 def means_in(loss: Tensor, samples: int) -> Means | None:
     """None if no term is a mean over a count of its own."""
-    terms = _terms(loss.grad_fn, samples, 0, divided=False)
+    node: Any = loss.grad_fn
+    if type(node).__name__ == "NllLossBackward0" and node._saved_reduction == _MEAN:  # The usual loss.
+        return Means([Mean(_number(node._saved_total_weight))], False)
+    terms = _terms(node, samples, 0, divided=False)
     counted = [term.mean for term in terms if term.kind == "mean"]
     return Means(counted, any(term.kind in ("sum", "other") for term in terms)) if counted else None
 
@@ -76,7 +94,10 @@ def check_node_names() -> None:
         logits = torch.zeros(2, device="cpu", requires_grad=True).expand(3, 2)
         labels = torch.tensor([0, 1, -100], device="cpu")
         loss = functional.cross_entropy(logits, labels) + logits[labels > 0].mean() + logits.exp().sum() / 5
-    if means_in(loss, 3) != Means([Mean(2), Mean(1), Mean(5, is_number=True)], False):
+    known = {name.partition("Backward")[0] for name in dir(torch._C._functions)}
+    is_known = known >= _PASSED_THROUGH | _OF_ONE_NUMBER | _ELEMENT_LOSSES | _BY_NAME
+    is_known &= all(any(name.startswith(start) for name in known) for start in _TAKE_DATA)
+    if not is_known or means_in(loss, 3) != Means([Mean(2), Mean(1), Mean(5, is_number=True)], False):
         raise RuntimeError(f"samestep cannot read the losses of PyTorch {torch.__version__}. Upgrade it.")
 
 

@@ -3,18 +3,21 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import mul
+from typing import Any, NamedTuple
 
-from samestep.step.losses.loss import Scalar, Term, exact_sum, mean, means
-from samestep.step.losses.means import Mean, Means
+from torch import Tensor
 
+from samestep.step.losses.loss import Scalar, Term, as_numbers, exact_sum, mean, means
+from samestep.step.losses.means import Means
+
+# An Outcome in plain tuples of Python numbers, which pickle several times faster than classes.
 Row = tuple[int, int, tuple[Any, ...], dict[str, tuple[Any, ...]], tuple[Any, ...] | None]
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What one micro-batch's forward pass gave."""
 
     number: int
@@ -23,50 +26,53 @@ class Outcome:
     metrics: dict[str, Term]
     means: Means | None = None
 
-    def scalars(self) -> list[Scalar]:
-        terms = self.loss, *self.metrics.values(), *(self.means.counted if self.means else ())
-        return [part for term in terms for part in term[:2]]
-
-    def as_row(self, numbers: Iterator[float]) -> Row:
-        """Plain tuples, which pickle several times faster than classes. `numbers` replace the `scalars`."""
-        loss, metrics, means = (next(numbers), next(numbers), self.loss.is_mean), {}, None
-        for name, term in self.metrics.items():
-            metrics[name] = next(numbers), next(numbers), term.is_mean
-        if self.means is not None:
-            means = [(next(numbers), next(numbers), m.is_number) for m in self.means.counted], self.means[1]
-        return self.number, self.samples, loss, metrics, means
-
-    @staticmethod
-    def from_row(row: Row) -> "Outcome":
-        number, samples, loss, metrics, means = row
-        return Outcome(
+    def as_row(self, read: Callable[[Scalar], Any]) -> Row:
+        number, samples, (value, count, is_mean), metrics, means = self
+        return (
             number,
             samples,
-            Term(*loss),
-            {name: Term(*term) for name, term in metrics.items()} if metrics else {},
-            Means([Mean(*each) for each in means[0]], means[1]) if means else None,
+            (read(value), read(count), is_mean),
+            {name: (read(t[0]), read(t[1]), t[2]) for name, t in metrics.items()} if metrics else {},
+            means and (tuple([(read(mean[0]), read(mean[1]), mean[2]) for mean in means[0]]), means[1]),
         )
 
 
+def read_outcomes(outcomes: Sequence[Outcome], norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
+    """As Python numbers, for one wait on the device."""
+    scalars: list[Scalar] = []
+    for outcome in outcomes:
+        outcome.as_row(scalars.append)
+    numbers = iter(as_numbers([*scalars, *norms]))
+    return [outcome.as_row(lambda _: next(numbers)) for outcome in outcomes], list(numbers)
+
+
 class Summed:
-    """What the processes know once they have compared notes. Equal on every process.
+    """What the processes know once they have compared their rows. Equal on every process.
 
     Attributes:
+        losses: By micro-batch, in order.
+        count: The sum of the losses' counts, each of which stands for `unit` samples or tokens.
         norms: Of each trained piece's summed gradient, in the model's order.
         norm: Of all of them together.
-        count: The sum of the losses' counts, each of which stands for `unit` samples or tokens.
     """
 
-    def __init__(self, outcomes: list[Outcome], norms: list[float], unit: float) -> None:
-        self.outcomes, self.losses, self._unit = outcomes, [outcome.loss for outcome in outcomes], unit
-        self.count = math.fsum([loss.count for loss in self.losses])
-        self.norms, self.norm = norms, math.sqrt(exact_sum([norm * norm for norm in norms]))
+    def __init__(self, rows: list[Row], losses: dict[int, Term], unit: float, norms: list[float]) -> None:
+        self._rows, self.losses, self._unit = rows, losses, unit
+        self.count = math.fsum([loss[1] for loss in losses.values()])
+        self.norms, self.norm = norms, math.sqrt(exact_sum(map(mul, norms, norms)))
 
     def result(self, step: int, grad_norm: float, reason: str | None) -> "StepResult":
-        loss, metrics = mean(self.losses), means([outcome.metrics for outcome in self.outcomes])
-        count = self.count if self._unit == 1 else round(self.count * self._unit, 6)
+        metrics = [row[3] for row in self._rows if row[3]]
         return StepResult(
-            step, loss, grad_norm, bool(reason), metrics, count, reason, self.outcomes, self.norms
+            step,
+            mean(self.losses.values()),
+            grad_norm,
+            reason is not None,
+            means(metrics) if metrics else {},
+            self.count if self._unit == 1 else round(self.count * self._unit, 6),
+            reason,
+            self.losses,
+            self.norms,
         )
 
 
@@ -91,18 +97,18 @@ class StepResult:
     metrics: dict[str, float]
     count: float
     reason: str | None
-    _outcomes: Sequence[Outcome] = field(repr=False, compare=False)
+    _losses: dict[int, Term] = field(repr=False, compare=False)
     _norms: Sequence[float] = field(repr=False, compare=False)
 
     @property
     def fingerprint(self) -> str:
         """A short hash of each micro-batch's loss and each parameter's gradient norm."""
-        values = [outcome.loss.value for outcome in self._outcomes] + list(self._norms)
-        # A NaN's sign and payload are not kept by every addition.
-        packed = struct.pack(f"<{len(values)}d", *[value if value == value else 0.5 for value in values])
-        return hashlib.blake2b(packed, digest_size=8).hexdigest()
+        values = [*[loss[0] for loss in self._losses.values()], *self._norms]
+        if any(map(math.isnan, values)):  # A NaN's sign and payload are not kept by every addition.
+            values = [0.5 if math.isnan(value) else value for value in values]
+        return hashlib.blake2b(struct.pack(f"<{len(values)}d", *values), digest_size=8).hexdigest()
 
 
 def losses_of(result: StepResult) -> dict[int, Term]:
     """By micro-batch."""
-    return {outcome.number: outcome.loss for outcome in result._outcomes}
+    return result._losses

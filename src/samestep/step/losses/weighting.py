@@ -14,8 +14,8 @@ from torch import Tensor
 from samestep.loading.batch import MicroBatch
 from samestep.runtime.run import Context
 from samestep.step.losses.loss import Term
-from samestep.step.losses.means import Means, check_node_names
-from samestep.step.losses.result import Outcome
+from samestep.step.losses.means import Mean, Means, check_node_names
+from samestep.step.losses.result import Outcome, Row
 
 _MIXED = (
     "The loss {}, and the micro-batches hold unequal numbers of those: {}. No weight for each micro-batch "
@@ -65,18 +65,21 @@ class Weighting:
             return loss  # A constant, as far as anything shows.
         return loss._replace(count=count * self._first[1] / self._first[0])
 
-    def conclude(self, outcomes: Sequence[Outcome]) -> float:
-        """Refuses weights that were wrong. Returns what turns their sum into a count. On every process."""
-        counted = [(outcome, outcome.means) for outcome in outcomes if outcome.means is not None]
-        is_even = not counted or _is_even(counted)
-        if counted and not (
-            is_even and _all_close([o.loss.count / o.samples for o in outcomes if o.loss.count])
-        ):
-            self._check(outcomes, counted)
+    def conclude(self, rows: Sequence[Row], *, is_whole: bool) -> tuple[dict[int, Term], float]:
+        """Refuses weights that were wrong, on every process.
+
+        Returns the losses by micro-batch, and what turns the sum of their counts into a count.
+        """
+        losses, is_even = {row[0]: Term._make(row[2]) for row in rows}, True
+        if not is_whole:
+            return losses, 1.0
+        # Micro-batches that are all alike cannot be weighted wrongly.
+        if len({(samples, loss[1], means) for _, samples, loss, _, means in rows}) > 1:
+            is_even = self._check([_outcome(row) for row in rows], losses)
         first, self._first = self._first, None
-        if any(outcome.loss.count for outcome in outcomes):
-            self._has_unit |= first is None or first[0] == first[1] or not is_even
-        return 1.0 if first is None or is_even else first[0] / first[1]
+        if not self._has_unit and any(loss.count for loss in losses.values()):
+            self._has_unit = first is None or first[0] == first[1] or not is_even
+        return losses, 1.0 if first is None or is_even else first[0] / first[1]
 
     def state_dict(self) -> dict[str, Any]:
         return {"has_unit": self._has_unit}
@@ -84,15 +87,22 @@ class Weighting:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._has_unit = bool(state.get("has_unit"))
 
-    def _check(self, outcomes: Sequence[Outcome], counted: Sequence[tuple[Outcome, Means]]) -> None:
+    def _check(self, outcomes: Sequence[Outcome], losses: dict[int, Term]) -> bool:
+        """Returns whether the counts are even."""
+        counted = [(outcome, outcome.means) for outcome in outcomes if outcome.means is not None]
+        is_even = _is_even(counted)
+        if not counted or (
+            is_even and _all_close([o.loss.count / o.samples for o in outcomes if o.loss.count])
+        ):
+            return True
         for outcome in outcomes:
             if outcome.means is None and outcome.loss.value == 0:  # What code returns where nothing counts.
-                outcome.loss = outcome.loss._replace(count=0)
+                losses[outcome.number] = outcome.loss._replace(count=0)
         weighed = [(outcome, means) for outcome, means in counted if outcome.loss.count]
         if any(m.has_others or not _all_close([each.count for each in m.counted]) for _, m in counted):
             fault = _SEVERAL
         elif (
-            any(outcome.means is None and outcome.loss.count for outcome in outcomes)
+            any(outcome.means is None and losses[outcome.number].count for outcome in outcomes)
             or not all(
                 map(_all_close, zip(*([each.factor for each in m.counted] for _, m in weighed), strict=False))
             )
@@ -100,13 +110,21 @@ class Weighting:
         ):
             fault = _UNLIKE
         else:
-            return
+            return is_even
         shown = "; ".join(
             f"micro-batch {outcome.number} has {' and '.join(f'{m.count:g}' for m in means.counted[:4])} "
             f"in {outcome.samples} sample(s)"
             for outcome, means in counted[:4]
         )
         self._context.promise.breach("mixed-means", _MIXED.format(fault, shown))
+        return is_even
+
+
+def _outcome(row: Row) -> Outcome:
+    number, samples, loss, _, means = row
+    return Outcome(
+        number, samples, Term(*loss), {}, Means([*map(Mean._make, means[0])], means[1]) if means else None
+    )
 
 
 def _is_even(counted: Sequence[tuple[Outcome, Means]]) -> bool:

@@ -1,7 +1,7 @@
 """A step's passes: each micro-batch gets its own random stream, the step's buffers and autocast."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
 from samestep.step.exchange.small_sums import Holdings
-from samestep.step.losses.loss import Seed, Term, as_numbers
-from samestep.step.losses.result import Outcome, Row
+from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.result import Outcome, Row, read_outcomes
 from samestep.step.losses.weighting import Weighting
 from samestep.step.passes.buffers import NO_CHANGES, Buffers, Changes, News
 from samestep.step.passes.graph import compiling_each_shape
@@ -83,28 +83,23 @@ class Passes:
 
     def __init__(self, setting: Setting, batch: Batch, use: int, scale: float) -> None:
         self.setting, self.batch, self.use, self.scale = setting, batch, use, scale
-        self._portion, self._activity = portion_of(batch), setting.context.group.activity
+        self.portion, self._activity = portion_of(batch), setting.context.group.activity
         self.start, self.kept = setting.buffers.snapshot(), NO_CHANGES
         self.dropped = self._kept_everywhere = False
         self._outcomes: list[Outcome] = []
         self.left_out: list[int] = []
         self._changed: frozenset[str] = frozenset()
-        self._autocast = _NOTHING
-        setting.statistics.begin(self._portion.micro_batches, self.start.values)
+        self._autocast: AbstractContextManager[object] | None = None
+        setting.statistics.begin(self.portion.micro_batches, self.start.values)
 
-    def borrowing(self) -> ExitStack:
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
         """A block in which the global generators are the step's, and gradients are on."""
-        setting, portion, block = self.setting, self._portion, ExitStack()
-        block.enter_context(setting.streams)
-        block.enter_context(torch.set_grad_enabled(True))
-        block.enter_context(setting.hooks)
-        if setting.statistics.has_layers:
-            # Where full batches have micro-batches of one too, BatchNorm's own error is the right answer.
-            is_rare = portion.batch_size is None or portion.batch_size >= 2 * portion.micro_batches
-            block.enter_context(setting.statistics.following(spares_single=is_rare and self._has_single()))
-        if setting.outside.is_compiled:
-            block.enter_context(compiling_each_shape(setting.context.promise))
-        return block
+        setting = self.setting
+        following = self._following() if setting.statistics.has_layers else _NOTHING
+        compiling = compiling_each_shape(setting.context.promise) if setting.outside.is_compiled else _NOTHING
+        with setting.streams, torch.set_grad_enabled(True), setting.hooks, following, compiling:
+            yield
 
     def enter(self, part: MicroBatch | None) -> None:
         """With None, for a loss over the whole batch."""
@@ -121,8 +116,9 @@ class Passes:
         self.setting.streams.key(purpose, self.batch.step, number, self.use)
 
     def resume_forward(self) -> None:
-        self._autocast = self.setting.precision.autocast()
-        self._autocast.__enter__()
+        if self.setting.precision.dtype is not None:
+            self._autocast = self.setting.precision.autocast()
+            self._autocast.__enter__()
 
     def end_forward(self) -> None:
         """Backward runs outside autocast."""
@@ -136,7 +132,7 @@ class Passes:
     def see_forward(self, part: MicroBatch) -> None:
         """Call it before backward, which may run checkpointed layers again."""
         self._share_changed()
-        if self.setting.statistics.has_layers and any(part is own for own in self._portion.parts):
+        if self.setting.statistics.has_layers and any(part is own for own in self.portion.parts):
             self.setting.statistics.add(part.number, part.count)
 
     def see_buffers(self, part: MicroBatch | None) -> None:
@@ -146,13 +142,13 @@ class Passes:
             self.kept, self._kept_everywhere = self.changes(), part is None
 
     def note(self) -> tuple[object, ...] | None:
-        """For every process's `learn`, before `adopt`. A plain tuple pickles faster."""
+        """For every process's `learn`, before `adopt`. A `Note` as a plain tuple, which pickles faster."""
         setting, news = self.setting, None
         if setting.context.group.rank == 0 and not self._kept_everywhere:
             self.kept = self.changes() if self.kept is NO_CHANGES else self.kept
             news = setting.buffers.news(self.kept)
-        note = Note(news, setting.statistics.holdings(), self._changed, self.dropped, self.left_out)
-        return tuple(note) if any(note) else None
+        note = news, setting.statistics.holdings(), self._changed, self.dropped, self.left_out
+        return note if any(note) else None
 
     def learn(self, notes: Sequence[tuple[object, ...] | None]) -> None:
         """A joint call."""
@@ -182,24 +178,31 @@ class Passes:
         self._outcomes.append(outcome)
 
     def seed(self, loss: Term) -> Seed | None:
-        sizes = self._samples, self.batch.size, self._portion.micro_batches
+        sizes = self._samples, self.batch.size, self.portion.micro_batches
         return seed_for(loss, self.scale, *sizes, narrow=self.setting.narrow)
 
     def take_rows(self, norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
         """This process's outcomes and `norms` as Python numbers: the step's one wait for the device."""
         outcomes, self._outcomes = self._outcomes, []
-        numbers = iter(as_numbers([*(part for outcome in outcomes for part in outcome.scalars()), *norms]))
-        return [outcome.as_row(numbers) for outcome in outcomes], list(numbers)
+        if self.setting.context.device.type != "cpu":
+            return read_outcomes(outcomes, norms)
+        return [outcome.as_row(float) for outcome in outcomes], list(map(float, norms))
 
     def _share_changed(self) -> None:
         if self.setting.outside.is_first:
             self._changed |= self.setting.buffers.share_changed(self.start)
 
-    def _has_single(self) -> bool:
-        """Alike on all processes where the batch is short, since one may compute another's micro-batch."""
-        is_short = self.batch.size < 2 * self._portion.micro_batches
-        return is_short or any(part.count == 1 for part in self._portion.parts)
+    def _following(self) -> AbstractContextManager[object]:
+        portion = self.portion
+        # Where full batches have micro-batches of one too, BatchNorm's own error is the right answer.
+        is_rare = portion.batch_size is None or portion.batch_size >= 2 * portion.micro_batches
+        # Alike on all processes where the batch is short, since one may compute another's micro-batch.
+        has_single = self.batch.size < 2 * portion.micro_batches or any(
+            part.count == 1 for part in portion.parts
+        )
+        return self.setting.statistics.following(spares_single=is_rare and has_single)
 
     def _end_autocast(self) -> None:
-        autocast, self._autocast = self._autocast, _NOTHING
-        autocast.__exit__(None, None, None)
+        if (autocast := self._autocast) is not None:
+            self._autocast = None
+            autocast.__exit__(None, None, None)

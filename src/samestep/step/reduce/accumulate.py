@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ EAGER_FROM = 2**15
 ABSENT = -0.0
 _NESTED = (
     "A custom autograd function or a hook has begun to run backward inside backward, which it did not at "
-    "first, so the gradient sum cannot keep its order. Use torch.utils.checkpoint, or put 'Checkpoint' in "
-    "the function's class name."
+    "first. It reached a parameter whose gradient had already been summed, so this step was not applied. Use "
+    "torch.utils.checkpoint with use_reentrant=False, or run the step again, which now waits for it."
 )
 
 Send = Callable[[int], None]
@@ -40,7 +41,10 @@ class Accumulator:
         )
         self._buckets = [list({self._index[id(p.parameter)] for p in bucket}) for bucket in sums.buckets]
         self._eager = [index for index, p in enumerate(self.parameters) if p.numel() >= EAGER_FROM]
-        self._nesting = Nesting()
+        self._whole_and_real = {
+            index for index, p in enumerate(self.parameters) if len(pieces[p]) == 1 and not p.is_complex()
+        }
+        self._nesting, self._may_hide = Nesting(), False
         # The parameters in the graph, while gradients may be folded as they come.
         self._reached: set[int] | None = None
         self.unused: set[int] = set()
@@ -88,7 +92,7 @@ class Accumulator:
                     self._prepare(parameter, gradient)
 
     def _backward_with_early_folds(self, seed: Seed) -> None:
-        leaves, trusted = self._nesting.look(seed.values)
+        leaves, self._may_hide, trusted = self._nesting.look(seed.values)
         reached = {self._index[leaf] for leaf in leaves if leaf in self._index}
         if not trusted:
             arrivals: list[int] = []
@@ -102,6 +106,7 @@ class Accumulator:
         seed.backward()
         self._reached = None
         if any(p.grad is not None and index not in self._waiting for index, p in enumerate(self.parameters)):
+            self._nesting.learn(nested=True)
             raise RuntimeError(_NESTED)
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
@@ -114,7 +119,10 @@ class Accumulator:
         # In one order on every process, whichever branches of the model each took.
         while self._next_bucket < len(self._buckets):
             waiting = [index for index in self._buckets[self._next_bucket] if index in self._waiting]
-            if any(index in reached and self.parameters[index].grad is None for index in waiting):
+            if any(
+                self.parameters[index].grad is None if index in reached else self._may_hide
+                for index in waiting
+            ):
                 return
             self._fold(waiting)
             send(self._next_bucket)
@@ -129,22 +137,15 @@ class Accumulator:
             _copy_across(self._parking[parked], self._views[parked], indices)
             parked += 1
         held = self._views[slot]
-        as_they_are = self._multiplier is None and not self._listeners
-        targets: list[Tensor] = []
-        sources: list[Tensor] = []
-        for index in indices:
-            parameter = self.parameters[index]
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is None or not counts:
-                for view in held[index] if fresh else ():
-                    view.fill_(ABSENT)
-                continue
-            self.unused.discard(index)
-            if gradient.is_sparse or gradient.is_complex() or not as_they_are:
-                gradient = self._prepare(parameter, gradient)
-            own = held[index]
-            targets += own
-            sources += [gradient] if len(own) == 1 else gradient.reshape(-1).split(CHUNK)
+        parameters = [self.parameters[index] for index in indices]
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        if counts and self._are_plain(indices, gradients):
+            targets, sources = [held[index][0] for index in indices], gradients
+            self.unused.difference_update(indices)
+        else:
+            targets, sources = self._pair(indices, gradients if counts else [None] * len(indices), held)
         if targets:
             (torch._foreach_copy_ if fresh else torch._foreach_add_)(targets, sources)
         for top in range(slot, slot - carries, -1):
@@ -153,6 +154,29 @@ class Accumulator:
             below, above = ([v for i in indices for v in self._views[at][i]] for at in (top - 1, top))
             torch._foreach_add_(below, above)
         self._waiting.difference_update(indices)
+
+    def _are_plain(self, indices: list[int], gradients: list[Tensor | None]) -> bool:
+        """Whether all can be added as they are, which is the usual case and the quickest."""
+        if self._multiplier is not None or self._listeners or not self._whole_and_real.issuperset(indices):
+            return False
+        return not [None for gradient in gradients if gradient is None or gradient.is_sparse]
+
+    def _pair(
+        self, indices: list[int], gradients: Sequence[Tensor | None], held: list[list[Tensor]]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
+        for index, gradient in zip(indices, gradients, strict=True):
+            own = held[index]
+            if gradient is None:
+                for view in own if self._move.fresh else ():
+                    view.fill_(ABSENT)
+                continue
+            self.unused.discard(index)
+            gradient = self._prepare(self.parameters[index], gradient)
+            targets += own
+            sources += [gradient] if len(own) == 1 else gradient.reshape(-1).split(CHUNK)
+        return targets, sources
 
     def _prepare(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         if gradient.is_sparse:

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener
 from samestep.runtime.comm.group import Group
 from samestep.step.exchange.carrier import Exchange
@@ -54,7 +54,7 @@ class ExactReduction(Reduction):
         self._unused: set[Tensor] = set()
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
-        parts = {part.number: part for part in portion_of(passes.batch).parts}
+        parts = {part.number: part for part in passes.portion.parts}
         last = max(self._moves) if overlap else None
         self._call, self._passes = call, passes
         self._exchange.begin(call)

@@ -5,46 +5,54 @@ Those must be summed with each other before they meet another micro-batch's, so 
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 # Stands for all that a graph does not show, such as hooks.
 _ANYTHING = object
 
 
+class Graph(NamedTuple):
+    # By id.
+    leaves: set[int]
+    # It has custom autograd functions, which may yet reach more than they did when they were tried.
+    may_hide: bool
+    # Its leaves' gradients may be folded as they come.
+    is_trusted: bool
+
+
 class Nesting:
     """Only Python code can nest, so each custom function is tried once with care before it is trusted."""
 
     def __init__(self) -> None:
+        self._leaf_kind = type(get_gradient_edge(torch.zeros((), device="cpu", requires_grad=True)).node)
         self._trusted: set[type] = set()
-        self._nests = False
         self._on_trial: set[type] = set()
+        self._nests = False
 
-    def look(self, roots: Iterable[Tensor]) -> tuple[set[int], bool]:
-        """The ids of the graph's leaves, and whether they can be trusted to be all that backward reaches."""
+    def look(self, roots: Iterable[Tensor]) -> Graph:
         leaves: set[int] = set()
         kinds: set[type] = {_ANYTHING}
         stack: list[Any] = [get_gradient_edge(root).node for root in roots]
         seen = {None, *stack}
         while stack:
             node = stack.pop()
-            if (kind := type(node)).__name__ == "AccumulateGrad":
+            if (kind := type(node)) is self._leaf_kind:
                 leaves.add(id(node.variable))
-            elif hasattr(kind, "apply"):
+            elif issubclass(kind, BackwardCFunction):
                 kinds.add(kind)
             for child, _ in node.next_functions:
                 if child not in seen:
                     seen.add(child)
                     stack.append(child)
         self._on_trial = kinds - self._trusted
-        # A checkpoint around frozen layers shows nothing, until they thaw.
-        is_checkpoint = any("Checkpoint" in kind.__name__ for kind in self._on_trial)
-        self._on_trial = set() if is_checkpoint else self._on_trial
-        return leaves, not (self._nests or is_checkpoint or self._on_trial)
+        return Graph(leaves, len(kinds) > 1, not (self._nests or self._on_trial))
 
     def learn(self, *, nested: bool) -> None:
-        """After a careful pass."""
-        self._nests |= nested and bool(self._on_trial)
+        """After a pass that showed whether it nests."""
+        self._nests |= nested
         self._trusted |= self._on_trial

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
 from samestep.step.dtensors import Claim, fetch, put_back
 from samestep.step.losses.loss import Seed, Term
@@ -46,7 +46,7 @@ class ShardedReduction(Reduction):
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         refusals.check_divided(self._optimizers)
-        group, portion = self._group, portion_of(passes.batch)
+        group, portion = self._group, passes.portion
         parts = {part.number: part for part in portion.parts}
         self._call, self._passes = call, passes
         self._totals: dict[Piece, Tensor] = {}

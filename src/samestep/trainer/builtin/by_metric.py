@@ -9,9 +9,9 @@ from torch.optim import lr_scheduler
 
 from samestep.arguments import number, one_of, stated_flag, suggest, whole
 from samestep.runtime.run import context_of
-from samestep.step.checks import as_list
 from samestep.step.evaluate import Evaluation
 from samestep.step.step import parts_of
+from samestep.step.validation import as_list
 from samestep.text import printable
 from samestep.trainer.hook import Hook, Priority
 

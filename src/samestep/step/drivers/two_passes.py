@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch
 from samestep.nested import map_tensors
 from samestep.step.attempt import Attempt
 from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
@@ -23,7 +23,7 @@ class TwoPasses:
         assert isinstance(attempt.reduction, ExactReduction)
         self._functions, self._attempt, self._reduction = batch_loss, attempt, attempt.reduction
         self._passes, self._buffers = attempt.passes, attempt.passes.setting.buffers
-        self._parts = portion_of(attempt.passes.batch).parts
+        self._parts = attempt.passes.portion.parts
         # The first micro-batch's graph, and its buffers as that graph knows them.
         self._held: tuple[Encoded, Changes] | None = None
 

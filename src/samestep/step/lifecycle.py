@@ -1,0 +1,178 @@
+"""Begins and ends a Step's attempts, one at a time, and gives one up when it fails."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from samestep.loading.batch import Batch, portion_of
+from samestep.runtime.devices.hints import explain
+from samestep.runtime.heap import Heap
+from samestep.step import mistakes, validation
+from samestep.step.attempt import Attempt
+from samestep.step.digest import digest_tensors
+from samestep.step.drivers.own_loop import OwnLoop, make_way
+from samestep.step.losses.batch_loss import BatchLoss
+from samestep.step.losses.result import StepResult, Summed
+from samestep.step.parts import StepParts
+from samestep.step.passes.passes import Passes
+from samestep.step.preparation import Preparation
+from samestep.step.sharding.dealing import dealt_in_rounds
+from samestep.step.verdict import BROKE_OFF
+
+_SYNCED = (
+    "{} is a SyncBatchNorm in training mode, whose statistics follow the number of processes. Use BatchNorm "
+    'or GroupNorm, freeze it with eval(), or pass reduction="ddp", which does not promise equal bits.'
+)
+_NOT_A_BATCH = (
+    "Step takes a whole batch from samestep.Loader, not {}. Write `for batch in loader: step(batch)`."
+)
+
+
+class Lifecycle:
+    """An error in its `with` block gives up the attempt, so that a script which catches it can go on.
+
+    Attributes:
+        attempt: From `begin` until it is given up, or `commit` lets it reach the weights.
+    """
+
+    def __init__(self, step: Any, parts: StepParts) -> None:
+        """`step` is only handed to observers."""
+        self._step, self._parts, self._context = step, parts, parts.context
+        self._activity, self._prepared = parts.context.group.activity, Preparation(parts)
+        self._heap = Heap(holds_gradients=parts.context.device.type == "cpu")
+        self.attempt: Attempt | None = None
+        self._loop: OwnLoop | None = None
+        self._dealt = ExitStack()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and not isinstance(error, GeneratorExit):
+            explain(error)
+            self._give_up()
+
+    def begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
+        """`frame` runs the user's own loop. A joint call."""
+        parts, setting = self._parts, self._parts.setting
+        if not isinstance(batch, Batch):
+            raise TypeError(_NOT_A_BATCH.format(type(batch).__name__))
+        make_way(self._context)
+        if parts.ddp is not None:  # A hook may have turned it on.
+            validation.check_fits_ddp(parts.loss_fn if frame is None else None, parts.recheck_every)
+        portion, self._activity.step = portion_of(batch), batch.step
+        call = f"step {batch.step} of Step {parts.number + 1}" if parts.number else f"step {batch.step}"
+        self._prepared.prepare(portion)
+        parts.state.begin(batch.epoch)
+        parts.seed.begin()
+        self._started = time.perf_counter() - self._activity.seconds_waiting
+        if parts.sharded is not None:
+            self._dealt.enter_context(dealt_in_rounds(self._context, call, portion))
+        for observer in parts.observers:
+            observer.before_step(self._step, batch)
+        with self:
+            parts.remembered.settle(setting.outside.begin(frame), self._context.promise)
+            setting.weighting.begin(call, asks=frame is not None or not isinstance(parts.loss_fn, BatchLoss))
+            passes = Passes(
+                setting, batch, portion.uses, 1.0 if parts.scaler is None else parts.scaler.get_scale()
+            )
+            if parts.ddp is None and (name := setting.statistics.synced()) is not None:
+                self._context.promise.breach("collective", _SYNCED.format(name))
+            self.attempt = Attempt(
+                call, passes, self._prepared.reduction, self._prepared.trained, parts.observers, frame
+            )
+        portion.uses += 1
+        return self.attempt
+
+    def open_loop(self, attempt: Attempt) -> Iterator[Any]:
+        """The micro-batches for the user's own loop."""
+        self._loop = OwnLoop(attempt, self, partial(self._break_off, attempt))
+        self._parts.optimizers.refuse_own_steps = True
+        return self._loop.turns()
+
+    def backward(self, loss: Any) -> None:
+        """In the user's own loop."""
+        if (attempt := self.attempt) is None:
+            raise RuntimeError(mistakes.OUTSIDE_THE_LOOP)
+        try:
+            attempt.backward(loss)
+        except BaseException as error:
+            if attempt.excuses(error):
+                return
+            explain(error)
+            if isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off:
+                attempt.drop()
+            else:
+                self._give_up()
+            raise
+
+    def drop(self, attempt: Attempt, following: Batch) -> None:
+        """A loop that broke off, as for a caught error, is a skipped step. Others may be waiting in it."""
+        if not (attempt.left_early or attempt.passes.dropped):
+            self._give_up()
+            raise RuntimeError(mistakes.NO_UPDATE)
+        attempt.drop()
+        attempt.passes.portion.uses -= attempt.passes.batch is following
+
+    def finish(self, attempt: Attempt) -> Summed:
+        """A joint call."""
+        if (loop := self._loop) is None:
+            return attempt.finish()
+        self._close_loop()
+        summed = attempt.finish()
+        loop.check_gradients()
+        return summed
+
+    def commit(self) -> None:
+        self.attempt = None
+
+    def end(self, batch: Batch, result: StepResult) -> None:
+        self._activity.seconds_computing += (
+            time.perf_counter() - self._activity.seconds_waiting - self._started
+        )
+        if self._context.settings.debug:
+            self._compare_weights(batch.step)
+        self._heap.release_holes()
+        self._activity.phase = "user code"
+        for observer in self._parts.observers:
+            observer.after_step(self._step, batch, result)
+        if self._parts.sharded is not None:
+            self._dealt.close()
+
+    def _compare_weights(self, step: int) -> None:
+        tensors = self._parts.model.state_dict().items()
+        digests = {
+            name: digest_tensors([(name, t)])[:12] for name, t in tensors if isinstance(t, torch.Tensor)
+        }
+        remedy = f"By step {step}, something outside Step changed it on some processes only."
+        self._context.group.agree("comparing weights", digests, remedy)
+
+    def _break_off(self, attempt: Attempt) -> None:
+        if self.attempt is attempt and not attempt.reduction.can_break_off:
+            self._context.run.log.warning("samestep: %s is skipped, since %s.", attempt.call, BROKE_OFF)
+            self._give_up()
+            return
+        for observer in self._parts.observers:
+            observer.on_abandon(self._step)
+
+    def _close_loop(self) -> None:
+        loop, self._loop, self._parts.optimizers.refuse_own_steps = self._loop, None, False
+        if loop is not None:
+            loop.close()
+
+    def _give_up(self) -> None:
+        """Nothing of the attempt has reached the weights."""
+        attempt, self.attempt = self.attempt, None
+        if attempt is not None and attempt.passes.portion.uses == attempt.passes.use + 1:
+            attempt.passes.portion.uses -= 1
+        self._close_loop()
+        self._dealt.close()
+        for parameter in self._prepared.trained:
+            parameter.grad = None
+        for observer in self._parts.observers:
+            observer.on_abandon(self._step)
