@@ -7,11 +7,13 @@ import signal
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import samestep as ss
+from samestep.loading import isolation
 from support import faults
 from support.processes import agreed_on, outcomes_on, run_on
 
@@ -62,7 +64,6 @@ CANNOT_TRAVEL = [
 
 
 def expect_errors(kind):
-    gc.disable()  # A DataLoader that a traceback has tied into a cycle takes 5 s to be collected.
     with ss.init(device="cpu"):
         for read, words in CANNOT_TRAVEL:
             with pytest.raises(RuntimeError, match=words):
@@ -92,6 +93,24 @@ def test_a_dead_worker_is_named(kind):
     [outcome] = outcomes_on(1, lose_a_worker, kind, signal.SIGKILL)
     assert "RuntimeError: A loader worker (pid " in outcome.error
     assert "died: it got SIGKILL" in outcome.error
+
+
+@pytest.mark.parametrize("kind", [Samples, Stream])
+def test_the_workers_of_a_loader_in_a_cycle_end_by_themselves(kind):
+    others = set(multiprocessing.active_children())
+    loader = load(kind(int))
+    next(iter(loader))
+    [worker] = set(multiprocessing.active_children()) - others
+    loader.cycle = loader
+    del loader
+    gc.collect()
+    assert worker.exitcode == 0  # Not killed, as one is that torch has waited for in vain.
+
+
+def test_a_pytorch_that_keeps_its_worker_info_elsewhere_is_an_error(monkeypatch):
+    monkeypatch.setattr(isolation, "worker", SimpleNamespace())
+    with pytest.raises(RuntimeError, match="cannot use loader workers with PyTorch"):
+        list(load(Samples(int)))
 
 
 def end_programs():

@@ -96,14 +96,18 @@ class _WorkerPool:
         self._processes: list[BaseProcess] = []
 
     def __iter__(self) -> Iterator[Any]:
-        context, started = self._context or multiprocessing.get_context(), []
+        context, started, queues = self._context or multiprocessing.get_context(), [], []
 
         def new_process(**arguments: Any) -> BaseProcess:
             started.append(context.Process(**arguments))
             return started[-1]
 
+        def new_queue() -> Any:
+            queues.append(context.Queue())
+            return queues[-1]
+
         recording: Any = copy.copy(context)
-        recording.Process = new_process
+        recording.Process, recording.Queue = new_process, new_queue
         self._loader.multiprocessing_context, self._loader.worker_init_fn = recording, _worker_start()
         try:
             with starting_children():
@@ -113,6 +117,9 @@ class _WorkerPool:
             for process in started:
                 if process.pid is not None:
                     _end_by_force(process)
+                    # `multiprocessing` holds a running process, and so now its queues. In a cycle they would
+                    # be closed before the worker is told to end, and torch would wait 5 s for each.
+                    vars(process)["queues"] = queues
         return _Results(results, self._processes)
 
 
