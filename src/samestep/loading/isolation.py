@@ -1,13 +1,12 @@
 """Gives users' data code the same conditions in a worker and in the training process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker
 
-from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.streams import Streams
 
 CPU = torch.device("cpu")
@@ -27,8 +26,12 @@ OTHER_THREAD = (
 _hides_worker = True
 
 
+def isolated(seed: int, device: torch.device = CPU) -> AbstractContextManager[Streams]:
+    return isolated_on(Streams(seed, device))
+
+
 @contextmanager
-def isolated(seed: int, device: torch.device = CPU, own: OwnGenerators | None = None) -> Iterator[Streams]:
+def isolated_on(streams: Streams) -> Iterator[Streams]:
     """Where users' data code runs: on borrowed generators, on one thread, and in no worker that it can see.
 
     Libraries that find themselves in a worker reseed or split their data, and so change its order.
@@ -37,7 +40,7 @@ def isolated(seed: int, device: torch.device = CPU, own: OwnGenerators | None = 
     try:
         if threads > 1:
             torch.set_num_threads(1)  # The thread count changes bits.
-        with as_worker(None if _hides_worker else get_worker_info()), Streams(seed, device, own) as streams:
+        with as_worker(None if _hides_worker else get_worker_info()), streams:
             yield streams
     finally:
         if threads > 1:

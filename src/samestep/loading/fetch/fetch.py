@@ -115,15 +115,16 @@ class Fetcher:
         else:
             streams.key("data", task.step, task.number)
             indices, samples = self._read(task) if samples is None else (task.indices, samples)
-            part = MicroBatch(task.number, indices, None)
-            if len(indices) and recipe.collate_fn is None:
+            if not len(indices):
+                return MicroBatch(task.number, indices, None)
+            if recipe.collate_fn is None:
                 with as_worker(in_worker):  # It then stacks straight into shared memory.
-                    part = part._replace(data=default_collate(samples))
-            elif len(indices):
-                part = self._collated(part, samples)
-        if part.count and task.info.cuts:
+                    part = MicroBatch(task.number, indices, default_collate(samples))
+            else:
+                part = self._collated(MicroBatch(task.number, indices, None), samples)
+        if task.info.cuts and part.count:
             part = part._replace(data=_truncated(part.data, task))
-        if part.count and recipe.post_process is not None:
+        if recipe.post_process is not None and part.count:
             streams.key("post_process", task.step, task.number)
             part = self._processed(part, task.info)
         return part
