@@ -9,12 +9,12 @@ from statistics import median
 
 import samestep as ss
 from contenders import adamw
-from samestep.diagnose.checks.passes import LOOKS
+from samestep.diagnose.checks.passes import CHECKED_STEPS
 from samestep.step.step import parts_of
 from works import WORKS, loss_fn
 
 TURNS = 7
-SPANS = {"first": range(4), "look": range(LOOKS[0], LOOKS[0] + 2), "other": range(20, 22)}
+SPANS = {"first": range(4), "look": range(CHECKED_STEPS[0], CHECKED_STEPS[0] + 2), "other": range(20, 22)}
 
 
 def seconds(*, checks):
@@ -40,7 +40,7 @@ def main():
     first, look = (median(on[name] - off[name] for on, off in turns) / step for name in ("first", "look"))
     print(f"The first steps' checks take as long as {first:.1f} steps, and a later look as {look:.1f}.")
     for steps in (1_000, 100_000):
-        looks = sum(at < steps for at in LOOKS[:-1]) + steps // LOOKS[-1]
+        looks = sum(at < steps for at in CHECKED_STEPS[:-1]) + steps // CHECKED_STEPS[-1]
         print(f"That is {(first + looks * look) / steps:.2%} of {steps:,} steps.")
 
 

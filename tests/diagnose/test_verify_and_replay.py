@@ -16,13 +16,13 @@ from typer.testing import CliRunner
 import samestep as ss
 from samestep.cli.main import app
 from samestep.diagnose.audit import child, confine, replay, verify
-from samestep.diagnose.audit.shield import shielded
+from samestep.diagnose.audit.sandbox import sandboxed
 from support.processes import outcomes_on, run_on, samestep
 
 SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
-def observe_in_forks(command, processes, folder, orders, shield, on_start=None):
+def observe_in_forks(command, processes, folder, orders, sandbox, on_start=None):
     """`diagnose.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)
@@ -132,11 +132,11 @@ def test_without_an_overlay_a_write_fails(project, monkeypatch):
         pytest.skip("no Landlock")
     before = contents(project)
     (scratch := project / "scratch").mkdir()
-    with shielded([], scratch, in_place=False) as shield:
+    with sandboxed([], scratch, in_place=False) as sandbox:
         writes = (
             "cat log > scratch/copy; mktemp; echo > log; rm notes; mv model.pt other; truncate -s0 data.pt"
         )
-        subprocess.run([*shield.prefix, shutil.which("sh"), "-c", writes], capture_output=True)
+        subprocess.run([*sandbox.prefix, shutil.which("sh"), "-c", writes], capture_output=True)
     assert (scratch / "copy").read_text() == WRITING
     shutil.rmtree(scratch)
     assert contents(project) == before

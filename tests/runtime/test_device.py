@@ -8,7 +8,7 @@ import torch
 
 import samestep as ss
 from samestep.launchers.placement import Placement
-from samestep.runtime.devices.choice import claim_device
+from samestep.runtime.devices.choice import select_device
 from samestep.runtime.run import context_of
 from support.processes import errors_on, run_on
 
@@ -23,7 +23,9 @@ def claim(visible, assigned=None, may_share=False):
             "paddle", local_rank=run.local_rank, device_index=assigned and assigned[run.rank]
         )
         with mock.patch("torch.get_device_module", return_value=module):
-            device = claim_device(torch.device("cuda"), placement, context_of(run).group, may_share=may_share)
+            device = select_device(
+                torch.device("cuda"), placement, context_of(run).group, may_share=may_share
+            )
         accelerator.set_device_index.assert_called_once_with(device.index)
         return device.index
 

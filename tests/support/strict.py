@@ -46,10 +46,10 @@ def strictly(function, *args, **kwargs):
 
 
 def install():
-    if start.claim_device is _claim_device:
+    if start.select_device is _select_device:
         return
     os.environ["SAMESTEP_EXCHANGE"] = "backend"
-    start.claim_device = _claim_device
+    start.select_device = _select_device
     Group.backend_for = lambda self, device: self._backends[-1]
     SideStream.__init__ = lambda self, device: setattr(self, "_stream", Stream())
     torch.accelerator.current_stream = cache(Stream)  # A test puts a sleep on it, for a slow kernel.
@@ -60,7 +60,7 @@ def install():
             setattr(dist.ProcessGroup, name, _diverted(name, getattr(dist.ProcessGroup, name)))
 
 
-def _claim_device(kind, placement, group, claim=start.claim_device, **options):
+def _select_device(kind, placement, group, claim=start.select_device, **options):
     device = claim(kind, placement, group, **options)
     if group.size > 1:
         group._backends.append(backend := group.backends.new_for_device("gloo", group.timeout))

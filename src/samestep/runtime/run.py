@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """The arguments of `init` that every process must share."""
 
     seed: int
@@ -47,7 +47,7 @@ class Context:
 
     run: "Run"
     device: torch.device
-    settings: Settings
+    settings: RunSettings
     group: Group
     promise: Promise
     # Closed with the run.
@@ -74,7 +74,7 @@ class Run:
         self,
         placement: Placement,
         device: torch.device,
-        settings: Settings,
+        settings: RunSettings,
         group: Group,
         monitor: Monitor | None,
         cleanup: ExitStack,

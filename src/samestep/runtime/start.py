@@ -16,7 +16,7 @@ from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError, Placement
 from samestep.runtime.comm.backends import Backends, clear_abandoned
 from samestep.runtime.comm.group import Group
-from samestep.runtime.devices.choice import claim_device, device_kind
+from samestep.runtime.devices.choice import device_kind, select_device
 from samestep.runtime.devices.determinism import make_deterministic
 from samestep.runtime.hardware import require_alike
 from samestep.runtime.join import network
@@ -27,7 +27,7 @@ from samestep.runtime.monitor.monitor import Monitor
 from samestep.runtime.monitor.stalls import watching_for_standstill
 from samestep.runtime.promise import Promise, allowed_causes
 from samestep.runtime.rng.seeding import choose_seed, chosen_seed, current_seed, seed_generators
-from samestep.runtime.run import Run, Settings, active_context, context_of
+from samestep.runtime.run import Run, RunSettings, active_context, context_of
 
 _YEAR = 365 * 24 * 3600
 _SAME_CALL = "Pass the same value to init() on every process, whatever its rank."
@@ -82,7 +82,7 @@ def init(
     if debug and mode == "graph":
         warnings.warn("debug=True runs eagerly, so mode='graph' is ignored.", stacklevel=2)
         mode = "eager"
-    settings = Settings(
+    settings = RunSettings(
         seed=0 if seed is None else whole_number("seed", seed),
         mode=mode,
         debug=debug,
@@ -140,7 +140,7 @@ def init(
         try:
             placement = _complete(placement, group, kind, adopted=adopted)
             over_gloo = backend == "gloo" or (adopted and native not in dist.get_backend_config())
-            chosen = claim_device(kind, placement, group, may_share=over_gloo)
+            chosen = select_device(kind, placement, group, may_share=over_gloo)
             if native != "gloo" and not over_gloo:
                 group.open_device_backend(chosen, native)
         except BaseException as error:

@@ -11,7 +11,7 @@ from samestep.cli.display import reporting, say, show_table
 
 if TYPE_CHECKING:
     from samestep.diagnose.doctor.checkup import Checkup
-    from samestep.diagnose.doctor.trial import Trial
+    from samestep.diagnose.doctor.trial import TrainingTrial
 
 
 def doctor(
@@ -55,7 +55,7 @@ def doctor(
     raise typer.Exit(0 if agrees and not checkup.problems else 1)
 
 
-def _show_trial(trial: "Trial") -> None:
+def _show_trial(trial: "TrainingTrial") -> None:
     from samestep.diagnose.doctor.trial import RESUMED_AT, STEPS
     from samestep.runtime.comm.errors import who_has_what
 
@@ -85,19 +85,19 @@ def _show_trial(trial: "Trial") -> None:
 def _show(checkup: "Checkup") -> None:
     from samestep.diagnose.doctor.checkup import MESSAGE_BYTES
 
-    versions = [name for name in checkup.charts[0].build if name != "device"]
+    versions = [name for name in checkup.facts[0].build if name != "device"]
     rows = (
         [
-            chart.rank,
-            chart.host,
-            f"{chart.device} ({chart.build['device']})",
-            *(chart.build[name] for name in versions),
-            chart.threads,
-            chart.cores,
-            chart.interface,
-            "" if chart.shared_memory is None else decimal(chart.shared_memory),
+            each.rank,
+            each.host,
+            f"{each.device} ({each.build['device']})",
+            *(each.build[name] for name in versions),
+            each.threads,
+            each.cores,
+            each.interface,
+            "" if each.shared_memory is None else decimal(each.shared_memory),
         ]
-        for chart in checkup.charts
+        for each in checkup.facts
     )
     show_table(["rank", "host", "device", *versions, "threads", "cores", "interface", "free shm"], rows)
     say()

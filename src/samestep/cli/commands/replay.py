@@ -8,8 +8,8 @@ import typer
 
 from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
 from samestep.diagnose.audit import replay as audit
+from samestep.diagnose.audit.sandbox import AuditError
 from samestep.diagnose.audit.script_run import Event
-from samestep.diagnose.audit.shield import AuditError
 
 
 def replay(

@@ -8,7 +8,7 @@ import typer
 
 from samestep.cli.display import TAKES_A_SCRIPT, InPlace, reporting, say, show_table
 from samestep.diagnose.audit import verify as audit
-from samestep.diagnose.audit.shield import AuditError
+from samestep.diagnose.audit.sandbox import AuditError
 
 
 def verify(

@@ -1,4 +1,4 @@
-"""A module to run with `ORDERS SCRIPT [ARGUMENTS]`: the script, with every Step observed."""
+"""A module to run with `OPTIONS SCRIPT [ARGUMENTS]`: the script, with every Step observed."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from samestep.diagnose.audit.tracer import Tracer
 
 
 def main() -> None:
-    orders, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
-    {"verify": Tracer, "replay": Replayer}[orders.pop("task")](**orders).install()
+    options, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    {"verify": Tracer, "replay": Replayer}[options.pop("task")](**options).install()
     sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     runpy.run_path(sys.argv[0], run_name="__main__")
 

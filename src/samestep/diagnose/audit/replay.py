@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from samestep.diagnose.audit.sandbox import AuditError, sandboxed
 from samestep.diagnose.audit.script_run import Event, observe
-from samestep.diagnose.audit.shield import AuditError, shielded
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Replay:
     folder: str
     # None if the run was repeated from its start.
     resumed_from: int | None
-    # Every call of a Step on the way, as `diagnose.replayer` describes them. The last are the step asked for.
+    # Every call of a Step on the way, as `Replayer` describes them. The last are the step asked for.
     calls: list[Event]
 
     @property
@@ -31,9 +31,9 @@ def replay(command: Sequence[str], step: int, tell: Callable[[str], None], *, in
             tell(f"Running steps {event['resumed_from'] or 0} to {step}.")
 
     with tempfile.TemporaryDirectory(prefix="samestep-replay-") as scratch:
-        orders = {"task": "replay", "scratch": scratch, "target": step}
-        with shielded(command, Path(scratch), in_place=in_place) as shield:
-            (events,) = observe(command, 1, Path(scratch, "trace"), orders, shield, announce)
+        options = {"task": "replay", "scratch": scratch, "target": step}
+        with sandboxed(command, Path(scratch), in_place=in_place) as sandbox:
+            (events,) = observe(command, 1, Path(scratch, "trace"), options, sandbox, announce)
     if events and events[0]["kind"] == "refusal":
         raise AuditError(events[0]["message"])
     if len(events) < 2 or events[-1]["step"] != step:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.checkpoint.save.step_record import read_record
 from samestep.checkpoint.store.options import Options
-from samestep.diagnose.audit.probe import Probe
+from samestep.diagnose.audit.observer import AuditObserver
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.step.exchange.layout import as_real
 from samestep.step.losses.loss import mean
@@ -17,7 +17,7 @@ from samestep.step.losses.result import StepResult, losses_of
 from samestep.step.step import Step, parts_of
 
 
-class Replayer(Probe):
+class Replayer(AuditObserver):
     def __init__(self, trace: str, scratch: str, target: int) -> None:
         super().__init__(trace, scratch)
         self._target = target

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from samestep.diagnose.audit.shield import AuditError, Shield
+from samestep.diagnose.audit.sandbox import AuditError, Sandbox
 from samestep.runtime.stop.die_with_parent import dying_with_parent
 
 Event = dict[str, Any]
@@ -28,11 +28,11 @@ def observe(
     command: Sequence[str],
     processes: int,
     folder: Path,
-    orders: Mapping[str, object],
-    shield: Shield,
+    options: Mapping[str, object],
+    sandbox: Sandbox,
     on_start: Callable[[Event], None] | None = None,
 ) -> list[list[Event]]:
-    """Each rank's events. `folder` is new, and takes the logs; `orders` go to `diagnose.child`.
+    """Each rank's events. `folder` is new, and takes the logs; `options` go to `child.py`.
 
     `on_start` gets rank 0's first event while the script still runs.
     """
@@ -56,9 +56,9 @@ def observe(
             placement = {
                 name: str(value) for name, value in {**sizes, "RANK": rank, "LOCAL_RANK": rank}.items()
             }
-            own_orders = json.dumps({**orders, "trace": str(trace)})
+            own_options = json.dumps({**options, "trace": str(trace)})
             process = subprocess.Popen(
-                [*shield.prefix, *dying_with_parent(*_CHILD, own_orders, *command)],
+                [*sandbox.prefix, *dying_with_parent(*_CHILD, own_options, *command)],
                 env={"OMP_NUM_THREADS": "1", **inherited, **placement},
                 stdin=subprocess.DEVNULL,
                 stdout=cleanup.enter_context(trace.with_suffix(".log").open("wb")),
@@ -79,8 +79,8 @@ def observe(
     if failed is not None and not any(event["kind"] == "killed" for own in events for event in own):
         log = traces[failed].with_suffix(".log").read_text(errors="replace").splitlines()[-_SHOWN_LINES:]
         status = started[failed].returncode
-        if shield.advice and any(map(_FORBIDDEN.search, log)):
-            log.append(shield.advice)
+        if sandbox.advice and any(map(_FORBIDDEN.search, log)):
+            log.append(sandbox.advice)
         raise AuditError(
             "\n".join([f"The script failed on rank {failed} of {processes}, with status {status}:", *log])
         )

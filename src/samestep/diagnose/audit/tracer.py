@@ -17,7 +17,7 @@ from torch import Tensor
 from samestep.checkpoint import redirect
 from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.options import Options
-from samestep.diagnose.audit.probe import Probe
+from samestep.diagnose.audit.observer import AuditObserver
 from samestep.loading.batch import Batch, MicroBatch, portion_of
 from samestep.nested import children, is_container
 from samestep.step.digest import digest_tensors
@@ -26,7 +26,7 @@ from samestep.step.losses.result import StepResult
 from samestep.step.step import Step, parts_of
 
 
-class Tracer(Probe):
+class Tracer(AuditObserver):
     """Ends the script after `steps` steps, counted from `first`, or kills it after the step `kill_at`."""
 
     sees_gradients = True

@@ -10,8 +10,8 @@ from shutil import rmtree
 
 from samestep.diagnose.audit.causes import Varied, likely_cause
 from samestep.diagnose.audit.compare import Call, Difference, Key, first_difference, merge
+from samestep.diagnose.audit.sandbox import AuditError, sandboxed
 from samestep.diagnose.audit.script_run import Event, observe
-from samestep.diagnose.audit.shield import AuditError, shielded
 
 DEFAULT_SIZES = (1, 2, 3)
 
@@ -43,8 +43,8 @@ def verify(
     in_place: bool,
 ) -> Verdict:
     """With `sizes` None, those of `DEFAULT_SIZES` that the script and the devices allow."""
-    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch, ExitStack() as shields:
-        return _Verification(command, steps, Path(scratch), tell, shields, in_place).run(sizes)
+    with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch, ExitStack() as sandboxes:
+        return _Verification(command, steps, Path(scratch), tell, sandboxes, in_place).run(sizes)
 
 
 class _Verification:
@@ -54,11 +54,11 @@ class _Verification:
         steps: int,
         scratch: Path,
         tell: Callable[[str], None],
-        shields: ExitStack,
+        sandboxes: ExitStack,
         in_place: bool,
     ) -> None:
         self._command, self._steps, self._scratch, self._tell = command, steps, scratch, tell
-        self._shields, self._in_place = shields, in_place
+        self._sandboxes, self._in_place = sandboxes, in_place
         self._numbers = count()
         self._first: int | None = None
         # Beyond the run, so that only the run that is killed pays for saving.
@@ -112,7 +112,7 @@ class _Verification:
         self._every = 2**62
         if resumed_start and not resumed_start["resumed"]:
             return Row(name, {}, skipped="the script saved nothing; call maybe_save() after each step")
-        # Each leg is compared whole, so a resume that goes too far back, or not far enough, shows.
+        # Both runs are compared whole, so a resume that goes too far back, or not far enough, shows.
         keys = list(self._expected)
         at = keys.index(head) if (head := next(iter(later), None)) in keys[1 : len(calls)] else len(calls) - 1
         difference = first_difference({key: self._expected[key] for key in keys[: len(calls)]}, calls)
@@ -127,14 +127,14 @@ class _Verification:
         if fresh:  # A resumed run finds what the killed one wrote.
             if output.exists():
                 rmtree(output)
-            self._shields.close()
-            shield = shielded(self._command, self._scratch, in_place=self._in_place)
-            self._shield = self._shields.enter_context(shield)
-        orders = {"steps": self._steps, "every": self._every, "first": self._first, "kill_at": kill_at}
-        orders |= self._layout
+            self._sandboxes.close()
+            sandbox = sandboxed(self._command, self._scratch, in_place=self._in_place)
+            self._sandbox = self._sandboxes.enter_context(sandbox)
+        options = {"steps": self._steps, "every": self._every, "first": self._first, "kill_at": kill_at}
+        options |= self._layout
         folder = self._scratch / str(next(self._numbers))
-        whole = {"task": "verify", "scratch": str(output), **orders}
-        events = observe(self._command, size, folder, whole, self._shield)
+        whole = {"task": "verify", "scratch": str(output), **options}
+        events = observe(self._command, size, folder, whole, self._sandbox)
         return next((event for event in events[0] if event["kind"] == "start"), None), merge(events)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.diagnose.checks.findings import Findings
 from samestep.diagnose.checks.reruns import Reruns
+from samestep.diagnose.checks.violations import Violations
 from samestep.loading.batch import MicroBatch
 from samestep.observers import Rerun
 from samestep.runtime.devices.checksum import checksum, is_plain_tensor
@@ -29,7 +29,7 @@ _LOST = (
 )
 
 
-class Report(NamedTuple):
+class BufferReport(NamedTuple):
     # For each pass, the checksums of what it wrote.
     written: list[dict[Place, int]]
     # Counts that grew by the micro-batch's samples.
@@ -41,8 +41,12 @@ class Report(NamedTuple):
 class BufferWrites:
     """For one step."""
 
-    def __init__(self, attempt: Attempt, findings: Findings) -> None:
-        self._passes, self._buffers, self._findings = attempt.passes, attempt.passes.setting.buffers, findings
+    def __init__(self, attempt: Attempt, violations: Violations) -> None:
+        self._passes, self._buffers, self._violations = (
+            attempt.passes,
+            attempt.passes.setting.buffers,
+            violations,
+        )
         self._written: dict[int, dict[Place, int]] = {}
         self._counts: set[Place] = set()
         self._needed: set[Place] = set()
@@ -60,7 +64,7 @@ class BufferWrites:
         if self._last is None or not (first := self._writes(left := self._last[1])):
             return
         second: dict[Place, Tensor] = {}
-        steers = yield from reruns.differences(
+        matters = yield from reruns.differences(
             partial(self._start_from, reruns, left), lambda: second.update(_tensors(self._passes.changes()))
         )
         growing = [p for p, value in first.items() if p in second and not _same(value, second[p])]
@@ -69,16 +73,16 @@ class BufferWrites:
         def from_only(*places: Place) -> Generator[Rerun, None, list[str] | None]:
             return reruns.differences(partial(self._start_from, reruns, _only(left, places)))
 
-        if steers and growing and (yield from from_only(*growing)):
+        if matters and growing and (yield from from_only(*growing)):
             alone = []
             for place in growing[:_MOST_TRIED] if len(growing) > 1 else ():
                 alone += [place] if (yield from from_only(place)) else []
             self._needed.update(alone or growing)
 
-    def report(self) -> Report:
-        return Report(list(self._written.values()), self._counts, self._needed)
+    def report(self) -> BufferReport:
+        return BufferReport(list(self._written.values()), self._counts, self._needed)
 
-    def conclude(self, reports: Sequence[Report]) -> None:
+    def conclude(self, reports: Sequence[BufferReport]) -> None:
         passes = [each for report in reports for each in report.written]
         lost = [
             place
@@ -86,7 +90,7 @@ class BufferWrites:
             if len({each.get(place) for each in passes}) > 1
             or (len(passes) > 1 and all(place in report.counts for report in reports if report.written))
         ]
-        self._findings.add("buffer-writes", _LOST, list(map(_shown, lost)))
+        self._violations.add("buffer-writes", _LOST, list(map(_shown, lost)))
 
     def _start_from(self, reruns: Reruns, changes: Changes) -> None:
         reruns.as_it_was()

@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 
 import torch
 
-from samestep.diagnose.checks.findings import Findings
 from samestep.diagnose.checks.reruns import Reruns
+from samestep.diagnose.checks.violations import Violations
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import Rerun, Results
 from samestep.step.attempt import Attempt
@@ -21,13 +21,13 @@ _HIDDEN = (
 
 
 class CompiledMeans:
-    """Lives as long as its Step. Its looks run micro-batches again without compiling."""
+    """Lives as long as its Step. It runs micro-batches again without compiling."""
 
     def __init__(self) -> None:
         self._has_none = False
 
-    def look(self, attempt: Attempt, findings: Findings) -> "CompiledMeans":
-        self._findings, self._is_compiled = findings, attempt.passes.setting.outside.is_compiled
+    def begin_step(self, attempt: Attempt, violations: Violations) -> "CompiledMeans":
+        self._violations, self._is_compiled = violations, attempt.passes.setting.outside.is_compiled
         self._parts = portion_of(attempt.passes.batch).parts if self._is_compiled else []
         self._shares: list[float] = []
         return self
@@ -57,4 +57,4 @@ class CompiledMeans:
     def conclude(self, reports: Sequence[list[float]]) -> None:
         shares = [share for report in reports for share in report]
         if shares and not math.isclose(min(shares), max(shares), rel_tol=1e-6):
-            self._findings.add("mixed-means", _HIDDEN, [f"from {min(shares):g} to {max(shares):g}"])
+            self._violations.add("mixed-means", _HIDDEN, [f"from {min(shares):g} to {max(shares):g}"])

@@ -14,7 +14,7 @@ from samestep.loading.fetch.digests import values_in
 from samestep.loading.state.data_objects import DataObjects, is_plain
 from samestep.observers import Fetch, Observer
 from samestep.runtime.objects.snapshot import Change, undo
-from samestep.runtime.objects.tables import ABSENT, Entries, is_array
+from samestep.runtime.objects.tables import ABSENT, DictTable, is_array
 
 # The first fetch is checked, and then one in so many.
 _EVERY = 4096
@@ -34,41 +34,41 @@ class Refetcher(Observer):
         call, self._calls = self._calls, self._calls + 1
         if call % _EVERY or (again := fetch.repeatable()) is None:
             return fetch()
-        trial = _Trial(self.roots, again)
+        refetch = _Refetch(self.roots, again)
         part = fetch()
-        if (evidence := trial.evidence(part, is_first=not call)) is None:
+        if (difference := refetch.difference(part, is_first=not call)) is None:
             return part
         message = (
-            f"The micro-batch of the samples {part.indices[:8].tolist()} {evidence}. So it changes with the "
-            "number of processes and workers, and after a resume. Let a sample depend only on its index, on "
-            "set_epoch, and on generators that are global or were built before the loop. Copy a stored "
+            f"The micro-batch of the samples {part.indices[:8].tolist()} {difference}. So it changes with "
+            "the number of processes and workers, and after a resume. Let a sample depend only on its index, "
+            "on set_epoch, and on generators that are global or were built before the loop. Copy a stored "
             "sample before you change it."
         )
         return part._replace(notes=(*part.notes, ("data-state", message)))
 
     def on_probe(self, fetch: Fetch) -> MicroBatch:
-        held = DataObjects(self.roots)
-        before = held.snapshot(_COPIED_BYTES)
+        objects = DataObjects(self.roots)
+        before = objects.snapshot(_COPIED_BYTES)
         part = fetch()
         if made := {change.place: change for change in before.changes()}:
-            after = held.snapshot(_COPIED_BYTES)
+            after = objects.snapshot(_COPIED_BYTES)
             fetch()
             for tally in filter(_is_tally, after.changes()):
                 tally.put(made.get(tally.place, tally).then)
         return part
 
 
-class _Trial:
+class _Refetch:
     """Built before the fetch that it repeats."""
 
     def __init__(self, roots: Mapping[str, Any], again: Callable[[bool], MicroBatch]) -> None:
-        self._held, self._again = DataObjects(roots), again
-        self._ignored = set(map(id, self._held.objects.values()))
-        self._before = self._held.snapshot(_COPIED_BYTES)
+        self._objects, self._again = DataObjects(roots), again
+        self._ignored = set(map(id, self._objects.objects.values()))
+        self._before = self._objects.snapshot(_COPIED_BYTES)
 
-    def evidence(self, part: MicroBatch, *, is_first: bool) -> str | None:
+    def difference(self, part: MicroBatch, *, is_first: bool) -> str | None:
         first, made = values_in(part.data, self._ignored), self._before.changes()
-        after = self._held.snapshot(_COPIED_BYTES)
+        after = self._objects.snapshot(_COPIED_BYTES)
         second = self._repeat()
         changed = after.changes()
         tallies = list(filter(_is_tally, changed))
@@ -126,5 +126,5 @@ def _has_risen(then: Any, now: Any) -> bool:
 def _can_be_forgotten(change: Change) -> bool:
     """A whole number in an attribute may say where a file or a buffer stands, which would not go back."""
     is_whole = isinstance(change.now, Real) and not isinstance(change.now, float)
-    is_position = is_whole and not isinstance(change.table, Entries)
+    is_position = is_whole and not isinstance(change.table, DictTable)
     return not is_position and all(value is ABSENT or is_plain(value) for value in (change.then, change.now))

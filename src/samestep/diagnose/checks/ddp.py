@@ -17,7 +17,7 @@ class PartialBatch(Observer):
             self._tell(f"the SyncBatchNorm {name}")
 
     def around_pass(self, part: MicroBatch | None) -> AbstractContextManager[object]:
-        return noticing_collectives(lambda place: self._tell(f"the collective {place}"), compiled=False)
+        return noticing_collectives(lambda place: self._tell(f"the collective {place}"))
 
     def _tell(self, what: str) -> None:
         processes, micro_batches = self._context.group.size, portion_of(self._batch).micro_batches

@@ -22,26 +22,26 @@ from samestep.step.step import Step, parts_of
 Family = list[nn.Module]
 
 
-class OtherModules(Observer):
+class OutsideModuleChecks(Observer):
     """Lives as long as its Step."""
 
     def __init__(self, step: Step) -> None:
         self._outside, self._promise = parts_of(step).setting.outside, parts_of(step).context.promise
         self._reached: dict[str, Family] = {}
         self._used: dict[str, Family] = {}
-        # By name: the marks as each was first used, and after a load, until the next step, as it was saved.
+        # By name: the checksum at first use and, from a load until the next step, as it was saved.
         self._initial: dict[str, int] = {}
         self._saved: dict[str, int] = {}
         self._as_loaded: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
-    def look(self, objects: dict[str, Any]) -> None:
+    def begin_step(self, objects: dict[str, Any]) -> None:
         """At the start of a step."""
         self._reached = self._families(objects)
         for name in sorted(self._saved.keys() & self._reached.keys()):
             family = self._used[name] = self._reached[name]
             # One that has changed since the load may have been restored, and then moved on by the script.
             unmoved = self._as_loaded.get(family[0]), self._initial.get(name)
-            if (now := _mark(family)) != self._saved[name] and now in unmoved:
+            if (now := _checksum(family)) != self._saved[name] and now in unmoved:
                 self._promise.note(
                     "lost-state",
                     f"Passes use {name}, which is not as it was when the checkpoint was saved. List it in "
@@ -65,16 +65,16 @@ class OtherModules(Observer):
             name: each for name, each in self._reached.items() if not ran.isdisjoint(map(id, each))
         }
 
-    def marks(self) -> dict[str, int]:
-        """At the end of a step, after which only those that were used are held."""
+    def end_step(self) -> dict[str, int]:
+        """The checksums of those that were used, which alone are held from now on."""
         self._reached = {}
-        marks = self._marks()
-        self._initial = marks | self._initial
-        return marks
+        sums = self._checksums()
+        self._initial = sums | self._initial
+        return sums
 
     def state_dict(self) -> dict[str, Any]:
-        marks = self._saved or self._marks()
-        return {"modules": marks, "initial_modules": self._initial} if marks else {}
+        sums = self._saved or self._checksums()
+        return {"modules": sums, "initial_modules": self._initial} if sums else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved, self._initial = dict(state.get("modules", {})), dict(state.get("initial_modules", {}))
@@ -82,10 +82,10 @@ class OtherModules(Observer):
         frame = next(users_frames(inspect.currentframe()), None)
         for start in {None, frame} if self._saved else ():
             for family in self._families(reachable(self._outside.roots(start), services=True)).values():
-                self._as_loaded[family[0]] = _mark(family)
+                self._as_loaded[family[0]] = _checksum(family)
 
-    def _marks(self) -> dict[str, int]:
-        return {name: mark for name, family in self._used.items() if (mark := _mark(family))}
+    def _checksums(self) -> dict[str, int]:
+        return {name: value for name, family in self._used.items() if (value := _checksum(family))}
 
     def _families(self, objects: dict[str, Any]) -> dict[str, Family]:
         families: dict[str, Family] = {}
@@ -95,7 +95,7 @@ class OtherModules(Observer):
         return families
 
 
-def _mark(family: Family) -> int:
+def _checksum(family: Family) -> int:
     """Of the parameters and persistent buffers."""
     tensors = (
         tensor

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from samestep.diagnose.checks.findings import Findings
+from samestep.diagnose.checks.violations import Violations
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.objects.members import named_globals, own_variables
@@ -32,7 +32,7 @@ _DIFFERENT = (
 )
 
 
-class Report(NamedTuple):
+class ParameterReport(NamedTuple):
     at_start: dict[str, int]
     # For each pass, the checksums of the parameters that are not as at the start.
     written: list[dict[str, int]]
@@ -45,8 +45,8 @@ class ParameterWrites:
         changed_again: A rerun has written other values than the real pass.
     """
 
-    def __init__(self, attempt: Attempt, objects: Mapping[str, Any], findings: Findings) -> None:
-        self._attempt, self._findings, self._sharded = attempt, findings, sharded_of(objects["model"])
+    def __init__(self, attempt: Attempt, objects: Mapping[str, Any], violations: Violations) -> None:
+        self._attempt, self._violations, self._sharded = attempt, violations, sharded_of(objects["model"])
         self._model: nn.Module = objects["model"]
         self._is_alone = portion_of(attempt.passes.batch).micro_batches == 1
         roots = attempt.passes.setting.outside.roots(attempt.frame)
@@ -61,7 +61,7 @@ class ParameterWrites:
             for name, parameter in module._parameters.items()
             if parameter is not None and is_plain_tensor(parameter)
         }
-        self._at_start = self._then = _marks(self._parameters)
+        self._at_start = self._then = _checksums(self._parameters)
         self._written: list[dict[str, int]] = []
         self._shards: dict[str, Tensor] = {}
         self.changed_again = False
@@ -70,47 +70,47 @@ class ParameterWrites:
     def around(self, part: MicroBatch | None) -> Iterator[None]:
         with self._around_shards():
             yield
-        now = _marks(self._parameters)
+        now = _checksums(self._parameters)
         if part is None:  # Every process runs it once.
             self._then = now
         else:
-            self._written.append({name: mark for name, mark in now.items() if mark != self._then[name]})
+            self._written.append({name: value for name, value in now.items() if value != self._then[name]})
 
     @contextmanager
     def kept_as_they_are(self) -> Iterator[None]:
         """Around a rerun."""
         written = {name: self._parameters[name] for each in self._written for name in each}
-        copies, before = {name: p.detach().clone() for name, p in written.items()}, _marks(written)
+        copies, before = {name: p.detach().clone() for name, p in written.items()}, _checksums(written)
         try:
             yield
         finally:
-            if again := [name for name, mark in _marks(written).items() if mark != before[name]]:
+            if again := [name for name, value in _checksums(written).items() if value != before[name]]:
                 self.changed_again = True
-                self._findings.add("parameter-writes", _WRITTEN, [] if self._is_alone else again)
+                self._violations.add("parameter-writes", _WRITTEN, [] if self._is_alone else again)
             for name in again:
                 written[name].data.copy_(copies[name])
 
     def untrained(self) -> list[Tensor]:
         return [p for p in self._parameters.values() if p.is_leaf and p not in self._attempt.trained]
 
-    def report(self, of_other_modules: Mapping[str, int]) -> Report:
+    def report(self, of_other_modules: Mapping[str, int]) -> ParameterReport:
         used = {name for name, parameter in self._loose.items() if parameter.grad is not None}
         own = {
-            name: mark for name, mark in self._at_start.items() if name.startswith("model.") or name in used
+            name: value for name, value in self._at_start.items() if name.startswith("model.") or name in used
         }
-        return Report(own | dict(of_other_modules), self._written)
+        return ParameterReport(own | dict(of_other_modules), self._written)
 
-    def conclude(self, reports: Sequence[Report]) -> dict[str, Tensor]:
+    def conclude(self, reports: Sequence[ParameterReport]) -> dict[str, Tensor]:
         """Returns the parameters that all passes write alike."""
         passes = [each for report in reports for each in report.written]
         names = list(dict.fromkeys(chain(*passes)))
         unequal = [name for name in names if len({each.get(name) for each in passes}) > 1]
-        self._findings.add("parameter-writes", _WRITTEN, unequal)
-        marks: dict[str, set[int]] = {}
-        for name, mark in chain.from_iterable(report.at_start.items() for report in reports):
-            marks.setdefault(name, set()).add(mark)
-        self._findings.add(
-            "different-weights", _DIFFERENT, [n for n, found in marks.items() if len(found) > 1]
+        self._violations.add("parameter-writes", _WRITTEN, unequal)
+        sums: dict[str, set[int]] = {}
+        for name, value in chain.from_iterable(report.at_start.items() for report in reports):
+            sums.setdefault(name, set()).add(value)
+        self._violations.add(
+            "different-weights", _DIFFERENT, [n for n, found in sums.items() if len(found) > 1]
         )
         return {name: self._parameters[name] for name in names if name in self._parameters}
 
@@ -121,20 +121,20 @@ class ParameterWrites:
             return
         # Once, since a later pass may find a block that was gathered ahead of its use.
         self._shards = self._shards or {f"model.{name}": p for name, p in self._model.named_parameters()}
-        before = _marks(self._shards)
+        before = _checksums(self._shards)
         with self._sharded.watch.edits() as lost:
             yield
-        changed = [name for name, mark in _marks(self._shards).items() if mark != before[name]]
-        self._findings.add("parameter-writes", _WRITTEN, changed)
-        self._findings.add("parameter-writes", _LOST, [f"model.{name}" for name in lost])
+        changed = [name for name, value in _checksums(self._shards).items() if value != before[name]]
+        self._violations.add("parameter-writes", _WRITTEN, changed)
+        self._violations.add("parameter-writes", _LOST, [f"model.{name}" for name in lost])
 
 
 def written_alike(context: Context, parameters: Mapping[str, Tensor]) -> None:
     """A process that a short batch leaves without a pass has not made the passes' write. A joint call."""
-    everyone = context.group.gather("checking passes", _marks(parameters))
-    if names := [name for name in everyone[0] if len({marks.get(name) for marks in everyone}) > 1]:
+    everyone = context.group.gather("checking passes", _checksums(parameters))
+    if names := [name for name in everyone[0] if len({sums.get(name) for sums in everyone}) > 1]:
         context.promise.breach("parameter-writes", _WRITTEN.format(names[0]))
 
 
-def _marks(parameters: Mapping[str, Tensor]) -> dict[str, int]:
+def _checksums(parameters: Mapping[str, Tensor]) -> dict[str, int]:
     return dict(zip(parameters, checksums(map(local, parameters.values())), strict=True))

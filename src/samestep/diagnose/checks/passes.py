@@ -9,12 +9,12 @@ from torch import Tensor
 from samestep.diagnose.checks.buffer_writes import BufferWrites
 from samestep.diagnose.checks.compiled_means import CompiledMeans
 from samestep.diagnose.checks.ddp import PartialBatch
-from samestep.diagnose.checks.findings import Findings
-from samestep.diagnose.checks.other_modules import OtherModules
+from samestep.diagnose.checks.other_modules import OutsideModuleChecks
 from samestep.diagnose.checks.parameters import ParameterWrites, written_alike
 from samestep.diagnose.checks.recheck import Rechecks
 from samestep.diagnose.checks.reruns import History, Reruns
 from samestep.diagnose.checks.undo import snapshot_of
+from samestep.diagnose.checks.violations import Violations
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.collectives import collectives_so_far, noticing_collectives
@@ -25,9 +25,9 @@ from samestep.step.losses.loss import Term
 from samestep.step.reduce.ddp import DdpReduction
 from samestep.step.step import Step, parts_of
 
-# A look takes two steps in a row, since state that is carried may show only in the second. Looks start with
+# A check takes two steps in a row, since state that is carried may show only in the second. Checks start with
 # a Step's first step, with the first after a load, at these steps, and at each multiple of the last.
-LOOKS = (16, 128, 1024)
+CHECKED_STEPS = (16, 128, 1024)
 _COLLECTIVE = (
     "A pass calls a torch.distributed collective {}. It spans the micro-batches that happen to run at once, "
     "so the weights follow the number of processes, and the job stalls where they hold unequal numbers. Use "
@@ -37,14 +37,14 @@ _COLLECTIVE = (
 
 
 def checks_for(step: Step) -> list[Observer]:
-    others, every = OtherModules(step), parts_of(step).recheck_every
+    others, every = OutsideModuleChecks(step), parts_of(step).recheck_every
     return [*([Rechecks(every)] if every else []), others, PassChecks(step, others)]
 
 
 class PassChecks(Observer):
     """Lives as long as its Step."""
 
-    def __init__(self, step: Step, others: OtherModules) -> None:
+    def __init__(self, step: Step, others: OutsideModuleChecks) -> None:
         self.setting, self.others = parts_of(step).setting, others
         self.history, self.compiled_means = History(), CompiledMeans()
         # The parameters that passes were seen to write, all in the same way.
@@ -61,10 +61,12 @@ class PassChecks(Observer):
         self._collectives = collectives_so_far()
         self._is_short = attempt.passes.batch.size < 2 * portion_of(attempt.passes.batch).micro_batches
         step, is_first = attempt.passes.batch.step, self._steps <= 2
-        ends_look = _starts_look(step - 1)
-        if is_first or ends_look or _starts_look(step):
-            return _Look(self, attempt, reruns=is_first or ends_look, is_last=ends_look and self._steps > 1)
-        self.history.end_look()
+        ends_check = _starts_check(step - 1)
+        if is_first or ends_check or _starts_check(step):
+            return _CheckedStep(
+                self, attempt, reruns=is_first or ends_check, is_last=ends_check and self._steps > 1
+            )
+        self.history.end_check()
         return None
 
     def after_passes(self) -> None:
@@ -86,19 +88,19 @@ class PassChecks(Observer):
         self.history, self._steps = History(), 0
 
 
-class _Look(Observer):
+class _CheckedStep(Observer):
     """For one step."""
 
     def __init__(self, checks: PassChecks, attempt: Attempt, *, reruns: bool, is_last: bool) -> None:
         self._checks, self._attempt, self._setting = checks, attempt, checks.setting
         self._context, self._may_rerun, self._is_last = checks.setting.context, reruns, is_last
-        self._findings = findings = Findings(self._context)
+        self._violations = violations = Violations(self._context)
         everything = reachable(self._setting.outside.roots(attempt.frame), services=True)
-        checks.others.look(everything)
-        self._parameters = ParameterWrites(attempt, everything, findings)
-        self._reruns = Reruns(attempt, checks.history, findings, self._parameters)
-        self._buffers = BufferWrites(attempt, findings)
-        self._counted = checks.compiled_means.look(attempt, findings)
+        checks.others.begin_step(everything)
+        self._parameters = ParameterWrites(attempt, everything, violations)
+        self._reruns = Reruns(attempt, checks.history, violations, self._parameters)
+        self._buffers = BufferWrites(attempt, violations)
+        self._counted = checks.compiled_means.begin_step(attempt, violations)
 
     @contextmanager
     def around_pass(self, part: MicroBatch | None) -> Iterator[None]:
@@ -108,13 +110,13 @@ class _Look(Observer):
             watching.enter_context(self._parameters.around(part))
             watching.enter_context(self._checks.others.noticing(compiled=is_compiled))
             if not is_compiled:
-                watching.enter_context(noticing_collectives(self._on_collective, compiled=False))
+                watching.enter_context(noticing_collectives(self._on_collective))
             yield
 
     def after_forward(self, part: MicroBatch, loss: Term) -> None:
         self._counted.see(part, loss)
         if self._attempt.frame is None and (names := mistakes.with_gradients(self._attempt.trained)):
-            self._findings.add(
+            self._violations.add(
                 "stray-backward",
                 "loss_fn left a gradient on {} from a backward of its own, which is summed without the "
                 "micro-batch's weight or the loss scale. Add that term to the returned loss, or use "
@@ -133,21 +135,21 @@ class _Look(Observer):
     def before_update(self) -> None:
         checks, dropped = self._checks, self._attempt.passes.dropped
         if self._is_last:
-            checks.history.end_look()
+            checks.history.end_check()
         reports = (
-            self._parameters.report(checks.others.marks()),
+            self._parameters.report(checks.others.end_step()),
             self._buffers.report(),
             self._counted.report(),
         )
         found, parameters, buffers, counts = zip(
-            *self._context.group.gather("checking passes", (self._findings.take(), *reports)), strict=True
+            *self._context.group.gather("checking passes", (self._violations.take(), *reports)), strict=True
         )
-        self._findings.merge(found)
+        self._violations.merge(found)
         if not dropped:
             checks.written |= self._parameters.conclude(parameters)
             self._buffers.conclude(buffers)
             self._counted.conclude(counts)
-        self._findings.tell()
+        self._violations.tell()
 
     def _all_reruns(self) -> Generator[Rerun, None, None]:
         # A rerun's collective would have no partner.
@@ -158,9 +160,9 @@ class _Look(Observer):
     def _on_collective(self, place: str) -> None:
         """At once, since a collective that the other processes lack would never return."""
         self._checks.has_collectives = True
-        self._findings.add("collective", _COLLECTIVE, [place])
+        self._violations.add("collective", _COLLECTIVE, [place])
         self._context.promise.breach("collective", _COLLECTIVE.format(place))
 
 
-def _starts_look(step: int) -> bool:
-    return step in LOOKS or step % LOOKS[-1] == 0
+def _starts_check(step: int) -> bool:
+    return step in CHECKED_STEPS or step % CHECKED_STEPS[-1] == 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.diagnose.checks.evidence import Evidence
+from samestep.diagnose.checks.checksums import Checksums
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.nested import map_tensors
 from samestep.observers import GradientListener, Observer, Rerun, Results
@@ -28,7 +28,7 @@ class MismatchError(RuntimeError):
 
 class _Computation(NamedTuple):
     rank: int
-    evidence: Sums
+    checksums: Sums
 
 
 class Rechecks(Observer):
@@ -49,7 +49,7 @@ class _Recheck(Observer):
         self._group, self._step, self._names = self._context.group, batch.step, list(attempt.trained.values())
         parts = portion_of(batch).parts
         self._lent = parts[turn % len(parts)] if parts else None
-        self._own = Evidence()
+        self._own = Checksums()
         # Before the pass, which may change its data in place.
         self._sizes = all_or_none(
             TypeError,
@@ -64,7 +64,7 @@ class _Recheck(Observer):
 
     def after_passes(self) -> Generator[Rerun, None, None]:
         """Ends after the borrowed micro-batch if all agree. Otherwise all run the disputed one, and raise."""
-        group, data, trial = self._group, self._packed, Evidence()
+        group, data, trial = self._group, self._packed, Checksums()
         if group.size > 1:
             following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
             data = torch.empty(self._sizes[following], dtype=torch.uint8, device="cpu")
@@ -79,7 +79,7 @@ class _Recheck(Observer):
         group.broadcast(_CALL, data, lender)
         part = self._unpack(data)
         assert part is not None
-        yield Rerun(part, (trial := Evidence()).see, is_joint=True)
+        yield Rerun(part, (trial := Checksums()).see, is_joint=True)
         thirds, devices = zip(*group.gather(_CALL, (trial.read(), str(self._context.device))), strict=True)
         first = [
             _Computation(lender, owns[lender]),
@@ -91,7 +91,7 @@ class _Recheck(Observer):
         order = [f"the gradient of {name!r}" for name in self._names]
         raise MismatchError(
             f"At step {self._step}, two computations of micro-batch {part.number} differ in "
-            f"{_difference(first[0].evidence, first[1].evidence, order)}. "
+            f"{_difference(first[0].checksums, first[1].checksums, order)}. "
             f"{_verdict([*first, *map(_Computation, range(group.size), thirds)], places)} "
             "The update was not applied."
         )
@@ -117,7 +117,7 @@ def _difference(one: Sums, other: Sums, gradients: Sequence[str]) -> str:
 
 def _verdict(computations: Sequence[_Computation], places: Sequence[str]) -> str:
     """Names only the ranks that may be at fault."""
-    results = [frozenset(computation.evidence.items()) for computation in computations]
+    results = [frozenset(computation.checksums.items()) for computation in computations]
     (usual, most), *others = Counter(results).most_common()
     odd = sorted({c.rank for c, result in zip(computations, results, strict=True) if result != usual})
     own = [

@@ -1,6 +1,6 @@
 """Runs a micro-batch again, with whatever passes have changed put back, and compares the bits.
 
-If they are equal, those changes steer nothing: they are caches, tallies or values that are kept for a look.
+If they are equal, those changes affect nothing: they are caches, tallies or values that are kept for a look.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.diagnose.checks.evidence import Evidence
-from samestep.diagnose.checks.findings import Findings
+from samestep.diagnose.checks.checksums import Checksums
 from samestep.diagnose.checks.parameters import ParameterWrites
 from samestep.diagnose.checks.undo import but_activations, snapshot_of
+from samestep.diagnose.checks.violations import Violations
 from samestep.loading.batch import MicroBatch, portion_of
 from samestep.nested import tensors_in
 from samestep.observers import GradientListener, Rerun, Results
@@ -53,7 +53,7 @@ class History:
     def __init__(self) -> None:
         self._earliest: dict[Any, Change] = {}
         self._left: Snapshot | None = None
-        # A count may steer only from a threshold on, so its first value stays from look to look.
+        # A count may matter only from a threshold on, so its first value stays from check to check.
         self._counts: dict[str, int] = {}
 
     def begin_step(self) -> None:
@@ -72,7 +72,7 @@ class History:
         self._left = left
         return carried if only_carried else list(self._earliest.values())
 
-    def end_look(self) -> None:
+    def end_check(self) -> None:
         self._earliest, self._left = {}, None
 
 
@@ -80,38 +80,37 @@ class Reruns:
     """Of this process's last micro-batch in one step."""
 
     def __init__(
-        self, attempt: Attempt, history: History, findings: Findings, parameters: ParameterWrites
+        self, attempt: Attempt, history: History, violations: Violations, parameters: ParameterWrites
     ) -> None:
         self._attempt, self._setting, self._history = attempt, attempt.passes.setting, history
-        self._findings, self._parameters = findings, parameters
+        self._violations, self._parameters = violations, parameters
         self.part = next(reversed(portion_of(attempt.passes.batch).parts), None)
+        self._objects: dict[str, Any] = {}
         self._start: Snapshot | None = None
         self._before: Snapshot | None = None
-        self._real = Evidence()
+        self._real = Checksums()
         self._first_passes: dict[int, dict[str, int]] = {}
         history.begin_step()
 
     def before_pass(self, part: MicroBatch | None) -> None:
         if self._start is None:
-            self._objects = self._reach()
+            self._find_new_objects()
             self._start = self._snapshot()
-        if part is not None and self._before is None and self._is_last(part):
+        if self._before is None and part is self.part and part is not None:
             is_only = len(self._attempt.passes.batch) == 1
-            self._objects |= {} if is_only else self._reach("'")
+            if not is_only:
+                self._find_new_objects()
             self._before = self._start if is_only else self._snapshot()
             # The pass may change its data in place. A copy would lie otherwise in memory, which changes bits.
             self._data_objects = reachable({"data": [part.data]}, services=True, most_items=None)
             self._data = snapshot_of(self._data_objects, whole=True)
 
-    def _is_last(self, part: MicroBatch) -> bool:
-        return part is self.part
-
     def see(self, part: MicroBatch, results: Results) -> GradientListener | None:
         if "the loss's count" not in results:  # A BatchLoss's, of which there may be two.
-            (outputs := Evidence()).see(results)
+            (outputs := Checksums()).see(results)
             now = outputs.read()
             first = self._first_passes.setdefault(part.number, now)
-            self._findings.add(
+            self._violations.add(
                 "pass-state", _SECOND_PASS, [name for name in first if first[name] != now[name]]
             )
         return self._real.see(results) if part is self.part else None
@@ -119,7 +118,7 @@ class Reruns:
     def after_passes(self) -> None:
         self._changed: list[Change] = []
         if self._start is not None:
-            self._objects |= self._reach("''")
+            self._find_new_objects()
             is_loop = self._attempt.frame is not None
             self._changed = self._history.with_step(
                 self._start.changes(), self._snapshot(), only_carried=is_loop
@@ -136,17 +135,17 @@ class Reruns:
         if not differing:
             counts = self._counts_far_ahead()
             if counts and (yield from self.differences(partial(undo, [*as_it_was, *counts]))):
-                self._findings.add("pass-state", _LATER, [count.name for count in counts])
+                self._violations.add("pass-state", _LATER, [count.name for count in counts])
             return True
         if (yield from self.differences(partial(undo, as_it_was))) != []:
             if self._setting.context.settings.deterministic:
-                self._findings.add("not-repeatable", _UNREPEATABLE, differing[:1])
+                self._violations.add("not-repeatable", _UNREPEATABLE, differing[:1])
             return False
         names = []
         for change in self._changed[:_MOST_TRIED]:
             if (yield from self.differences(partial(undo, [*as_it_was, change]))):
                 names.append(change.name.rstrip("'"))
-        self._findings.add("pass-state", _CARRIED, names or [change.name for change in self._changed])
+        self._violations.add("pass-state", _CARRIED, names or [change.name for change in self._changed])
         return False
 
     def differences(
@@ -154,19 +153,19 @@ class Reruns:
     ) -> Generator[Rerun, None, list[str] | None]:
         """What differs from the real pass, or None if the rerun did not get to its loss."""
         assert self.part is not None
-        evidence = Evidence()
+        checksums = Checksums()
 
         def see(results: Results, _: Term | None) -> GradientListener:
             if after_forward is not None:
                 after_forward()
-            return evidence.see(results)
+            return checksums.see(results)
 
         with self.leaving_no_trace():
             self._data.restore()
             if prepare is not None:
                 prepare()
             yield Rerun(self.part, see)
-        again, real = evidence.read(), self._real.read()
+        again, real = checksums.read(), self._real.read()
         return [name for name in again if again[name] != real.get(name)] if again else None
 
     def as_it_was(self) -> None:
@@ -208,15 +207,17 @@ class Reruns:
             if change.now - change.then == len(self._attempt.passes.batch)
         ]
 
-    def _reach(self, mark: str = "") -> dict[str, Any]:
-        """Those that are not known yet. Keyed generators follow a rule of their own."""
+    def _find_new_objects(self) -> None:
+        """Keyed generators follow a rule of their own."""
         own = self._setting.streams.own
-        known = [*(own.generators.values() if own else ()), *(self._objects.values() if mark else ())]
-        ids, objects = (
-            set(map(id, known)),
-            reachable(but_activations(self._setting.outside.roots(self._attempt.frame))),
-        )
-        return {path + mark: value for path, value in objects.items() if id(value) not in ids}
+        known = set(map(id, (*self._objects.values(), *(own.generators.values() if own else ()))))
+        for path, value in reachable(
+            but_activations(self._setting.outside.roots(self._attempt.frame))
+        ).items():
+            if id(value) not in known:
+                while path in self._objects:
+                    path += "'"
+                self._objects[path] = value
 
     def _snapshot(self) -> Snapshot:
         return snapshot_of(self._objects, self._attempt.frame)

@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from samestep.runtime.devices.checksum import is_plain_tensor
 from samestep.runtime.objects.members import MODULE_TABLES, names_in
 from samestep.runtime.objects.snapshot import Snapshot, smallest_first
-from samestep.runtime.objects.tables import Contents, GeneratorState, Locals, Table, Variables, tables_of
+from samestep.runtime.objects.tables import (
+    ContainerTable,
+    GeneratorTable,
+    GlobalsTable,
+    LocalsTable,
+    Table,
+    tables_of,
+)
 from samestep.runtime.objects.walk import MAX_ITEMS, items_of
 from samestep.runtime.rng.generators import is_generator
 
@@ -38,10 +45,13 @@ def snapshot_of(
     if frame is not None:
         tables.append(_LoopsGlobals("", frame.f_globals, names_in(frame.f_code).globals))
         tables += [_LoopsLocals("", frame)] if frame.f_code.co_flags & CO_OPTIMIZED else []
-    holders = [*tables, *(Contents(path, value) for path, value in objects.items() if type(value) is tuple)]
+    holders = [
+        *tables,
+        *(ContainerTable(path, value) for path, value in objects.items() if type(value) is tuple),
+    ]
     arrays: dict[int, tuple[str, Any]] = {}
     for table in holders:
-        is_whole = isinstance(table, Contents)
+        is_whole = isinstance(table, ContainerTable)
         entries = items_of(table.holder) if is_whole else table.read().items()
         for key, value in islice(entries, None if whole else _MOST_ARRAYS):
             if _can_change(value):
@@ -54,17 +64,17 @@ def but_activations(variables: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in variables.items() if not _is_activation(value)}
 
 
-class _LoopsGlobals(Variables):
+class _LoopsGlobals(GlobalsTable):
     def read(self) -> dict[Any, Any]:
         return but_activations(super().read())
 
 
-class _LoopsLocals(Locals):
+class _LoopsLocals(LocalsTable):
     def read(self) -> dict[Any, Any]:
         return but_activations(super().read())
 
 
-class _Length(Contents):
+class _LengthTable(ContainerTable):
     def put(self, key: Any, value: Any) -> None:
         del self.holder[value:]
 
@@ -78,11 +88,11 @@ class _Length(Contents):
 def _tables(path: str, value: Any) -> Iterator[Table]:
     kind = type(value)
     if is_generator(value):
-        yield GeneratorState(path, value)
+        yield GeneratorTable(path, value)
     elif not issubclass(kind, dict | list | deque | set) or len(value) <= _MOST_ITEMS:
         yield from tables_of(path, value)
     elif issubclass(kind, list):
-        yield _Length(path, value)
+        yield _LengthTable(path, value)
     if issubclass(kind, nn.Module):
         yield from (
             Table(path, each) for each in map(vars(value).get, MODULE_TABLES) if isinstance(each, dict)

@@ -24,7 +24,7 @@ _SMALL_SHARED_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
-class Chart:
+class ProcessFacts:
     """One process's part of the checkup."""
 
     rank: int
@@ -41,7 +41,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Checkup:
-    charts: list[Chart]
+    facts: list[ProcessFacts]
     # Seconds; None for a job of one process.
     barrier: float | None
     message: float | None
@@ -53,18 +53,18 @@ class Checkup:
 def examine(run: Run) -> Checkup:
     """Joint. Every process gets the same problems."""
     group = context_of(run).group
-    charts = run.gather(_chart(run))
+    facts = run.gather(_facts_of(run))
     barrier = message = None
     if group.size > 1:
         barrier = _median_seconds(group, run.barrier, 21)
         message = _time_message(group, run.device)
-    problems = list(_problems(charts))
+    problems = list(_problems(facts))
     if not problems and (found := difference(context_of(run))):
         problems.append(f"{found}, so the bits depend on which rank computes what.")
-    return Checkup(charts, barrier, message, problems, list(_advice(charts, group)))
+    return Checkup(facts, barrier, message, problems, list(_advice(facts, group)))
 
 
-def _chart(run: Run) -> Chart:
+def _facts_of(run: Run) -> ProcessFacts:
     device, member = run.device, context_of(run).group.members[run.rank]
     name = getattr(torch.get_device_module(device), "get_device_name", None)
     build = {
@@ -84,7 +84,7 @@ def _chart(run: Run) -> Chart:
     usable = shared_memory.AVAILABLE and os.path.isdir(shared_memory.FOLDER)
     free = shutil.disk_usage(shared_memory.FOLDER).free if usable else None
     threads, cores = torch.get_num_threads(), len(member.cores)
-    return Chart(run.rank, member.host, str(device), build, threads, cores, interface, free)
+    return ProcessFacts(run.rank, member.host, str(device), build, threads, cores, interface, free)
 
 
 def _median_seconds(group: Group, action: Callable[[], None], repeats: int) -> float:
@@ -110,9 +110,9 @@ def _time_message(group: Group, device: torch.device) -> float:
     return _median_seconds(group, pass_on, 3)
 
 
-def _problems(charts: Sequence[Chart]) -> Iterator[str]:
-    for name in charts[0].build:
-        values = [chart.build[name] for chart in charts]
+def _problems(facts: Sequence[ProcessFacts]) -> Iterator[str]:
+    for name in facts[0].build:
+        values = [each.build[name] for each in facts]
         if len(set(values)) > 1:
             remedy = "Use one kind of device." if name == "device" else "Use one environment on every host."
             yield (
@@ -121,17 +121,17 @@ def _problems(charts: Sequence[Chart]) -> Iterator[str]:
             )
 
 
-def _advice(charts: Sequence[Chart], group: Group) -> Iterator[str]:
+def _advice(facts: Sequence[ProcessFacts], group: Group) -> Iterator[str]:
     cramped, crowded = [], []
     for host in group.hosts:
-        first = charts[host[0]]
+        first = facts[host[0]]
         if first.shared_memory is not None and first.shared_memory < _SMALL_SHARED_MEMORY:
             cramped.append(first)
         cores = frozenset().union(*(group.members[rank].cores for rank in host))
         if len(host) * first.threads > min(len(cores), group.members[first.rank].core_quota):
             crowded.append(first)
     if cramped:
-        least = min(chart.shared_memory or 0 for chart in cramped)
+        least = min(each.shared_memory or 0 for each in cramped)
         yield (
             f"{shared_memory.FOLDER} has {least / 2**20:.0f} MiB free {_on(cramped)}. Loader workers fail "
             "when it fills, and CPU processes exchange more slowly without it. In Docker, raise --shm-size."
@@ -141,7 +141,7 @@ def _advice(charts: Sequence[Chart], group: Group) -> Iterator[str]:
             f"The processes' threads outnumber their cores {_on(crowded)}. Start fewer, or give them more: "
             "Slurm's --cpus-per-task, or mpirun's --bind-to none."
         )
-    interfaces = [chart.interface for chart in charts]
+    interfaces = [each.interface for each in facts]
     if len(set(interfaces)) > 1:
         yield (
             f"The processes use different interfaces ({who_has_what(interfaces)}). "
@@ -149,5 +149,5 @@ def _advice(charts: Sequence[Chart], group: Group) -> Iterator[str]:
         )
 
 
-def _on(charts: Sequence[Chart]) -> str:
-    return f"on the host{'s' * (len(charts) > 1)} of {name_ranks([chart.rank for chart in charts])}"
+def _on(facts: Sequence[ProcessFacts]) -> str:
+    return f"on the host{'s' * (len(facts) > 1)} of {name_ranks([each.rank for each in facts])}"

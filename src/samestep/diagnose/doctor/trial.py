@@ -26,7 +26,7 @@ _SAMPLES = 4  # In a micro-batch.
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrainingTrial:
     parameters: int
     micro_batches: int
     precision: str
@@ -64,8 +64,12 @@ class _Transformer(nn.Module):
 
 
 def try_training(
-    init: Callable[..., Run], device: torch.device, processes: int, folder: str, show: Callable[[Trial], None]
-) -> Trial:
+    init: Callable[..., Run],
+    device: torch.device,
+    processes: int,
+    folder: str,
+    show: Callable[[TrainingTrial], None],
+) -> TrainingTrial:
     """Call it on every process, with no run open. `init()` joins the job, and rank 0 calls `show`."""
     micro_batches = max(8, processes)
     with init(launcher="none", device=device):
@@ -74,9 +78,8 @@ def try_training(
         scratch = f"{folder}/samestep-doctor-{run.broadcast(secrets.token_hex(4))}"
         try:
             for steps in RESUMED_AT, STEPS:
-                step, loader = _build(
-                    device, micro_batches
-                )  # Other weights each time, until they are loaded.
+                # Other weights each time, until they are loaded.
+                step, loader = _build(device, micro_batches)
                 with Checkpoints(scratch, step, loader, every=RESUMED_AT) as checkpoints:
                     together = _train(step, loader, steps, checkpoints.maybe_save)
             run.barrier()
@@ -87,7 +90,7 @@ def try_training(
         model = step.model
         assert isinstance(model, _Transformer)
         size = sum(parameter.numel() for parameter in model.parameters())
-        trial = Trial(
+        trial = TrainingTrial(
             size, micro_batches, model.precision, run.gather(alone), run.gather(together), *_race(run)
         )
         if run.is_main:

@@ -20,10 +20,10 @@ from samestep.runtime.objects.snapshot import Change, Snapshot, smallest_first
 from samestep.runtime.objects.tables import (
     ABSENT,
     SCALARS,
-    ClassAttributes,
-    Contents,
-    Entries,
-    GeneratorState,
+    ClassTable,
+    ContainerTable,
+    DictTable,
+    GeneratorTable,
     Table,
     is_array,
     tables_of,
@@ -96,13 +96,13 @@ class DataObjects:
         ]
         if most_bytes == math.inf:
             bulk += [(path, bucket) for path, each in bulk for bucket in _buckets(each)]
-        generators = (GeneratorState(path, each) for path, each in self.generators.items())
+        generators = (GeneratorTable(path, each) for path, each in self.generators.items())
         return Snapshot([*self.tables, *generators, *smallest_first(bulk, most_bytes)])
 
     def _remember(self) -> None:
         # A cache or a log may have outgrown its table.
         self.tables = [
-            t for t in self.tables if not (isinstance(t, Entries | Contents) and _is_long(t.holder))
+            t for t in self.tables if not (isinstance(t, DictTable | ContainerTable) and _is_long(t.holder))
         ]
         self._seen, self._views = Snapshot(self.tables), [table.view() for table in self.tables]
         self._flat = [*chain.from_iterable(self._views), ABSENT]
@@ -122,7 +122,7 @@ class DataObjects:
                 return
             self._named.update(names_in(code.__code__).all)
         for table in tables_of(path, code):
-            if isinstance(table, ClassAttributes):
+            if isinstance(table, ClassTable):
                 self.methods.update(names := table.read())
                 self._follow_only(table, names)
             elif table.keys is None:

@@ -14,10 +14,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from samestep.children import end_with_parent
-from samestep.runtime.monitor.alarm import write_report
 from samestep.runtime.monitor.blame import stack_lines, text_of
+from samestep.runtime.monitor.exits import write_report
 from samestep.runtime.monitor.status import Stopwatch, stack_of
-from samestep.runtime.stop.signals import StandIn
+from samestep.runtime.stop.signals import PlaceholderHandler
 
 # Tells the read under way from the next. None between reads.
 _read: object = None
@@ -27,7 +27,7 @@ def start(shielded: Collection[int], rank: int, report_after: float | None, numb
     """A scheduler signals the whole job, and the last step needs its data."""
     for stop in shielded:
         # A handler, since a program that the dataset starts would inherit a mask or SIG_IGN.
-        signal.signal(stop, StandIn())
+        signal.signal(stop, PlaceholderHandler())
         signal.siginterrupt(stop, False)
     # torch looks only every 5 s, and never if a dataset hangs, while the parent's sockets stay open.
     end_with_parent()

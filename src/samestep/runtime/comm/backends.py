@@ -22,7 +22,7 @@ class Backends:
         self.failed = False
         self._groups: list[Any] = []
         self._on_device = False
-        self._roll_call: Any = None
+        self._closing_group: Any = None
 
     def start_default(self, backend: str, timeout: float, **place: Any) -> None:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **place)
@@ -34,7 +34,7 @@ class Backends:
 
     def new_for_device(self, backend: str, timeout: float) -> Any:
         """As `new`, for a backend such as NCCL, whose end needs every process and notices no death."""
-        self._roll_call, self._on_device = self.new("gloo", timeout), True
+        self._closing_group, self._on_device = self.new("gloo", timeout), True
         # NCCL's watchdog aborts a process that has waited too long, so the report must come first.
         return self.new(backend, timeout + 15)
 
@@ -47,8 +47,8 @@ class Backends:
     def close(self) -> None:
         together = not self.failed and self._all_are_closing()
         if not together:
-            self.destroy(self._roll_call)  # Which tells those who wait in it.
-        groups, self._groups, self._roll_call = self._groups, [], None
+            self.destroy(self._closing_group)  # Which tells those who wait in it.
+        groups, self._groups, self._closing_group = self._groups, [], None
         if together:
             _destroy(groups)
         elif self._on_device:
@@ -63,9 +63,9 @@ class Backends:
 
     def _all_are_closing(self) -> bool:
         """A process may still fail after this one's last joint call. gloo notices that, and has a timeout."""
-        if self._roll_call is not None and dist.is_initialized():
+        if self._closing_group is not None and dist.is_initialized():
             try:
-                dist.all_reduce(torch.zeros(1, device="cpu"), group=self._roll_call)
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=self._closing_group)
             except RuntimeError:
                 return False
         return True

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,26 +24,30 @@ def collectives_so_far() -> int:
 
 
 @contextmanager
-def noticing_collectives(notice: Callable[[str], None], *, compiled: bool) -> Iterator[None]:
+def noticing_collectives(notice: Callable[[str], None]) -> Iterator[None]:
     """`notice(place)` runs before each, since one that the other processes lack would never return.
 
-    The functions of `torch.distributed`, however they were imported, end in a method of `ProcessGroup`.
+    The functions of `torch.distributed`, however they were imported, end in a method of `ProcessGroup`,
+    which is wrapped for the block. A dispatch or function mode would see them too, but would change kernels.
     """
     if not dist.is_initialized():
         yield
         return
-    if compiled:
-        before = collectives_so_far()
-        yield
-        if collectives_so_far() != before:
-            notice("in compiled code")
-        return
     with ExitStack() as undo:
-        for name, method in list(vars(dist.ProcessGroup).items()):
-            if _MOVES_DATA.match(name):
-                setattr(dist.ProcessGroup, name, _noticed(getattr(dist.ProcessGroup, name), notice))
-                undo.callback(setattr, dist.ProcessGroup, name, method)
+        for name in _method_names():
+            undo.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
+            setattr(dist.ProcessGroup, name, _noticed(getattr(dist.ProcessGroup, name), notice))
         yield
+
+
+@cache
+def _method_names() -> list[str]:
+    names = list(filter(_MOVES_DATA.match, vars(dist.ProcessGroup)))
+    if missing := {"allreduce", "allgather", "broadcast", "send", "recv"}.difference(names):
+        raise RuntimeError(
+            f"This PyTorch's ProcessGroup lacks {sorted(missing)}. Use one that samestep supports."
+        )
+    return names
 
 
 def _noticed(method: Callable[..., Any], notice: Callable[[str], None]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ def device_kind(wanted: str | torch.device) -> torch.device:
     return torch.device(wanted)
 
 
-def claim_device(kind: torch.device, placement: Placement, group: Group, *, may_share: bool) -> torch.device:
+def select_device(kind: torch.device, placement: Placement, group: Group, *, may_share: bool) -> torch.device:
     """Make this process's device the current one. Joint, so that every process learns of a shortage."""
     if kind.type == "cpu":
         group.gather("init")
@@ -40,15 +40,15 @@ def claim_device(kind: torch.device, placement: Placement, group: Group, *, may_
         index, chosen_by = placement.local_rank % count, "the local rank"
     device = torch.device(kind.type, index)
     identity = _identity(device) if index < count else None
-    claims = group.gather("init", (identity, f"{device}, from {chosen_by}", count))
+    choices = group.gather("init", (identity, f"{device}, from {chosen_by}", count))
     for host in group.hosts:
         holders: dict[object, int] = {}
         for rank in host:
-            claimed, what, visible = claims[rank]
+            chosen_identity, what, visible = choices[rank]
             sees = f"sees {visible} {kind.type} device{'s' * (visible > 1)}"
-            if claimed is None:
+            if chosen_identity is None:
                 raise LaunchError(f"Rank {rank} needs {what}, but {sees}.")
-            if (first := holders.setdefault(claimed, rank)) != rank and not may_share:
+            if (first := holders.setdefault(chosen_identity, rank)) != rank and not may_share:
                 raise LaunchError(
                     f"Host {group.members[rank].host} runs {len(host)} processes (LOCAL_WORLD_SIZE, or the "
                     f"launcher's like), and ranks {first} and {rank} would share {what}: rank {rank} "

@@ -45,10 +45,10 @@ class Rendezvous:
             if placement.rank != 0:
                 return self._answer_roll(self._find_store(point))
             only_on = _only_on(point, placement)
-            with _open_door(point, only_on) as door:
+            with _open_port(point, only_on) as listener:
                 store = serve_store(only_on, self._timeout)
                 greeting = _greeting(point) + str(store.port).encode()
-                return self._call_roll(store, lambda seconds: _greet(door, greeting, seconds))
+                return self._call_roll(store, lambda seconds: _greet(listener, greeting, seconds))
         except dist.DistError as error:
             raise LaunchError(
                 f"Rank {placement.rank} lost the store at {point} before all had arrived. Read the log of "
@@ -199,7 +199,7 @@ def _only_on(point: MeetingPoint, placement: Placement) -> str | None:
     return None
 
 
-def _open_door(point: MeetingPoint, only_on: str | None) -> socket.socket:
+def _open_port(point: MeetingPoint, only_on: str | None) -> socket.socket:
     for port in point.ports:
         with suppress(OSError):
             return network.listen(only_on, port)
@@ -217,13 +217,13 @@ def _greeting(point: MeetingPoint) -> bytes:
     return f"samestep {hashlib.sha256(ascii(point.job).encode()).hexdigest()[:16]} ".encode()
 
 
-def _greet(door: socket.socket, greeting: bytes, seconds: float) -> None:
+def _greet(listener: socket.socket, greeting: bytes, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     poll = select.poll()
-    poll.register(door, select.POLLIN)
+    poll.register(listener, select.POLLIN)
     while (left := deadline - time.monotonic()) > 0 and poll.poll(1000 * left):
-        with suppress(OSError), door.accept()[0] as visitor:
-            visitor.sendall(greeting)
+        with suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(greeting)
 
 
 def _listen_at(host: str, port: int) -> bytes:

@@ -15,7 +15,7 @@ _SAME_CALLS = (
 
 
 @dataclass
-class Finding:
+class Diagnosis:
     # One of: died, silent, stalled, left, terminated, unclear.
     kind: str
     ranks: list[int]
@@ -32,58 +32,58 @@ class Finding:
         return text_of([headline, *details, closing])
 
 
-class Findings:
+class Diagnoses:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
 
-    def died(self, status: Status, *, exact: bool) -> Finding:
+    def died(self, status: Status, *, exact: bool) -> Diagnosis:
         advice = "It gave no reason, as after SIGKILL, a crash in native code, or running out of memory."
         headline = f"{self._who(status)} died {_where(status, exact)}."
-        return Finding("died", [status.rank], [headline, advice])
+        return Diagnosis("died", [status.rank], [headline, advice])
 
-    def launcher_ended(self, first: Status, *, exact: bool) -> Finding:
+    def launcher_ended(self, first: Status, *, exact: bool) -> Diagnosis:
         lines = [
             f"the launcher on host {self._members[0].host} has ended {_where(first, exact)}.",
             "It held the job's store. Read its log, and check that its host is up.",
             "torchrun dies of a signal that is not in its --signals-to-handle, such as Slurm's SIGUSR1.",
         ]
-        return Finding("died", [], lines)
+        return Diagnosis("died", [], lines)
 
-    def standstill(self, status: Status, seconds: float) -> Finding:
+    def standstill(self, status: Status, seconds: float) -> Diagnosis:
         headline = f"{self._who(status)} has made no progress for {seconds:.0f} s {_where(status)}."
-        return Finding("stalled", [status.rank], [headline, *stack_lines(status.stack)])
+        return Diagnosis("stalled", [status.rank], [headline, *stack_lines(status.stack)])
 
-    def unstoppable(self, status: Status, signal: str, seconds: float) -> Finding:
+    def unstoppable(self, status: Status, signal: str, seconds: float) -> Diagnosis:
         lines = [
             f"{self._who(status)} cannot save and stop: it is stalled {_where(status)}.",
             f"It got {signal} {seconds:.0f} s ago, and has not come to maybe_save() since.",
             "The earlier checkpoints stay. If this phase is meant to be so long, raise init(timeout=...).",
         ]
-        return Finding("stalled", [status.rank], lines + stack_lines(status.stack))
+        return Diagnosis("stalled", [status.rank], lines + stack_lines(status.stack))
 
-    def silent(self, status: Status, *, exact: bool, others: Sequence[int] = ()) -> Finding:
+    def silent(self, status: Status, *, exact: bool, others: Sequence[int] = ()) -> Diagnosis:
         lines = [
             f"{self._who(status)} fell silent {_where(status, exact)}.",
             "It is stopped, or hangs in native code, or the link to its host is lost.",
             *_likewise(others),
             *stack_lines(status.stack, "Its last known stack"),
         ]
-        return Finding("silent", [status.rank, *others], lines)
+        return Diagnosis("silent", [status.rank, *others], lines)
 
-    def gone(self, status: Status) -> Finding:
-        if status.fate == "raised":
+    def gone(self, status: Status) -> Diagnosis:
+        if status.ending == "raised":
             lines = [f"{self._who(status)} raised an exception {_where(status)}.", status.error]
         else:
             how = f" ({status.error})" if status.error else ""
             lines = [f"{self._who(status)} left early{how} {_where(status)}.", _SAME_CALLS]
-        return Finding("left", [status.rank], lines + stack_lines(status.stack))
+        return Diagnosis("left", [status.rank], lines + stack_lines(status.stack))
 
-    def terminated(self, status: Status) -> Finding:
-        return Finding("terminated", [status.rank], [f"{self._who(status)} got SIGTERM {_where(status)}."])
+    def terminated(self, status: Status) -> Diagnosis:
+        return Diagnosis("terminated", [status.rank], [f"{self._who(status)} got SIGTERM {_where(status)}."])
 
-    def cause_of_wait(self, earlier: Sequence[Status], later: Sequence[Status], asker: Status) -> Finding:
+    def cause_of_wait(self, earlier: Sequence[Status], later: Sequence[Status], asker: Status) -> Diagnosis:
         """From two readings of every process, a few beats apart, while `asker` waits."""
-        present = [status for status in later if not status.fate]
+        present = [status for status in later if not status.ending]
         if silent := [status for status in present if status.beat == earlier[status.rank].beat]:
             first, watcher = silent[0], later[silent[0].rank - 1]
             if watcher.next_rank_at is not None:
@@ -92,7 +92,7 @@ class Findings:
             return self.silent(first, exact=watcher.next_rank_at is not None, others=others)
         if busy := [status for status in present if not status.waiting]:
             return self._stalled(busy, "is stalled", [])
-        if departed := [status for status in later if status.fate]:
+        if departed := [status for status in later if status.ending]:
             return self.gone(departed[0])
         own, joint = ([status for status in present if status.waiting == kind] for kind in ("own", "joint"))
         if own and joint:
@@ -106,13 +106,13 @@ class Findings:
             "The processes are in different collectives, or the network between them has failed.",
             *([asker.error] if asker.error else []),
         ]
-        return Finding("unclear", [], lines + stack_lines(asker.stack))
+        return Diagnosis("unclear", [], lines + stack_lines(asker.stack))
 
-    def _stalled(self, suspects: list[Status], what: str, advice: list[str]) -> Finding:
+    def _stalled(self, suspects: list[Status], what: str, advice: list[str]) -> Diagnosis:
         first, *others = sorted(suspects, key=lambda status: status.calls)
         ranks = [status.rank for status in others]
         lines = [f"{self._who(first)} {what} {_where(first)}.", *advice, *_likewise(ranks)]
-        return Finding("stalled", [first.rank, *ranks], lines + stack_lines(first.stack))
+        return Diagnosis("stalled", [first.rank, *ranks], lines + stack_lines(first.stack))
 
     def _who(self, status: Status) -> str:
         member = self._members[status.rank]

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from samestep.runtime.comm.group import Group
-from samestep.runtime.monitor.alarm import Alarm, exit_now
-from samestep.runtime.monitor.blame import Findings, stack_lines, text_of
+from samestep.runtime.monitor.blame import Diagnoses, stack_lines, text_of
+from samestep.runtime.monitor.exits import exit_now
 from samestep.runtime.monitor.stalls import MainThread, repeating
 from samestep.runtime.monitor.status import Stopwatch, stack_of
+from samestep.runtime.monitor.wakeup import Wakeup
 from samestep.runtime.stop.signals import StopRequest, is_interactive
 
 # For the script's own handlers, however long the process had been stuck before the signal.
@@ -25,7 +26,7 @@ def enforcing(request: StopRequest, group: Group) -> Iterator[None]:
     main, since_advance = MainThread(group), Stopwatch()
 
     def look() -> None:
-        alarm.sleep(0, ())
+        wakeup.sleep(0, ())
         still = main.still_for()
         late = since_advance.read((request.signal, group.activity.advances))
         if request.signal is None or late < _LEAST_SECONDS:
@@ -37,16 +38,16 @@ def enforcing(request: StopRequest, group: Group) -> Iterator[None]:
             still_limit = min(limit, max(group.warn_after, _LEAST_LOADING_SECONDS))
         if late > limit or still > still_limit:
             status, waited = main.status(), time.monotonic() - request.received_at
-            finding = Findings(group.members).unstoppable(status, request.signal, waited)
+            diagnosis = Diagnoses(group.members).unstoppable(status, request.signal, waited)
             if group.monitor is not None:
-                group.monitor.end_job(finding.lines)
+                group.monitor.end_job(diagnosis.lines)
                 time.sleep(_SLACK_SECONDS)
-            exit_now(text_of([*finding.lines, "The job ends."]))
+            exit_now(text_of([*diagnosis.lines, "The job ends."]))
 
     with ExitStack() as cleanup:
-        alarm = Alarm()
-        cleanup.callback(alarm.close)
-        cleanup.callback(alarm.uninstall)
+        wakeup = Wakeup()
+        cleanup.callback(wakeup.close)
+        cleanup.callback(wakeup.uninstall)
         cleanup.enter_context(repeating("samestep-stop", look))
         yield
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from samestep.runtime.monitor.blame import Finding
+from samestep.runtime.monitor.blame import Diagnosis
 from samestep.runtime.monitor.status import Status
 
 T = TypeVar("T")
@@ -20,14 +20,14 @@ _NOTHING = "null"
 _NOTICES = ["verdict", "warning", "departure"]
 
 
-class Unreachable(Exception):
+class StoreUnreachable(Exception):
     """The store did not answer in time."""
 
 
 @dataclass
-class News:
-    verdict: Finding | None
-    warning: Finding | None
+class Notices:
+    verdict: Diagnosis | None
+    warning: Diagnosis | None
     # The first process to close its run.
     departure: Status | None
     first_rank: Status
@@ -43,22 +43,22 @@ class HeartbeatStore:
         for notice in _NOTICES if rank == 0 else ():
             store.set(notice, _NOTHING)
         store.compare_set(f"status/{rank}", "", _encode(Status(rank)))
-        self._errands: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._requests: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._last: Future[Any] | None = None
-        self._courier = threading.Thread(target=self._run_errands, name="samestep-store", daemon=True)
-        self._courier.start()
+        self._thread = threading.Thread(target=self._serve_requests, name="samestep-store", daemon=True)
+        self._thread.start()
 
-    def beat(self, status: Status) -> News:
+    def beat(self, status: Status) -> Notices:
         """Two requests of a fixed size, however large the job."""
 
-        def errand() -> list[bytes]:
+        def request() -> list[bytes]:
             self._store.set(f"status/{self._rank}", _encode(status))
             return self._store.multi_get(self._watched)
 
-        verdict, warning, departure, first, following = map(json.loads, self._ask(errand))
-        return News(
-            verdict and Finding(**verdict),
-            warning and Finding(**warning),
+        verdict, warning, departure, first, following = map(json.loads, self._ask(request))
+        return Notices(
+            verdict and Diagnosis(**verdict),
+            warning and Diagnosis(**warning),
             departure and Status(**departure),
             Status(**first),
             Status(**following),
@@ -68,52 +68,52 @@ class HeartbeatStore:
         keys = [f"status/{rank}" for rank in range(self._size)]
         return [Status(**json.loads(text)) for text in self._ask(lambda: self._store.multi_get(keys))]
 
-    def volunteer(self, task: str) -> bool:
+    def take_task(self, task: str) -> bool:
         """True for one of the processes that ask."""
         own = str(self._rank)
         return self._ask(lambda: self._store.compare_set(f"task/{task}", "", own)) == own.encode()
 
-    def convict(self, finding: Finding) -> Finding:
+    def propose_verdict(self, diagnosis: Diagnosis) -> Diagnosis:
         """The job's one verdict, which is the first that any process reaches."""
-        text = self._ask(lambda: self._store.compare_set("verdict", _NOTHING, _encode(finding)))
-        return Finding(**json.loads(text))
+        text = self._ask(lambda: self._store.compare_set("verdict", _NOTHING, _encode(diagnosis)))
+        return Diagnosis(**json.loads(text))
 
-    def warn(self, finding: Finding) -> None:
-        self._ask(lambda: self._store.set("warning", _encode(finding)))
+    def warn(self, diagnosis: Diagnosis) -> None:
+        self._ask(lambda: self._store.set("warning", _encode(diagnosis)))
 
     def depart(self, status: Status, patience: float) -> None:
-        def errand() -> None:
+        def request() -> None:
             self._store.set(f"status/{self._rank}", _encode(status))
             self._store.compare_set("departure", _NOTHING, _encode(status))
 
         self._last = None  # Queue it behind a late beat: without a goodbye, this process would seem to die.
-        self._ask(errand, patience)
+        self._ask(request, patience)
 
-    def tally(self, name: str, amount: int) -> int:
+    def count(self, name: str, amount: int) -> int:
         return self._ask(lambda: self._store.add(name, amount))
 
     def close(self) -> None:
-        self._errands.put(None)
-        self._courier.join(_PATIENCE_SECONDS)
+        self._requests.put(None)
+        self._thread.join(_PATIENCE_SECONDS)
 
-    def _ask(self, errand: Callable[[], T], patience: float = _PATIENCE_SECONDS) -> T:
+    def _ask(self, request: Callable[[], T], patience: float = _PATIENCE_SECONDS) -> T:
         if self._last is not None and not self._last.done():
-            raise Unreachable
+            raise StoreUnreachable
         self._last = answer = Future[T]()
-        self._errands.put((errand, answer))
+        self._requests.put((request, answer))
         try:
             return answer.result(patience)
         except (TimeoutError, RuntimeError):
-            raise Unreachable from None
+            raise StoreUnreachable from None
 
-    def _run_errands(self) -> None:
+    def _serve_requests(self) -> None:
         # Not an executor's thread, which Python would wait for at exit.
-        for errand, answer in iter(self._errands.get, None):
+        for request, answer in iter(self._requests.get, None):
             try:
-                answer.set_result(errand())
+                answer.set_result(request())
             except RuntimeError as error:
                 answer.set_exception(error)
 
 
-def _encode(record: Status | Finding) -> str:
+def _encode(record: Status | Diagnosis) -> str:
     return json.dumps(vars(record))

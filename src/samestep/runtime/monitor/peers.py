@@ -15,7 +15,7 @@ from samestep.runtime.comm.activity import MIRROR_BYTES, MirroredActivity, read_
 from samestep.runtime.comm.group import Group
 from samestep.runtime.join.rendezvous import tcp_store
 from samestep.runtime.monitor.heartbeat_store import HeartbeatStore
-from samestep.runtime.monitor.lifeline import Lifeline, open_anchor
+from samestep.runtime.monitor.liveness import LivenessSocket, open_liveness_port
 from samestep.runtime.monitor.status import Status
 
 
@@ -24,13 +24,13 @@ class Peers:
 
     def __init__(self, group: Group, store: dist.Store, address: str) -> None:
         self.next_rank = (group.rank + 1) % group.size
-        self.anchor = open_anchor(address)
+        self.port = open_liveness_port(address)
         ticket = None
         with suppress(OSError):
             ticket = shared_memory.create(MIRROR_BYTES)
             group.activity = MirroredActivity(shared_memory.attach(ticket))
-        own = secrets.token_hex(8) if group.rank == 0 else "", self.anchor.getsockname()[:2], ticket
-        names, anchors, tickets = zip(*group.gather("init", own), strict=True)
+        own = secrets.token_hex(8) if group.rank == 0 else "", self.port.getsockname()[:2], ticket
+        names, ports, tickets = zip(*group.gather("init", own), strict=True)
         self._mirrors: dict[int, mmap.mmap] = {}
         for rank in {0, self.next_rank}.intersection(group.neighbours):
             with suppress(OSError):
@@ -40,8 +40,8 @@ class Peers:
         del self._neighbours[group.rank]
 
         server = tcp_store(store)
-        self.to_store = Lifeline(None if server is None else (server.host, server.port))
-        self.to_next_rank = Lifeline(anchors[self.next_rank])
+        self.to_store = LivenessSocket(None if server is None else (server.host, server.port))
+        self.to_next_rank = LivenessSocket(ports[self.next_rank])
         # A connection of its own, since a client serves one thread at a time.
         separate = store.clone()  # type: ignore[attr-defined]
         self.heartbeats = HeartbeatStore(
@@ -65,7 +65,7 @@ class Peers:
         for rank in set(silent).intersection(self._neighbours):
             with suppress(psutil.Error):
                 self._neighbours[rank].kill()
-        self.to_next_rank.tug()
+        self.to_next_rank.wake_peer()
 
     def close(self) -> None:
         self.to_store.close()

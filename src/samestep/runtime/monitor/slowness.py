@@ -32,23 +32,23 @@ class _Pace:
 class Slowness:
     def __init__(self, host: str) -> None:
         self._host = host
-        self._marks: list[tuple[Status, Status]] = []
+        self._readings: list[tuple[Status, Status]] = []
         self._quiet_until = 0.0
 
     def observe(self, own: Status, other: Status) -> str | None:
         """A warning, once this process has been the slower for several windows in a row."""
-        if not self._marks or not self._marks[-1][1].beat:
-            self._marks = [(own, other)]
-        mine, theirs = _Pace(self._marks[-1][0], own), _Pace(self._marks[-1][1], other)
+        if not self._readings or not self._readings[-1][1].beat:
+            self._readings = [(own, other)]
+        mine, theirs = _Pace(self._readings[-1][0], own), _Pace(self._readings[-1][1], other)
         if mine.seconds < _WINDOW_SECONDS or min(abs(mine.steps), abs(theirs.steps)) < _WINDOW_STEPS:
             return None
         waited_for = theirs.wait_share > mine.wait_share + _EXTRA_WAIT
         slow = waited_for and sum(mine.costs) > _RATIO * sum(theirs.costs)
-        self._marks = [*(self._marks[-_WINDOWS:] if slow else ()), (own, other)]
-        if len(self._marks) <= _WINDOWS or own.totals[0] < self._quiet_until:
+        self._readings = [*(self._readings[-_WINDOWS:] if slow else ()), (own, other)]
+        if len(self._readings) <= _WINDOWS or own.totals[0] < self._quiet_until:
             return None
         self._quiet_until = own.totals[0] + _REPEAT_SECONDS
-        mine, theirs = _Pace(self._marks[0][0], own), _Pace(self._marks[0][1], other)
+        mine, theirs = _Pace(self._readings[0][0], own), _Pace(self._readings[0][1], other)
         excess = [a - b for a, b in zip(mine.costs, theirs.costs, strict=True)]
         return (
             f"samestep: rank {own.rank} (host {self._host}) has been slow for {mine.steps} steps. A "

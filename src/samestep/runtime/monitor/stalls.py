@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from samestep.runtime.comm.group import Group
 from samestep.runtime.log import RankLog
-from samestep.runtime.monitor.blame import Findings, text_of
+from samestep.runtime.monitor.blame import Diagnoses, text_of
 from samestep.runtime.monitor.status import (
     Status,
     Stopwatch,
@@ -48,7 +48,7 @@ class MainThread:
 
 @contextmanager
 def watching_for_standstill(group: Group) -> Iterator[None]:
-    main, findings = MainThread(group), Findings(group.members)
+    main, diagnoses = MainThread(group), Diagnoses(group.members)
     limit = min(group.warn_after, group.timeout + _VERDICT_SECONDS * (group.size > 1))
     # By phase. A pause that comes in every step is reported once.
     limits: dict[str, float] = {}
@@ -61,7 +61,7 @@ def watching_for_standstill(group: Group) -> Iterator[None]:
         in_loop = phase not in ("starting", "user code") or signals.listened_for()
         if main.is_in_samestep() or (in_loop and not signals.is_interactive()):
             limits[phase] = 4 * seconds
-            lines = findings.standstill(main.status(), seconds).lines
+            lines = diagnoses.standstill(main.status(), seconds).lines
             closing = "It goes on, since this may be meant. init(warn_after=...) sets when this is said."
             RankLog(0).warning("%s", text_of([*lines, closing]).rstrip())
 

@@ -12,9 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
+import torch
+import torch.distributed as dist
+
 from samestep.runtime.comm.activity import Activity
 
 _FRAMES = 8
+# Where a thread waits for autograd, and for the script's own collectives.
+_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_C10D_FILE = dist.get_rank.__code__.co_filename
 _OWN_FOLDER = f"{Path(__file__).parents[2]}/"
 _PLUMBING = ("<frozen runpy>", "/multiprocessing/", "/nn/modules/module.py", "/distributed/c10d_logger.py")
 # A longer gap between two samples means that this process, or the whole job, was frozen.
@@ -44,7 +50,7 @@ class Status:
     # Only from a process that has stopped making progress.
     stack: list[str] = field(default_factory=list)
     # For a process that has closed its run: "left", "exited" with a status other than 0, or "raised".
-    fate: str = ""
+    ending: str = ""
     error: str = ""
     # Seconds alive, loading, computing and waiting, and the micro-batches loaded.
     totals: tuple[float, float, float, float, int] = (0, 0, 0, 0, 0)
@@ -69,7 +75,7 @@ class Stopwatch:
         return self._seconds
 
 
-class Sampler:
+class StatusSampler:
     """Looks at the thread that built it, from another."""
 
     def __init__(self, rank: int, activity: Activity) -> None:
@@ -127,7 +133,7 @@ def frame_of(thread: int | None) -> FrameType | None:
     # This thread's own leads back to `frames`. That cycle would keep all their tensors until a collection.
     del frames[threading.get_ident()]
     frame = frames.pop(thread or 0, None)
-    in_backward = frame is not None and frame.f_code.co_name == "_engine_run_backward"
+    in_backward = frame is not None and frame.f_code is _BACKWARD
     if not in_backward and (frame is None or frame.f_code.co_filename != threading.__file__):
         return frame
     names = {each.ident: each.name for each in threading.enumerate()}
@@ -166,7 +172,7 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def in_backend(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_filename.endswith("distributed_c10d.py")
+    return frame is not None and frame.f_code.co_filename == _C10D_FILE
 
 
 def format_stack(innermost_first: Iterable[Frame]) -> list[str]:

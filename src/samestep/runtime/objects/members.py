@@ -17,6 +17,8 @@ from samestep.runtime.objects.origin import is_machinery, is_open, is_users, is_
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
+if not MODULE_MACHINERY.issuperset(MODULE_TABLES):
+    raise ImportError(f"samestep needs nn.Module to have {MODULE_TABLES}. Use a PyTorch that it supports.")
 
 
 class Names(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from samestep.runtime.objects.tables import ArrayContents, Contents, Table, is_array
+from samestep.runtime.objects.tables import ArrayTable, ContainerTable, Table, is_array
 
 
 class Change(NamedTuple):
@@ -53,11 +53,11 @@ def undo(changes: Iterable[Change]) -> None:
         change.put(change.then)
 
 
-def smallest_first(values: Iterable[tuple[str, Any]], most_bytes: float) -> Iterator[Contents]:
+def smallest_first(values: Iterable[tuple[str, Any]], most_bytes: float) -> Iterator[ContainerTable]:
     """Tables for these arrays and containers, by path, as far as their copies fit in `most_bytes`."""
     for size, path, value in sorted(((size_of(v), path, v) for path, v in values), key=itemgetter(0)):
         if (most_bytes := most_bytes - size) >= 0:
-            yield (ArrayContents if is_array(value) else Contents)(path, value)
+            yield (ArrayTable if is_array(value) else ContainerTable)(path, value)
 
 
 def size_of(value: Any) -> int:

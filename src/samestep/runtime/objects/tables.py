@@ -65,14 +65,14 @@ class Table:
         return id(self.holder), key
 
 
-class Entries(Table):
+class DictTable(Table):
     """A dict's."""
 
     def name(self, key: Any) -> str:
         return f"{self.path}[{key!r}]" if type(key) in (str, int) else self.path
 
 
-class Variables(Table):
+class GlobalsTable(Table):
     """Those of a module's globals that have one of `keys`."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -82,10 +82,10 @@ class Variables(Table):
         return str(key)
 
 
-class Cells(Table):
+class ClosureTable(Table):
     """What a function closes over."""
 
-    name = Variables.name
+    name = GlobalsTable.name
 
     def read(self) -> dict[Any, Any]:
         return closure(self.holder)
@@ -103,11 +103,11 @@ class Cells(Table):
         return self.holder.__closure__[self.holder.__code__.co_freevars.index(name)]
 
 
-class Locals(Table):
+class LocalsTable(Table):
     """Of a function's frame. They are written as a debugger does it, and none can be unset."""
 
     holder: FrameType
-    name = Variables.name
+    name = GlobalsTable.name
 
     def read(self) -> dict[Any, Any]:
         return locals_of(self.holder) or {}
@@ -122,7 +122,7 @@ class Locals(Table):
             raise RuntimeError(f"samestep cannot put a loop's variables back under Python {sys.version}.")
 
 
-class ClassAttributes(Table):
+class ClassTable(Table):
     def read(self) -> dict[Any, Any]:
         own = vars(self.holder)
         names = own if self.keys is None else filter(own.__contains__, self.keys)
@@ -135,7 +135,7 @@ class ClassAttributes(Table):
             delattr(self.holder, key)
 
 
-class Slots(Table):
+class SlotsTable(Table):
     def read(self) -> dict[Any, Any]:
         return slots(self.holder)
 
@@ -144,7 +144,7 @@ class Slots(Table):
             object.__setattr__(self.holder, key, value)
 
 
-class Contents(Table):
+class ContainerTable(Table):
     """All of a container's, under the key `ITEMS`."""
 
     def view(self) -> Iterable[Any]:
@@ -175,7 +175,7 @@ class Contents(Table):
         return all(all(map(is_, *pair)) or all(map(is_same, *pair)) for pair in pairs)
 
 
-class ArrayContents(Contents):
+class ArrayTable(ContainerTable):
     """A tensor's copy is on the host."""
 
     def copy(self) -> Any:
@@ -189,7 +189,7 @@ class ArrayContents(Contents):
         return bool(copy.shape == self.holder.shape and copy.tobytes() == self.holder.tobytes())
 
 
-class GeneratorState(Contents):
+class GeneratorTable(ContainerTable):
     def put(self, key: Any, value: Any) -> None:
         set_state(self.holder, value)
 
@@ -205,19 +205,19 @@ def tables_of(path: str, value: Any) -> Iterator[Table]:
     kind = type(value)
     if kind is FunctionType:
         if value.__closure__ and not is_machinery(value.__module__):
-            yield Cells(f"{path}()", value)
-        yield from (Variables(f"{name} of {path}", *rest) for name, *rest in namespaces(value))
+            yield ClosureTable(f"{path}()", value)
+        yield from (GlobalsTable(f"{name} of {path}", *rest) for name, *rest in namespaces(value))
     elif issubclass(kind, type):
         if value in users_classes(value):
-            yield ClassAttributes(path, value)
+            yield ClassTable(path, value)
     elif issubclass(kind, dict):
-        yield Entries(path, value)
+        yield DictTable(path, value)
     elif issubclass(kind, list | deque | set):
-        yield Contents(path, value)
+        yield ContainerTable(path, value)
     elif is_open(value):
         yield Table(path, object.__getattribute__(value, "__dict__"))
     elif slots(value):
-        yield Slots(path, value)
+        yield SlotsTable(path, value)
 
 
 def is_same(one: Any, other: Any) -> bool:

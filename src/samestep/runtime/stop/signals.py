@@ -23,7 +23,7 @@ class Stopped(SystemExit):
         super().__init__(STOPPED)
 
 
-class StandIn:
+class PlaceholderHandler:
     """A handler of samestep's in place of the default action. It is not the script's, so none calls it."""
 
     def __init__(self, react: Callable[[], None] = lambda: None) -> None:
@@ -69,7 +69,7 @@ class _Listening:
             # In a notebook or at a prompt, that would take the whole session with it.
             self._in_place = signal.default_int_handler if is_interactive() else signal.SIG_DFL
             signal.signal(number, self._in_place)
-        ours = isinstance(self.earlier, StandIn) or self.earlier is signal.default_int_handler
+        ours = isinstance(self.earlier, PlaceholderHandler) or self.earlier is signal.default_int_handler
         if callable(self.earlier) and not ours:
             self._call_earlier(frame)
 
@@ -127,7 +127,7 @@ def listened_for() -> set[int]:
     return {number for request in _listeners for number in request.numbers}
 
 
-def overhear(numbers: Iterable[int]) -> None:
+def note_signals(numbers: Iterable[int]) -> None:
     """Note signals from another thread, since Python runs no handler while the main one is in native code."""
     for number in set(numbers).intersection(_handlers):
         if isinstance(signal.getsignal(number), _Listening):
@@ -164,14 +164,14 @@ class _Forking(threading.local):
     mask: Iterable[int] | None = None
 
     def before(self) -> None:
-        if isinstance(signal.getsignal(signal.SIGTERM), _Listening | StandIn):
+        if isinstance(signal.getsignal(signal.SIGTERM), _Listening | PlaceholderHandler):
             self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
     def in_child(self) -> None:
         if self.mask is not None:
             handler = signal.getsignal(signal.SIGTERM)
             earlier = handler.earlier if isinstance(handler, _Listening) else None
-            theirs = earlier is not None and not isinstance(earlier, StandIn)
+            theirs = earlier is not None and not isinstance(earlier, PlaceholderHandler)
             signal.signal(signal.SIGTERM, earlier if theirs else signal.SIG_DFL)
         self.after()
 

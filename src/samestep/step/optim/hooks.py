@@ -17,7 +17,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     torch has no public way to ask.
     """
     step = vars(optimizer).get("step")
-    if isinstance(step, _Refusal):
+    if isinstance(step, _GuardedStep):
         step = step.shadowed
     return bool(
         optimizer._optimizer_step_pre_hooks
@@ -32,17 +32,17 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 @contextmanager
 def refusing_steps(optimizer: Optimizer, unless: Callable[[], bool]) -> Iterator[None]:
     """Not by a hook, which an optimizer that never calls `Optimizer.__init__` would not run."""
-    vars(optimizer)["step"] = refusal = _Refusal(optimizer, unless)
+    vars(optimizer)["step"] = guard = _GuardedStep(optimizer, unless)
     try:
         yield
     finally:
-        if refusal.shadowed is None:
+        if guard.shadowed is None:
             del vars(optimizer)["step"]
         else:
-            vars(optimizer)["step"] = refusal.shadowed
+            vars(optimizer)["step"] = guard.shadowed
 
 
-class _Refusal:
+class _GuardedStep:
     def __init__(self, optimizer: Optimizer, unless: Callable[[], bool]) -> None:
         update_wrapper(self, optimizer.step)  # Schedulers look for their mark on it.
         self.shadowed = vars(optimizer).get("step")

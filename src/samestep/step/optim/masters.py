@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, optim
 
-from samestep.step.optim.internals import Belongings
-from samestep.step.optim.updater import follow_edits, laid_out_like
+from samestep.step.optim.objects import OptimizerObjects
+from samestep.step.optim.updater import follow_edits, laid_out_like, state_of
 from samestep.step.pieces import sum_dtype
 
 
@@ -19,8 +19,8 @@ class Masters:
             another type, however briefly, would cut DistributedDataParallel's hooks off it.
     """
 
-    def __init__(self, belongings: Belongings) -> None:
-        self._belongings = belongings
+    def __init__(self, objects: OptimizerObjects) -> None:
+        self._objects = objects
         self.values: dict[Tensor, Tensor] = {}
         self.stand_in = False
         self._refused = False
@@ -30,8 +30,8 @@ class Masters:
         new = {p for p in parameters if sum_dtype(p.dtype) != p.dtype and p not in self.values}
         if not new or self._refused:
             return
-        everyone: set[Tensor] = set(self._belongings.model.parameters())
-        tensors = [(path, value) for path, value in self._belongings.walk() if isinstance(value, Tensor)]
+        everyone: set[Tensor] = set(self._objects.model.parameters())
+        tensors = [(path, value) for path, value in self._objects.walk() if isinstance(value, Tensor)]
         if not self.values and self._is_bypassed(new, everyone, tensors):
             self._refused = True
             return
@@ -51,7 +51,7 @@ class Masters:
             if not self.stand_in:
                 parameter.data = master
         if self.stand_in:
-            _substitute(self._belongings.optimizers, self.values)
+            _substitute(self._objects.optimizers, self.values)
         try:
             yield self.values if self.stand_in else {}
         except Exception as error:
@@ -63,7 +63,7 @@ class Masters:
             raise
         finally:
             if self.stand_in:
-                _substitute(self._belongings.optimizers, {master: p for p, master in self.values.items()})
+                _substitute(self._objects.optimizers, {master: p for p, master in self.values.items()})
             for parameter, weights in halves.items() if not self.stand_in else ():
                 # The optimizer may have assigned to `.data`.
                 self.values[parameter], parameter.data = parameter.data, weights
@@ -87,6 +87,6 @@ def _substitute(optimizers: Sequence[optim.Optimizer], others: Mapping[Tensor, T
     for optimizer in optimizers if others else ():
         for group in optimizer.param_groups:
             group["params"][:] = [others.get(tensor, tensor) for tensor in group["params"]]
-        state = getattr(optimizer, "state", {})
+        state = state_of(optimizer)
         for tensor in [key for key in state if key in others]:
             state[others[tensor]] = state.pop(tensor)

@@ -35,7 +35,7 @@ class Optimizers:
         self.optimizers = optimizers
         self.pieces: list[Piece] = []
         self.stepping = False
-        self._model, self._group, self._vouched = model, group, bool(sharded)
+        self._model, self._group, self._asked_to_shard = model, group, bool(sharded)
         self._under_ddp = False
         self._refusals: ExitStack | None = None
         self._signature: list[object] | None = None
@@ -238,7 +238,7 @@ class Optimizers:
     def _follow_hooks(self) -> None:
         """A hook may read or edit any weight or gradient, so its optimizer must run whole everywhere."""
         owned = [each for each in self._updaters if isinstance(each, OwnedOptimizer)]
-        if not owned or (self._vouched and self.sharded):
+        if not owned or (self._asked_to_shard and self.sharded):
             return
         hooked = any(has_step_hooks(each.optimizer) for each in owned)
         if self.sharded and self._group.size > 1 and not any(each.settled for each in owned):

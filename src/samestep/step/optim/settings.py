@@ -16,7 +16,7 @@ from torch import Tensor, optim
 from samestep.runtime.objects.origin import is_users_module
 from samestep.step.optim.configs import plain
 from samestep.step.optim.functions import CODE, SHOWN, is_function, parts_of_function
-from samestep.step.optim.internals import Belongings, attributes, is_constant
+from samestep.step.optim.objects import OptimizerObjects, attributes, is_constant
 from samestep.step.optim.schedulers import needs_metric, takes_count
 from samestep.step.optim.updater import is_known_to_shard
 
@@ -59,7 +59,7 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
     found: dict[str, Setting] = {}
     for number, outermost in enumerate(optimizers):
         known = is_known_to_shard(outermost)
-        family = [outermost] if known else Belongings.optimizers_in(outermost)
+        family = [outermost] if known else OptimizerObjects.optimizers_in(outermost)
         arguments = {name for optimizer in family for name in (*constructor_arguments(type(optimizer)), "lr")}
         whose = f" of optimizer {number}" if len(optimizers) > 1 else ""
         groups = {id(group): group for optimizer in family for group in optimizer.param_groups}

@@ -19,13 +19,18 @@ _ELEMENTWISE = {
 _PER_PARAMETER = _ELEMENTWISE | {optim.Adafactor, optim.Muon, optim.SparseAdam}
 _ATTRIBUTE = "_samestep"
 
-# A piece's saved `state_of`, or None if its state stays as the script built it.
+# A piece's saved entry of `states`, or None if its state stays as the script built it.
 SavedPieces = Callable[[Piece], Mapping[str, Any] | None]
 
 
 def is_known_to_shard(optimizer: optim.Optimizer) -> bool:
     """Whether it is one of torch's own, in which a parameter's update depends on no other parameter."""
     return type(optimizer) in _PER_PARAMETER
+
+
+def state_of(optimizer: optim.Optimizer) -> dict[Any, Any]:
+    """A wrapper may have none."""
+    return getattr(optimizer, "state", {})
 
 
 def updater_of(optimizer: optim.Optimizer) -> "Updater | None":
@@ -49,7 +54,7 @@ class Updater(ABC):
         self.rank: int | None = None
         self.settled = False
         self.promise = require_context("Step").promise  # A script may save after the run has closed.
-        self.may_have_state = bool(getattr(optimizer, "state", None))
+        self.may_have_state = bool(state_of(optimizer))
         vars(optimizer)[_ATTRIBUTE] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,7 +91,7 @@ class Updater(ABC):
         return True
 
     def has_state(self, parameter: Tensor) -> bool:
-        state = getattr(self.optimizer, "state", {})
+        state = state_of(self.optimizer)
         return parameter in state and not (isinstance(state[parameter], Mapping) and not state[parameter])
 
     def holds_state(self, parameter: Tensor) -> bool:

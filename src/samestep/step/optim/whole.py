@@ -13,10 +13,18 @@ from torch import Tensor, nn, optim
 
 from samestep.runtime.comm.collectives import noticing_collectives
 from samestep.step.optim.divided import join, part_of
-from samestep.step.optim.internals import Belongings
 from samestep.step.optim.masters import Masters
-from samestep.step.optim.record import Record
-from samestep.step.optim.updater import SavedPieces, Updater, fit, is_known_to_shard, note, touched_rows
+from samestep.step.optim.objects import OptimizerObjects
+from samestep.step.optim.saved_state import SavedState
+from samestep.step.optim.updater import (
+    SavedPieces,
+    Updater,
+    fit,
+    is_known_to_shard,
+    note,
+    state_of,
+    touched_rows,
+)
 from samestep.step.pieces import Piece
 
 _WATCHED_UPDATES = 16  # And then each power of two.
@@ -31,22 +39,22 @@ class WholeOptimizer(Updater):
 
     def __init__(self, optimizer: optim.Optimizer, model: nn.Module, processes: int) -> None:
         super().__init__(optimizer, processes)
-        self._belongings = Belongings(optimizer, model)
-        self.masters = Masters(self._belongings)
-        self._record = None if is_known_to_shard(optimizer) else Record(self._belongings)
+        self._objects = OptimizerObjects(optimizer, model)
+        self.masters = Masters(self._objects)
+        self._saved_state = None if is_known_to_shard(optimizer) else SavedState(self._objects)
         self._adopted: set[Tensor] = set()
         # Of the latest update. None for one that is gone, as after a resume.
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._inside, self._updates = False, count()
-        for each in self._belongings.optimizers:
+        for each in self._objects.optimizers:
             for name in _methods(each):
                 vars(each)[name] = _Method(each, name, self._call)
 
     @property
     def can_shard(self) -> bool:
         """A wrapper's state has no owners, and schedule-free `train` and `eval` move every weight."""
-        is_simple = len(self._belongings.optimizers) == 1 and not hasattr(self.optimizer, "eval")
-        return is_simple and self._record is not None  # Or it is one of torch's, with hooks.
+        is_simple = len(self._objects.optimizers) == 1 and not hasattr(self.optimizer, "eval")
+        return is_simple and self._saved_state is not None  # Or it is one of torch's, with hooks.
 
     def adopt(self) -> None:
         own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
@@ -56,10 +64,10 @@ class WholeOptimizer(Updater):
         new = set(own) - self._adopted
         self._adopted |= new
         # The optimizer may have been built before the model moved to the device.
-        for optimizer in self._belongings.optimizers:
+        for optimizer in self._objects.optimizers:
             for group in optimizer.param_groups:
                 for parameter in new.intersection(group["params"]):
-                    if not parameter.is_cpu and isinstance(state := _state(optimizer).get(parameter), dict):
+                    if not parameter.is_cpu and isinstance(state := state_of(optimizer).get(parameter), dict):
                         fit(state, parameter, group)
 
     def uncut(self, parameter: Tensor) -> None:
@@ -69,15 +77,15 @@ class WholeOptimizer(Updater):
         self._gradients.pop(parameter, None)
 
     def drop_state(self, parameter: Tensor) -> None:
-        for optimizer in self._belongings.optimizers:
-            _state(optimizer).pop(parameter, None)
+        for optimizer in self._objects.optimizers:
+            state_of(optimizer).pop(parameter, None)
 
     def begin_step(self) -> None:
         super().begin_step()
         self._gradients = dict.fromkeys(self._gradients)
 
     def step(self, gradients: Mapping[Piece, Tensor]) -> None:
-        sparse = any(isinstance(optimizer, optim.SparseAdam) for optimizer in self._belongings.optimizers)
+        sparse = any(isinstance(optimizer, optim.SparseAdam) for optimizer in self._objects.optimizers)
         self._gradients = {}
         for parameter, pieces in self.pieces.items():
             if pieces[0] in gradients:
@@ -92,7 +100,7 @@ class WholeOptimizer(Updater):
                 cleanup.callback(group.__setitem__, "params", group["params"])
                 group["params"] = [parameter for parameter in group["params"] if parameter.grad is not None]
             if (updates := next(self._updates)) < _WATCHED_UPDATES or updates.bit_count() == 1:
-                cleanup.enter_context(noticing_collectives(self._refuse_collective, compiled=False))
+                cleanup.enter_context(noticing_collectives(self._refuse_collective))
             try:
                 self.optimizer.step()
             except RuntimeError as error:
@@ -105,8 +113,8 @@ class WholeOptimizer(Updater):
 
     def states(self) -> dict[Piece, dict[str, Any]]:
         own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
-        live = {parameter: _state(self.optimizer)[parameter] for parameter in filter(self.has_state, own)}
-        states = self._record.states(live) if self._record else live
+        live = {parameter: state_of(self.optimizer)[parameter] for parameter in filter(self.has_state, own)}
+        states = self._saved_state.states(live) if self._saved_state else live
         found: dict[Piece, dict[str, Any]] = {}
         for parameter in own:
             for piece in self.pieces[parameter]:
@@ -120,11 +128,11 @@ class WholeOptimizer(Updater):
         return found
 
     def shared_state(self) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
-        if self._record is None:
+        if self._saved_state is None:
             return super().shared_state()
-        live = {p: _state(self.optimizer)[p] for p in self.pieces if self.has_state(p)}
-        groups, rest = self._record.rest(live, divided=self.rank is not None)
-        names = self._belongings.model.named_parameters()
+        live = {p: state_of(self.optimizer)[p] for p in self.pieces if self.has_state(p)}
+        groups, rest = self._saved_state.rest(live, divided=self.rank is not None)
+        names = self._objects.model.named_parameters()
         return groups, rest | {"with_gradient": [name for name, p in names if p in self._gradients]}
 
     def load(
@@ -144,14 +152,14 @@ class WholeOptimizer(Updater):
             if (master := self.masters.values.get(parameter)) is not None:
                 for piece, each in zip(parts, saved, strict=True):
                     piece.of(master).copy_(each.get("master", piece.weights().detach()))
-        if self._record is not None and rest is not None:
+        if self._saved_state is not None and rest is not None:
             if self.settled:
-                self._belongings.rewind()
+                self._objects.rewind()
                 for group, saved_group in zip(self.optimizer.param_groups, groups, strict=True):
                     for key in group.keys() - {*saved_group, "params", "param_names"} if saved_group else ():
                         del group[key]
-            self._record.load(states, groups, rest, fresh)
-            named = dict(self._belongings.model.named_parameters())
+            self._saved_state.load(states, groups, rest, fresh)
+            named = dict(self._objects.model.named_parameters())
             self._gradients = {named[name]: None for name in rest["with_gradient"] if name in named}
         else:
             self._load_plainly(states, groups)
@@ -166,7 +174,7 @@ class WholeOptimizer(Updater):
 
     def _load_plainly(self, states: Mapping[Tensor, Any], groups: list[dict[str, Any]]) -> None:
         """All there is of torch's own optimizers, and all that older checkpoints have of any."""
-        live = _state(self.optimizer)
+        live = state_of(self.optimizer)
         group_of: dict[Tensor, dict[str, Any]] = {}
         for group, values in zip(self.optimizer.param_groups, groups, strict=True):
             group.update(copy.deepcopy(values))
@@ -179,7 +187,7 @@ class WholeOptimizer(Updater):
                 narrow = {name: value.dtype for name, value in state.items() if isinstance(value, Tensor)}
                 fit(state, parameter, group_of.get(parameter, {}))
                 live[parameter] = state | {name: state[name].to(dtype) for name, dtype in narrow.items()}
-        if inner := [each for each in self._belongings.optimizers[1:] if _state(each) is not live]:
+        if inner := [each for each in self._objects.optimizers[1:] if state_of(each) is not live]:
             note(
                 f"The checkpoint is from a release that did not save the {type(inner[0]).__name__} inside "
                 f"{type(self.optimizer).__name__}, so its state starts afresh. Later checkpoints have it.",
@@ -256,10 +264,6 @@ def _methods(optimizer: optim.Optimizer) -> list[str]:
         # A copy has the methods that `_Method` left it.
         and (name not in vars(optimizer) or getattr(vars(optimizer)[name], "func", None) is _call_method)
     ]
-
-
-def _state(optimizer: optim.Optimizer) -> dict[Any, Any]:
-    return getattr(optimizer, "state", {})
 
 
 def _set_gradients(gradients: Mapping[Tensor, Tensor | None]) -> None:

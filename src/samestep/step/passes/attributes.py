@@ -22,6 +22,8 @@ Values = dict[str, dict[str, Any]]  # By module, and then by attribute.
 # Of one tensor. A larger one is more likely an output that is kept for a look, or a table.
 MOST_BYTES = 2**20
 _MOST_ITEMS = 1024
+# After the last value, so that another number of them shows.
+_END = (ABSENT,)
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Attributes:
         """With `thorough`, it also looks inside what the modules hold."""
         self._modules = {name: module for name, module in modules.items() if not _is_metric(module)}
         self._is_thorough = thorough
-        self._tables = [vars(module) for module in self._modules.values()]
+        self._views = [vars(module).values() for module in self._modules.values()]
         self._tensors = [
             (name, key) for name, m in self._modules.items() for key, v in vars(m).items() if _is_small(v)
         ]
@@ -68,7 +70,10 @@ class Attributes:
     def hold(self) -> Held:
         if not self._modules:
             return Held()
-        held = Held({name: dict(vars(module)) for name, module in self._modules.items()}, list(self._flat()))
+        held = Held(
+            {name: dict(vars(module)) for name, module in self._modules.items()},
+            list(chain(*self._views, _END)),
+        )
         for name, key in self._tensors:
             tensor: Any = held.values[name].get(key)
             if _is_small(tensor):
@@ -82,7 +87,7 @@ class Attributes:
         found: dict[str, list[str]] = {}
         if not held.values:
             return found
-        if sum(map(len, self._tables)) != len(held.flat) or not all(map(is_, self._flat(), held.flat)):
+        if not all(map(is_, chain(*self._views, _END), held.flat)):
             for name, then in held.values.items():
                 now = vars(self._modules[name])
                 if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
@@ -147,9 +152,6 @@ class Attributes:
         return _same(held.inner[name], _inner(module)) and all(
             _same(held.members[path], _members(self._modules[path])) for path in inside
         )
-
-    def _flat(self) -> Iterable[Any]:
-        return chain.from_iterable(map(dict.values, self._tables))
 
 
 def can_travel(value: Any) -> bool:

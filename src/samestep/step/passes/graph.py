@@ -1,7 +1,9 @@
 """Passes under `torch.compile`: the script's own, and that of `mode="graph"`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -11,15 +13,30 @@ from samestep.runtime.promise import Promise
 
 LossFunction = Callable[[Any, Any], Any]
 MAX_GRAPHS = 256
+_WRAPS, _DISABLED = "_torchdynamo_orig_callable", "_torchdynamo_disable"
 
 
-def is_compiled(value: object) -> bool:
+def is_compiled(value: Any) -> bool:
     """Whether it is a function or a module that `torch.compile` has taken."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    wrapper = _wrapper_class()
     if issubclass(type(value), torch.nn.Module):
-        own = vars(value)
-        return "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
-    marks = vars(value) if type(value) is FunctionType else {}
-    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+        return issubclass(type(value), wrapper) or value._compiled_call_impl is not None
+    markers = vars(value) if type(value) is FunctionType else {}
+    return _WRAPS in markers and not markers.get(_DISABLED)
+
+
+@cache
+def _wrapper_class() -> type:
+    """Of compiled modules. torch has no public way to ask, so this also tries the markers on functions."""
+    from torch._dynamo import OptimizedModule
+
+    if not vars(torch.compiler.disable(lambda: None)).keys() >= {_WRAPS, _DISABLED}:
+        raise RuntimeError(
+            "This PyTorch marks compiled functions in another way. Use one that samestep supports."
+        )
+    return OptimizedModule
 
 
 def compile_loss(loss_fn: LossFunction) -> LossFunction:

@@ -7,7 +7,7 @@ from samestep.observers import GradientListener, Results
 from samestep.runtime.devices.checksum import checksum, read_checksums
 
 
-class Evidence:
+class Checksums:
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
 

@@ -11,7 +11,7 @@ from samestep.checkpoint import redirect
 from samestep.checkpoint.store.options import Options
 
 
-class Probe(observers.Observer, ABC):
+class AuditObserver(observers.Observer, ABC):
     def __init__(self, trace: str, scratch: str) -> None:
         self._trace, self._scratch = Path(trace), Path(scratch)
         self._checkpoints: list[redirect.Opened] = []

@@ -26,7 +26,7 @@ class AuditError(PrintableError, RuntimeError):
     """The script could not be checked."""
 
 
-class Shield(NamedTuple):
+class Sandbox(NamedTuple):
     # What goes before each process's command line.
     prefix: Sequence[str] = ()
     # What to say if the script fails for want of leave to write.
@@ -34,10 +34,10 @@ class Shield(NamedTuple):
 
 
 @contextmanager
-def shielded(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterator[Shield]:
-    """Processes under one shield see each other's writes, which go when it does. Those to `scratch` stay."""
+def sandboxed(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterator[Sandbox]:
+    """Processes in one sandbox see each other's writes, which go when it does. Those to `scratch` stay."""
     if in_place:
-        yield Shield()
+        yield Sandbox()
         return
     # Or each run would download its data and models again.
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), default_cache()
@@ -56,7 +56,7 @@ def shielded(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterat
     ):
         assert holder.stdout is not None
         if (said := holder.stdout.readline().strip()) == confine.READY:
-            yield Shield(
+            yield Sandbox(
                 [*_CONFINE, "enter", str(holder.pid), "--"],
                 f"Some folders are read-only, or cannot be renamed. {_WAY_OUT}",
             )
@@ -64,7 +64,7 @@ def shielded(command: Sequence[str], scratch: Path, *, in_place: bool) -> Iterat
             advice = (
                 f"This system gives it no view of the files of its own ({said}), so it may only read them."
             )
-            yield Shield([*_CONFINE, "forbid", layers, *writable, "--"], f"{advice} {_WAY_OUT}")
+            yield Sandbox([*_CONFINE, "forbid", layers, *writable, "--"], f"{advice} {_WAY_OUT}")
         else:
             raise AuditError(
                 f"This system cannot keep the script from changing your files ({said}). {_WAY_OUT}"

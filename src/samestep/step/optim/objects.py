@@ -24,7 +24,7 @@ _TORCH_HOLDERS = (optim.Optimizer, optim.lr_scheduler.LRScheduler, nn.Module)
 _MODULE_MACHINERY = MODULE_MACHINERY - {"_parameters", "_buffers", "_modules"}
 
 
-class Belongings:
+class OptimizerObjects:
     """It follows references from the optimizer, and stops at the model and at other libraries' objects.
 
     Attributes:

@@ -5,25 +5,25 @@ from collections.abc import Iterable, Sequence
 from samestep.runtime.run import Context
 
 # The names at fault, by cause and message.
-Found = dict[tuple[str, str], list[str]]
+ViolationsByCause = dict[tuple[str, str], list[str]]
 _SHOWN = 3
 
 
-class Findings:
+class Violations:
     def __init__(self, context: Context) -> None:
         self._promise = context.promise
-        self._found: Found = {}
+        self._found: ViolationsByCause = {}
 
     def add(self, cause: str, message: str, names: Sequence[str]) -> None:
         """`message` has a {} for the names."""
         if names:
             self._found.setdefault((cause, message), []).extend(names)
 
-    def take(self) -> Found:
+    def take(self) -> ViolationsByCause:
         found, self._found = self._found, {}
         return found
 
-    def merge(self, everyone: Iterable[Found]) -> None:
+    def merge(self, everyone: Iterable[ViolationsByCause]) -> None:
         for found in everyone:
             for (cause, message), names in found.items():
                 self.add(cause, message, names)

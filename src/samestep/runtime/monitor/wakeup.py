@@ -1,24 +1,20 @@
-"""Wakes a watching thread early: for the main thread, a cut lifeline or a signal. And ends the process."""
+"""Wakes a watching thread early: for the main thread, a socket that a death closes, or a signal."""
 
-import ctypes
-import multiprocessing
 import os
 import select
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NoReturn
 
-from samestep.runtime.stop.signals import StandIn, on_main_thread, overhear
+from samestep.runtime.stop.signals import PlaceholderHandler, note_signals, on_main_thread
 
 # The one that Python tells of signals.
-_listening: "Alarm | None" = None
+_listening: "Wakeup | None" = None
 
 
-class Alarm:
+class Wakeup:
     """Launchers answer a death with SIGTERM to the rest. `on_sigterm` puts that off for a report.
 
     A handler that the script or `Checkpoints` installs, earlier or later, takes precedence.
@@ -28,7 +24,7 @@ class Alarm:
         global _listening
         self._inbox, self._outbox = socket.socketpair()
         self._outbox.setblocking(False)
-        self._react, self._handler = on_sigterm, StandIn(self._on_sigterm)
+        self._react, self._handler = on_sigterm, PlaceholderHandler(self._on_sigterm)
         self.terminated_at: float | None = None
         if not on_main_thread():
             return
@@ -44,18 +40,18 @@ class Alarm:
             else:
                 signal.set_wakeup_fd(earlier)  # An event loop needs it more.
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(OSError):
             self._outbox.send(b"\0")
 
     def sleep(self, seconds: float, lines: Iterable[socket.socket | None]) -> None:
-        with suppress(OSError, ValueError):  # Another thread has closed the alarm.
+        with suppress(OSError, ValueError):  # Another thread has closed it.
             poll = select.poll()
             for line in (self._inbox, *lines):
                 if line is not None:
                     poll.register(line, select.POLLIN)
             if self._inbox.fileno() in dict(poll.poll(1000 * seconds)):
-                overhear(signals := self._inbox.recv(4096))
+                note_signals(signals := self._inbox.recv(4096))
                 if signal.SIGTERM in signals and signal.getsignal(signal.SIGTERM) is self._handler:
                     self.terminated_at = self.terminated_at or time.monotonic()
 
@@ -65,8 +61,8 @@ class Alarm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if on_main_thread() and _listening is self:
             _listening = None
-            if (wakeup := signal.set_wakeup_fd(-1)) != self._outbox.fileno():
-                signal.set_wakeup_fd(wakeup)
+            if (descriptor := signal.set_wakeup_fd(-1)) != self._outbox.fileno():
+                signal.set_wakeup_fd(descriptor)
 
     def close(self) -> None:
         if _listening is not self:
@@ -75,43 +71,9 @@ class Alarm:
 
     def _on_sigterm(self) -> None:
         self.terminated_at = self.terminated_at or time.monotonic()
-        self.ring()
+        self.wake()
         if self._react is not None:
             self._react()
-
-
-def die_of_sigterm() -> None:
-    """As the process would have without us."""
-    _restore_default(signal.SIGTERM)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def die_within(seconds: int) -> None:
-    """For an interpreter that hangs on its way out, when no thread is left to end it."""
-    _restore_default(signal.SIGALRM)
-    signal.alarm(seconds)
-
-
-def write_report(report: str) -> None:
-    """Past Python's buffers, whose locks the main thread may hold."""
-    with suppress(OSError):
-        os.write(2, report.encode())
-
-
-def exit_now(report: str = "") -> NoReturn:
-    """From any thread, and with the loader's workers."""
-    die_within(3)
-    write_report(report)
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-    for child in multiprocessing.active_children():
-        child.kill()
-    os._exit(1)
-
-
-def _restore_default(number: int) -> None:
-    """`signal.signal` works on the main thread only."""
-    ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_DFL))
 
 
 def _uninstall_in_fork() -> None:
