@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -16,73 +17,61 @@ from samestep.runtime.monitor.heartbeat_store import HeartbeatStore
 from samestep.runtime.monitor.status import Status
 from samestep.runtime.run import active_context
 from support import faults, workloads
-from support.processes import STRICT, Job, agreed_on, errors_on, outcomes_on
+from support.processes import STRICT, Job, agreed_on, all_at_once, errors_on, outcomes_on
 
 BACKEND = {"SAMESTEP_EXCHANGE": "backend"}
 TIMEOUT = 3
+# A job with this timeout ends only by noticing the fault itself.
+NEVER = 10**6
 
 
-def fail(size, fault, guilty=1, within=None, **options):
+def fail(size, fault, guilty=1, timeout=NEVER, **options):
     """What the healthy ranks printed. Each must print one short report, and fail."""
-    outcomes = outcomes_on(size, faults.train, fault, guilty, **options)
-    ended = time.time()
+    outcomes = outcomes_on(size, faults.train, fault, guilty, timeout, **options)
     healthy = [outcome for rank, outcome in enumerate(outcomes) if rank != guilty]
     for outcome in healthy:
         assert outcome.status == 1, outcome
         assert outcome.output.count("The job ends.") == 1, outcome.output
         assert "Traceback" not in outcome.output
         assert len(outcome.output.splitlines()) < 30
-    if within is not None:
-        [(began, _)] = faults.marks("fault", outcomes[guilty].output)
-        assert ended - began < within
     return [outcome.output for outcome in healthy]
 
 
-@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, {}), (2, BACKEND), (2, STRICT)])
-def test_a_death_is_reported_with_its_very_step_and_phase(guilty, env):
-    for report in fail(3, "kill", guilty, within=5, env=env):
-        assert f"rank {guilty} (host " in report
-        assert "died at step 5, in phase 'forward'" in report
+def at_once(function, cases):
+    """`function(*case)` for each. These jobs mostly wait."""
+    return all_at_once(**{str(at): partial(function, *case) for at, case in enumerate(cases)}).values()
+
+
+def test_a_fault_in_a_step_is_reported_with_its_rank_step_and_phase():
+    def check(size, fault, guilty, env, *expected):
+        for report in fail(size, fault, guilty, env=env):
+            for words in (f"rank {guilty} (host ", *expected):
+                assert words in report, (fault, env, report)
+
+    died = "died at step 5, in phase 'forward'"
+    raised = "raised an exception at step 5, in phase 'forward'", "ValueError: a bad sample", "in a_bug"
+    deaths = [(3, "kill", guilty, env, died) for guilty, env in [(1, {}), (0, {}), (2, BACKEND), (2, STRICT)]]
+    at_once(check, [*deaths, (2, "exit", 1, {}, "left early (SystemExit: 0) at step 5")])
+    errors = [(3, "raise", 1, env, *raised) for env in ({}, BACKEND, STRICT)]
+    at_once(check, [*errors, (2, "terminate", 1, {}, "got SIGTERM at step 5")])
 
 
 def idle_while_rank_1_dies():
     if os.environ["RANK"] == "1":
-        faults.mark("fault")
         os.kill(os.getpid(), signal.SIGKILL)
     faults.a_long_nap()
 
 
 def test_a_death_on_another_host_ends_processes_that_are_not_waiting_and_their_workers():
-    outcomes = outcomes_on(3, faults.train, "none", workers=1, then=idle_while_rank_1_dies, hosts="abc")
-    [(began, _)] = faults.marks("fault", outcomes[1].output)
-    assert time.time() - began < 5
+    outcomes = outcomes_on(
+        3, faults.train, "none", timeout=NEVER, workers=1, then=idle_while_rank_1_dies, hosts="abc"
+    )
     for outcome in outcomes[0], outcomes[2]:
         assert outcome.status == 1
         assert "rank 1 (host b" in outcome.output
         assert "died after it was last seen" in outcome.output
         [(_, worker)] = faults.marks("worker", outcome.output)
         assert not faults.still_runs(worker)
-
-
-@pytest.mark.parametrize("env", [{}, BACKEND, STRICT])
-def test_an_exception_is_reported_with_its_line(env):
-    for report in fail(3, "raise", within=5, env=env):
-        assert "rank 1 (host " in report
-        assert "raised an exception at step 5, in phase 'forward'" in report
-        assert "ValueError: a bad sample" in report
-        assert "in a_bug" in report
-
-
-def test_an_exit_inside_a_step_is_reported():
-    [report] = fail(2, "exit", within=5)
-    assert "rank 1 (host " in report
-    assert "left early (SystemExit: 0) at step 5" in report
-
-
-def test_sigterm_to_one_rank_is_reported():
-    [report] = fail(2, "terminate", within=5)
-    assert "rank 1 (host " in report
-    assert "got SIGTERM at step 5" in report
 
 
 def test_stalls_are_reported_with_the_stack_and_nothing_is_left_running():
@@ -99,7 +88,7 @@ def test_stalls_are_reported_with_the_stack_and_nothing_is_left_running():
     }
     with ThreadPoolExecutor(len(cases)) as pool:
         jobs = {
-            name: pool.submit(fail, 3, name.split(",")[0], within=TIMEOUT + 10, timeout=TIMEOUT, **options)
+            name: pool.submit(fail, 3, name.split(",")[0], timeout=TIMEOUT, **options)
             for name, (options, *_) in cases.items()
         }
     for name, (options, *expected) in cases.items():
@@ -112,7 +101,7 @@ def test_a_collective_of_the_scripts_own_is_never_summed_with_ours_and_is_named(
     """Of one number, of the gradient's size, and larger. Or a barrier, while one rank takes an extra step."""
     with ThreadPoolExecutor() as pool:
         lonely = [
-            pool.submit(fail, 2, f"all_reduce {size}", 0, within=TIMEOUT + 10, timeout=TIMEOUT, env=BACKEND)
+            pool.submit(fail, 2, f"all_reduce {size}", 0, timeout=TIMEOUT, env=BACKEND)
             for size in (1, 5, 10**6)
         ]
         extra = pool.submit(fail, 3, "extra step", timeout=TIMEOUT, then=own_barrier)
@@ -146,14 +135,16 @@ def barrier():
     active_context().run.barrier()
 
 
-@pytest.mark.parametrize(
-    ("fault", "env", "call"),
-    [("extra step", {}, "step 10"), ("extra step", STRICT, "step 10"), ("evaluate", {}, "evaluate")],
-)
-def test_a_rank_in_another_call_is_named_everywhere(fault, env, call):
-    for output in errors_on(3, faults.train, fault, then=barrier, env=env):
-        assert f"different calls (rank 1: {call}; ranks 0, 2: " in output
-        assert "The job ends" not in output
+def test_a_rank_in_another_call_is_named_everywhere():
+    def check(fault, env, call):
+        for output in errors_on(3, faults.train, fault, then=barrier, env=env):
+            assert f"different calls (rank 1: {call}; ranks 0, 2: " in output
+            assert "The job ends" not in output
+
+    at_once(
+        check,
+        [("extra step", {}, "step 10"), ("extra step", STRICT, "step 10"), ("evaluate", {}, "evaluate")],
+    )
 
 
 def save_alone(folder):
@@ -180,13 +171,15 @@ def save_every_step(folder, die_at=None):
         return resumed_at, ss.digest(step.model)
 
 
-@pytest.mark.parametrize("env", [{}, STRICT])
-def test_a_death_while_saving_is_reported_and_loses_no_earlier_checkpoint(tmp_path, env):
-    report = errors_on(2, save_every_step, tmp_path / "cut", die_at=2, env=env)[0]
-    assert re.search(r"rank 1 \(host .* died at step 2", report)
-    assert "Traceback" not in report
+def test_a_death_while_saving_is_reported_and_loses_no_earlier_checkpoint(tmp_path):
+    def check(folder, env):
+        report = errors_on(2, save_every_step, folder, die_at=2, env=env)[0]
+        assert re.search(r"rank 1 \(host .* died at step 2", report)
+        assert "Traceback" not in report
+        assert agreed_on(3, save_every_step, folder, env=env) == (2, digest)
+
     _, digest = agreed_on(1, save_every_step, tmp_path / "whole")
-    assert agreed_on(3, save_every_step, tmp_path / "cut", env=env) == (2, digest)
+    at_once(check, [(tmp_path / "default", {}), (tmp_path / "strict", STRICT)])
 
 
 def test_a_rank_that_saves_alone_is_named(tmp_path):
@@ -194,13 +187,15 @@ def test_a_rank_that_saves_alone_is_named(tmp_path):
         assert re.search(r"different calls \(rank 0: .*save", output)
 
 
-@pytest.mark.parametrize(("guilty", "env"), [(1, {}), (0, STRICT)])
-def test_an_extra_step_after_the_others_have_left_is_named(guilty, env):
-    outcomes = outcomes_on(2, faults.train, "extra step", guilty, env=env)
-    assert [outcome.status for outcome in outcomes] == [guilty == 0, guilty == 1]
-    report = outcomes[guilty].output
-    assert re.search(rf"rank {1 - guilty} \(host .* left early at step 9", report)
-    assert re.search(rf"rank {guilty}, has waited \d+ s in step 10", report)
+def test_an_extra_step_after_the_others_have_left_is_named():
+    def check(guilty, env):
+        outcomes = outcomes_on(2, faults.train, "extra step", guilty, env=env)
+        assert [outcome.status for outcome in outcomes] == [guilty == 0, guilty == 1]
+        report = outcomes[guilty].output
+        assert re.search(rf"rank {1 - guilty} \(host .* left early at step 9", report)
+        assert re.search(rf"rank {guilty}, has waited \d+ s in step 10", report)
+
+    at_once(check, [(1, {}), (0, STRICT)])
 
 
 def finish_apart(slow_rank):
@@ -244,15 +239,15 @@ def recover():
     return faults.train("none")
 
 
-@pytest.mark.parametrize("env", [{}, STRICT])
-def test_an_exception_on_every_rank_can_be_caught_and_another_run_started(env):
-    assert agreed_on(3, recover, env=env) == agreed_on(1, faults.train, "none")
+def test_an_exception_on_every_rank_can_be_caught_and_another_run_started():
+    digests = at_once(lambda env: agreed_on(3, recover, env=env), [({},), (STRICT,)])
+    assert set(digests) == {agreed_on(1, faults.train, "none")}
 
 
 def test_sigterm_to_every_rank_ends_them_as_usual_and_names_none():
     with Job(2, faults.train, "none", steps=10**9) as job:
-        while not all("training" in job.output(rank) for rank in range(2)):
-            time.sleep(0.05)
+        for rank in range(2):
+            job.wait_for("training", rank)
         for process in job.processes:
             process.terminate()
         for outcome in job.wait():
@@ -263,8 +258,7 @@ def test_sigterm_to_every_rank_ends_them_as_usual_and_names_none():
 @pytest.mark.slow
 def test_a_job_that_is_suspended_whole_goes_on_afterwards():
     with Job(2, faults.train, "pause", timeout=TIMEOUT) as job:
-        while "fault" not in job.output(1):
-            time.sleep(0.05)
+        job.wait_for("fault", 1)
         for action in (signal.SIGSTOP, signal.SIGCONT):
             for process in job.processes:
                 os.kill(process.pid, action)

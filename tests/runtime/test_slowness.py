@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import samestep as ss
@@ -8,10 +9,10 @@ from samestep.runtime.monitor import monitor, slowness
 from support.processes import STRICT, outcomes_on
 
 
-def train(slow_in, micro_batches=2):
-    """A micro-batch takes 20 ms, and 60 ms more on rank 1. Time passes ten times as fast for the watcher."""
-    slowness._WINDOW_SECONDS /= 10
-    monitor._BEAT_SECONDS /= 10
+def train(haste, slow_in, micro_batches=2):
+    """A micro-batch takes 20 ms, and 60 ms more on rank 1. The monitor is `haste` times as quick."""
+    slowness._WINDOW_SECONDS /= haste
+    monitor._BEAT_SECONDS /= haste
 
     def spend(place, value):
         time.sleep(0.02 * (place == "compute") + 0.06 * (place == slow_in and run.rank == 1))
@@ -24,16 +25,17 @@ def train(slow_in, micro_batches=2):
         options = {"batch_size": 6, "micro_batches": micro_batches}
         loader = ss.Loader(torch.ones(60, 4), post_process=lambda x, state: spend("data", x), **options)
         step = ss.Step(model, torch.optim.SGD(model.parameters()), lambda m, x: spend("compute", m(x).mean()))
-        for batch in loader.repeat(steps=45):
+        for batch in loader.repeat(steps=45 if haste > 1 else 250):
             spend("the script's own code", step(batch))
 
 
-def test_a_slow_process_is_named_with_the_cause_and_one_with_more_work_is_not():
+@pytest.mark.parametrize("haste", [10, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_slow_process_is_named_with_the_cause_and_one_with_more_work_is_not(haste):
     with ThreadPoolExecutor(5) as pool:
         causes = ("data", "compute", "the script's own code")
-        jobs = {cause: pool.submit(outcomes_on, 2, train, cause) for cause in causes}
-        on_device = pool.submit(outcomes_on, 2, train, "the device", env=STRICT)
-        uneven = pool.submit(outcomes_on, 2, train, None, micro_batches=3)
+        jobs = {cause: pool.submit(outcomes_on, 2, train, haste, cause) for cause in causes}
+        on_device = pool.submit(outcomes_on, 2, train, haste, "the device", env=STRICT)
+        uneven = pool.submit(outcomes_on, 2, train, haste, None, micro_batches=3)
     for cause, job in [*jobs.items(), ("compute", on_device)]:
         output = "".join(outcome.output for outcome in job.result())
         assert output.count("has been slow") == 1, output

@@ -145,15 +145,16 @@ def test_processes_that_contradict_each_other_are_told_so(change, words):
     assert words in errors_on(3, start_with, {2: change})[0]
 
 
-def start_beside_a_stranger():
-    rendezvous._STRANGER_SECONDS = 0.5
+def start_beside_a_stranger(haste):
+    rendezvous._STRANGER_SECONDS /= haste
     ss.init(device="cpu")
 
 
-def test_a_port_in_use_is_named_on_every_process():
+@pytest.mark.parametrize("haste", [20, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_port_in_use_is_named_on_every_process(haste):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
-        for output in errors_on(2, start_beside_a_stranger, env={"MASTER_PORT": str(port)}):
+        for output in errors_on(2, start_beside_a_stranger, haste, env={"MASTER_PORT": str(port)}):
             assert f"127.0.0.1:{port}" in output
             assert "Set MASTER_PORT to a free one" in output
 
