@@ -1,4 +1,4 @@
-"""Real processes for tests. They fork from a server that has done the imports, so they start at once."""
+"""Real processes for tests."""
 
 import faulthandler
 import importlib
@@ -20,24 +20,13 @@ from pathlib import Path
 
 import psutil
 
+from support.forking import fork
+
 ROOT = Path(__file__).parents[2]
 # Seconds after which a job counts as hung.
 PATIENCE = float(os.environ.get("SAMESTEP_TEST_PATIENCE", 240))
 # As `env`, or in pytest's own environment, it puts a job under NCCL's rules: see strict.py.
 STRICT = {"SAMESTEP_TEST_BACKEND": "strict"}
-
-_context = multiprocessing.get_context("forkserver")
-_OURS = ["checkpoint.checkpoints", "diagnose.checks.data", "diagnose.checks.passes", "hooks", "runtime.start"]
-_context.set_forkserver_preload(
-    [
-        "torch",
-        "torch._dynamo",
-        "numpy.random",
-        "pytest",
-        "hypothesis",
-        *(f"samestep.{name}" for name in _OURS),
-    ]
-)
 
 
 @dataclass
@@ -61,9 +50,7 @@ class Job:
         self.processes = []
         for rank, path in enumerate(self._paths):
             variables = {**os.environ, **_placement(rank, size, port, hosts), **(env or {})}
-            process = _context.Process(target=_main, args=(function, args, kwargs, variables, path))
-            process.start()
-            self.processes.append(process)
+            self.processes.append(fork(function, _main, function, args, kwargs, variables, path))
 
     def __enter__(self):
         return self
