@@ -66,7 +66,8 @@ def fail_in_backward(layers):
         if armed:
             raise MemoryError(armed.pop())
 
-    layout.BUCKET_BYTES, armed = 2**17, []
+    pytest.MonkeyPatch().setattr(layout, "BUCKET_BYTES", 2**17)
+    armed = []
     with ss.init(device="cpu") as run:
         model = nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(8)))
         step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), lambda m, x: m(x[0]).square().mean())

@@ -80,7 +80,7 @@ def square(model, micro_batch):
 
 def copies_held(micro_batches):
     """On the device between steps, in copies of the gradients. A bucket is a sixteenth of one."""
-    layout.BUCKET_BYTES = 2**16
+    pytest.MonkeyPatch().setattr(layout, "BUCKET_BYTES", 2**16)
     with ss.init(device=NAME):
         model = large_model().to(NAME)
         step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), square)
@@ -116,7 +116,7 @@ def in_backward(fault):
             model[0].weight.register_post_accumulate_grad_hook(hook)
         return loss
 
-    layout.BUCKET_BYTES = 2**16
+    pytest.MonkeyPatch().setattr(layout, "BUCKET_BYTES", 2**16)
     torch.optim.SGD([torch.zeros(1)])  # Its first use imports for seconds, which would count as a stall.
     ss.init(device=NAME).close()
     with ss.init(device=NAME, timeout=120 if fault == "out of memory" else 6, allow=["collective"]) as run:

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.step.exchange import layout
 from support.processes import agreed_on
 from support.workloads import classification_loss, course, points
 
-SHAPE = 512, 512
+SHAPE = 1024, 1024  # Four fill a bucket.
 
 
 class ThroughWorkspace(torch.autograd.Function):
@@ -35,7 +34,7 @@ class Entangled(nn.Module):
         super().__init__()
         names = "plain", "twin", "other_twin", "top", "bottom", "reused", "foreign", "watched", "rare"
         self.weights = nn.ParameterDict({name: torch.randn(SHAPE) / 100 for name in names})
-        self.first, self.last = nn.Linear(8, 512), nn.Linear(512, 4)
+        self.first, self.last = nn.Linear(8, 1024), nn.Linear(1024, 4)
         self.workspace, self.array, self.seen = torch.empty(SHAPE), torch.empty(SHAPE).numpy(), []
         self.weights["watched"].register_hook(lambda g: self.seen.append((g.detach(), g.clone())))
 
@@ -55,7 +54,6 @@ class Entangled(nn.Module):
 
 
 def train(**options):
-    layout.BUCKET_BYTES = 2**21
     with ss.init(device="cpu"):
         model = Entangled()
         step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), classification_loss, **options)

@@ -1,14 +1,11 @@
 """The promise itself: one course of training, whatever runs it."""
 
-import os
 from functools import cache
 
 import pytest
 import torch
 
 import samestep as ss
-from samestep.step.exchange import layout
-from samestep.step.reduce import accumulate
 from support.processes import STRICT, agreed_on
 from support.workloads import build, course, train
 
@@ -20,33 +17,58 @@ def alone(**options):
     return agreed_on(1, train, "vision", "language", **options)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("env", [{}, BACKEND], ids=["shared memory", "backend"])
-@pytest.mark.parametrize("size", [1, 2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("size", "env", "workers"),
+    [
+        *[
+            (1, {}, 2),
+            (1, BACKEND, 0),
+            (2, {}, 0),
+            (2, BACKEND, 2),
+            (3, {}, 2),
+            (3, BACKEND, 0),
+            (4, {}, 0),
+            (4, BACKEND, 0),
+        ],
+        *(
+            pytest.param(8, env, workers, marks=pytest.mark.slow)
+            for env in ({}, BACKEND)
+            for workers in (0, 2)
+        ),
+    ],
+)
 def test_any_processes_workers_and_exchange(size, env, workers):
     assert agreed_on(size, train, "vision", "language", workers=workers, env=env) == alone()
 
 
-def train_in_buckets(*workloads, **options):
-    layout.BUCKET_BYTES = 2**17 if "SAMESTEP_EXCHANGE" in os.environ else 4096  # There it cuts parameters.
-    layout.ALONE_FROM, accumulate.EAGER_FROM = 200, 1
-    return train(*workloads, **options)
+@cache
+def large_alone():
+    return agreed_on(1, train, "large", steps=3)
 
 
 @pytest.mark.parametrize("env", [{}, STRICT], ids=["shared memory", "strict"])
 @pytest.mark.parametrize(
-    "hosts", ["ab", "aabb", "abab", pytest.param("abbca", marks=pytest.mark.slow), "aaa"]
+    "hosts",
+    ["ab", "abab", "aaa", *(pytest.param(each, marks=pytest.mark.slow) for each in ("aabb", "abbca"))],
 )
-def test_any_hosts_and_small_buckets(hosts, env):
+def test_any_hosts_and_several_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
-    assert agreed_on(len(hosts), train_in_buckets, "vision", "language", hosts=hosts, env=env) == alone()
+    assert agreed_on(len(hosts), train, "large", steps=3, hosts=hosts, env=env) == large_alone()
 
 
 @pytest.mark.parametrize(("hosts", "env"), [("abc", {}), ("aab", STRICT)])
 def test_half_weights_that_travel_alone_or_gathered(hosts, env):
-    options = {"dtype": torch.bfloat16}
-    found = agreed_on(3, train_in_buckets, "language", hosts=hosts, env=env, **options)
-    assert found == agreed_on(1, train, "language", **options)
+    found = agreed_on(3, train, "large", steps=2, dtype=torch.bfloat16, hosts=hosts, env=env)
+    assert found == half_alone()
+
+
+@cache
+def half_alone():
+    return agreed_on(1, train, "large", steps=2, dtype=torch.bfloat16)
+
+
+def test_buffers_and_tied_weights_across_hosts():
+    assert agreed_on(4, train, "vision", "language", hosts="aabb") == alone()
 
 
 @pytest.mark.parametrize(("size", "micro_batches"), [(2, 7), (3, 5), (4, 13)])

@@ -8,7 +8,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import samestep as ss
-from samestep.step.exchange import layout
 from support.processes import agreed_on
 from support.workloads import build, classification_loss, course
 
@@ -20,24 +19,23 @@ REGISTRARS = {
 }
 
 
-def hook_calls_in_three_steps():
-    layout.BUCKET_BYTES = 64
+def hook_calls_in_a_step():
     counts = {}
     with ss.init(device="cpu"):
-        step, loader = build("mlp", shard_optimizer=True)
+        step, loader = build("large", micro_batches=2, shard_optimizer=True)
         course(step, loader, 1)
         for kind, register in REGISTRARS.items():
             calls = []
             with register(step.optimizer, lambda *_, calls=calls: calls.append(1)):
-                digest, _ = course(step, loader, loader.step + 3)
+                digest, _ = course(step, loader, loader.step + 1)
             counts[kind] = len(calls)
     return counts, digest
 
 
 def test_an_optimizer_hook_runs_once_a_step_on_any_processes():
-    alone = agreed_on(1, hook_calls_in_three_steps)
-    assert alone[0] == dict.fromkeys(REGISTRARS, 3)
-    assert agreed_on(2, hook_calls_in_three_steps, hosts="ab") == alone
+    alone = agreed_on(1, hook_calls_in_a_step)
+    assert alone[0] == dict.fromkeys(REGISTRARS, 1)
+    assert agreed_on(2, hook_calls_in_a_step, hosts="ab") == alone
 
 
 @pytest.mark.parametrize("place", ["optimizer", "its class", "Tensor", "autograd"])

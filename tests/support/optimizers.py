@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from functools import cache
 
+import pytest
 import torch
 from torch import nn, optim
 
@@ -30,8 +31,11 @@ def use_small_chunks():
     from samestep.step import pieces
     from samestep.step.reduce import accumulate
 
-    pieces.CHUNK = accumulate.CHUNK = 64
-    pieces._WHOLE_UP_TO = 100
+    # For sweeps over many optimizers. The "large" workload has chunks of the real size.
+    patch = pytest.MonkeyPatch()
+    patch.setattr(pieces, "CHUNK", 64)
+    patch.setattr(accumulate, "CHUNK", 64)
+    patch.setattr(pieces, "_WHOLE_UP_TO", 100)
 
 
 @cache

@@ -93,7 +93,24 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
 
 
+class Large(nn.Module):
+    """Three buckets, with weights that are cut into chunks, that travel alone, and that few passes use."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.up, self.down = nn.Linear(8, 1024), nn.Linear(1024, 4100), nn.Linear(4100, 512)
+        self.never, self.rare = nn.Linear(512, 512), nn.Linear(512, 512)
+        self.convolution, self.head = nn.Conv2d(512, 4096, 1), nn.Linear(4096, 4)
+
+    def forward(self, inputs):
+        hidden = self.down(self.up(self.first(inputs.to(self.first.weight.dtype)).tanh()).tanh())
+        if self.training and random.random() < 0.3:
+            hidden = hidden + self.rare(hidden)
+        return self.head(self.convolution(hidden[..., None, None]).flatten(1).tanh())
+
+
 WORKLOADS = {
+    "large": (Large, points, classification_loss),
     "vision": (Vision, Augmented, classification_loss),
     "language": (Language, sentences, token_loss),
     "mlp": (mlp, points, classification_loss),
@@ -116,9 +133,9 @@ def course(step, loader, steps=7):
     return ss.digest(step.model), [f"{result} {result.fingerprint}" for result in results]
 
 
-def train(*workloads, **options):
+def train(*workloads, steps=7, **options):
     courses = []
     with ss.init(seed=5, device="cpu"):
         for workload in workloads:
-            courses.append(course(*build(workload, **options)))
+            courses.append(course(*build(workload, **options), steps))
     return courses

@@ -14,6 +14,7 @@ from samestep.runtime.devices.hints import explain
 from samestep.runtime.heap import Heap
 from samestep.step import mistakes, validation
 from samestep.step.attempt import Attempt
+from samestep.step.decision import BROKE_OFF
 from samestep.step.digest import digest_tensors
 from samestep.step.drivers.own_loop import OwnLoop, make_way
 from samestep.step.losses.batch_loss import BatchLoss
@@ -22,7 +23,6 @@ from samestep.step.parts import StepParts
 from samestep.step.passes.passes import Passes
 from samestep.step.preparation import Preparation
 from samestep.step.sharding.dealing import dealt_in_rounds
-from samestep.step.verdict import BROKE_OFF
 
 _SYNCED = (
     "{} is a SyncBatchNorm in training mode, whose statistics follow the number of processes. Use BatchNorm "

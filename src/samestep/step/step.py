@@ -13,13 +13,13 @@ from samestep.loading.batch import Batch
 from samestep.step import mistakes
 from samestep.step.assembly import assemble
 from samestep.step.attempt import Attempt
+from samestep.step.decision import decide
 from samestep.step.drivers.loss_fn import compiled, run_loss_fn
 from samestep.step.lifecycle import Lifecycle
 from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.losses.result import StepResult
 from samestep.step.parts import StepParts
 from samestep.step.passes.graph import LossFunction
-from samestep.step.verdict import judge
 
 
 class Step:
@@ -100,14 +100,14 @@ class Step:
             raise RuntimeError(mistakes.NO_STEP)
         with lifecycle:
             summed = lifecycle.finish(attempt)  # The exchange. From here on, all hold the same numbers.
-            verdict = judge(parts, attempt, summed, self._loss_fn, self.clip_norm)
+            decision = decide(parts, attempt, summed, self._loss_fn, self.clip_norm)
         lifecycle.commit()
-        if verdict.reason is None:
-            attempt.apply(verdict.factor, parts.optimizers)  # Owners update, and share the new weights.
-        if verdict.reason is None or verdict.overflowed:
-            parts.state.advance(overflowed=verdict.overflowed)  # The scaler and the schedulers.
-        result = summed.result(attempt.passes.batch.step, verdict.norm, verdict.reason)
-        has_skipped = parts.skips.tell(attempt.passes, result, is_fault=verdict.is_fault)
+        if decision.reason is None:
+            attempt.apply(decision.factor, parts.optimizers)  # Owners update, and share the new weights.
+        if decision.reason is None or decision.overflowed:
+            parts.state.advance(overflowed=decision.overflowed)  # The scaler and the schedulers.
+        result = summed.result(attempt.passes.batch.step, decision.norm, decision.reason)
+        has_skipped = parts.skips.tell(attempt.passes, result, is_fault=decision.is_fault)
         lifecycle.end(attempt.passes.batch, result)
         if has_skipped:
             parts.skips.check(parts.state.skips_in_a_row, parts.state.updates)

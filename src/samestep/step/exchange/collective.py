@@ -12,8 +12,8 @@ from torch import Tensor
 from samestep.runtime.comm.errors import JobError, who_has_what
 from samestep.runtime.comm.group import Group, Message
 from samestep.runtime.devices.side_stream import SideStream
-from samestep.step.exchange.lanes import Lanes, Leg, Legs, Span, cut_lanes
-from samestep.step.exchange.layout import Sums
+from samestep.step.exchange.lanes import LaneLeg, Lanes, Legs, Span, cut_lanes
+from samestep.step.exchange.layout import SumBuffers
 from samestep.step.exchange.memory import parking_buffer, parks_sums, private_buffer
 from samestep.step.pieces import Piece
 from samestep.step.tree import AT_HAND, moves, parked_after
@@ -25,7 +25,7 @@ Round = tuple["_Flat", int]
 class _Stage:
     """A leg's buffers, which every round uses in turn."""
 
-    def __init__(self, leg: Leg, like: Tensor) -> None:
+    def __init__(self, leg: LaneLeg, like: Tensor) -> None:
         """`like` is a cell."""
         self._rows = leg.rows_received, leg.rows_sent
         self._received, self._sent = (like.new_empty(sum(rows), len(like)) for rows in self._rows)
@@ -59,7 +59,7 @@ class _Flat:
         self.slots = [private_buffer(lanes.size, lanes.dtype, device) for _ in range(at_hand)]
         self.parked = [parking_buffer(lanes.size, lanes.dtype, device) for _ in range(parked)]
 
-    def connect(self, rank: int, legs: list[Leg], parked: int) -> None:
+    def connect(self, rank: int, legs: list[LaneLeg], parked: int) -> None:
         """In the end, this rank's first `parked` nodes are in host memory."""
         nodes = range(parked, len(legs[0].nodes))
         self._parked_nodes = list(map(self._cells, self.parked[:parked]))
@@ -92,7 +92,7 @@ class _Flat:
 
 
 class CollectiveExchange:
-    """Has the methods of `Exchange`."""
+    """Has the methods of `DirectExchange`."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class CollectiveExchange:
         slots = [self._views([flat.slots[slot] for flat in self._flats]) for slot in range(at_hand)]
         totals = {piece: part for flat in self._flats for piece, part in flat.split(flat.slots[0]).items()}
         backward, ready = pieces[::-1], [flat.lanes.ready[number] + 1 for flat, number in self._rounds]
-        self.sums = Sums(
+        self.sums = SumBuffers(
             moves=dict(zip(held, own_moves, strict=True)),
             slots=[slots[slot % at_hand] for slot in range(depth)],
             parked=[self._views([flat.parked[n] for flat in self._flats]) for n in range(depth - at_hand)],

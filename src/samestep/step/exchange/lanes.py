@@ -19,7 +19,7 @@ from samestep.step.tree import Node
 Span = tuple[slice, int]  # Of the flat buffer, and the rank at the other end.
 
 
-class Leg(NamedTuple):
+class LaneLeg(NamedTuple):
     """One rank's part in an all-to-all. A row is one lane's cell of one partial sum."""
 
     # It sends each of these nodes for each of these lanes, lane by lane.
@@ -47,7 +47,7 @@ class Legs:
         # About the most that any rank sends or receives in a call.
         self.rows = len(self._ranks) * max(len(self.routes.nodes(rank)) for rank in self._ranks)
 
-    def of(self, rank: int) -> list[Leg]:
+    def of(self, rank: int) -> list[LaneLeg]:
         routes = self.routes
         relays = {lane: routes.relay(rank, lane) for lane in self._ranks}
         relayed = [lane for lane, relay in relays.items() if relay == rank]
@@ -57,13 +57,15 @@ class Legs:
             legs.append(self._leg(rank, ends, routes.host_nodes(rank), [rank], routes.across(rank, rank)))
         return legs
 
-    def _leg(self, rank: int, ends: dict[int, int], nodes: list[Node], collected: list[int], hop: Hop) -> Leg:
+    def _leg(
+        self, rank: int, ends: dict[int, int], nodes: list[Node], collected: list[int], hop: Hop
+    ) -> LaneLeg:
         sources = [nodes if peer == rank else [] for peer in self._ranks]
         for node, peer in hop.receives:
             sources[peer].append(node)
         lanes_to = Counter(ends.values())
         rows = [lanes_to[peer] * len(nodes) for peer in self._ranks]
-        return Leg(sorted(ends, key=ends.__getitem__), nodes, rows, collected, sources, hop.sums)
+        return LaneLeg(sorted(ends, key=ends.__getitem__), nodes, rows, collected, sources, hop.sums)
 
 
 class Lanes:

@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class Sums:
+class SumBuffers:
     """Where an exchange keeps this process's partial sums."""
 
     # For each micro-batch that it holds.

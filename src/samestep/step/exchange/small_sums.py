@@ -9,7 +9,7 @@ from torch import Tensor
 from samestep.runtime.comm.group import Group
 from samestep.step.tree import Node, halves, merges
 
-Sums = dict[Any, Tensor]
+Tensors = dict[Any, Tensor]
 _Forms = dict[Any, tuple[torch.dtype, tuple[int, ...]]]
 # What one process has, by node.
 Holdings = dict[Node, _Forms]
@@ -20,9 +20,9 @@ class SmallSums:
 
     def __init__(self, group: Group, device: torch.device, micro_batches: int) -> None:
         self._group, self._device, self._root = group, device, (0, micro_batches)
-        self._own: dict[Node, Sums] = {}
+        self._own: dict[Node, Tensors] = {}
 
-    def add(self, number: int, sums: Sums) -> None:
+    def add(self, number: int, sums: Tensors) -> None:
         self._own[number, number + 1] = sums
         for left, right in merges(self._root, self._own):
             self._own[left[0], right[1]] = _added(self._own.pop(left), self._own.pop(right))
@@ -33,14 +33,14 @@ class SmallSums:
             for node, sums in self._own.items()
         }
 
-    def total(self, everyone: Sequence[Holdings]) -> Sums:
+    def total(self, everyone: Sequence[Holdings]) -> Tensors:
         """A joint call. Empty on other ranks, and if micro-batch 0 is the only one."""
         holders = {node: (rank, forms) for rank, held in enumerate(everyone) for node, forms in held.items()}
         own, self._own = self._own, {}
         if holders.keys() <= {(0, 1)}:
             return {}
 
-        def finish(node: Node) -> tuple[int, _Forms, Sums] | None:
+        def finish(node: Node) -> tuple[int, _Forms, Tensors] | None:
             """The rank that has the node's sums, their forms and, on that rank, the sums."""
             if node in holders:
                 return *holders[node], own.get(node, {})
@@ -53,7 +53,7 @@ class SmallSums:
         assert whole is not None
         return self._moved(*whole, 0)
 
-    def _moved(self, source: int, forms: _Forms, sums: Sums, target: int) -> Sums:
+    def _moved(self, source: int, forms: _Forms, sums: Tensors, target: int) -> Tensors:
         group, keys = self._group, sorted(forms)
         if source == target or group.rank not in (source, target):
             return sums
@@ -65,5 +65,5 @@ class SmallSums:
         return sums
 
 
-def _added(left: Sums, right: Sums) -> Sums:
+def _added(left: Tensors, right: Tensors) -> Tensors:
     return left | right | {key: left[key] + right[key] for key in left.keys() & right.keys()}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.runtime.comm.group import Group
-from samestep.step.exchange.layout import Layout, Segment, Sums, as_real, travels_alone, views
+from samestep.step.exchange.layout import Layout, Segment, SumBuffers, as_real, travels_alone, views
 from samestep.step.exchange.memory import private_buffer, shared_buffers
 from samestep.step.exchange.routes import Hop, Routes
 from samestep.step.pieces import Piece
@@ -66,7 +66,7 @@ class Wiring:
         self.buckets = [self._wire(segments) for segments in layout.buckets]
         self.shares_memory = bool(self._shared)
         filled: list[Sequence[Piece]] = [[p for s in bucket for p in s.offsets] for bucket in layout.buckets]
-        self.sums = Sums(own_moves, list(map(views, self._slots)), [], filled, self._totals)
+        self.sums = SumBuffers(own_moves, list(map(views, self._slots)), [], filled, self._totals)
 
     def gradient(self, piece: Piece) -> Tensor:
         """An owned piece's total, in the shape of its weights."""

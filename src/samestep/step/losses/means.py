@@ -69,13 +69,13 @@ class Means(NamedTuple):
     has_others: bool
 
 
-class _Term(NamedTuple):
+class _Summand(NamedTuple):
     kind: Literal["mean", "sum", "zero", "other"]
     mean: Mean = Mean(1.0)
     node: Any = None
 
 
-_OTHER = _Term("other")
+_OTHER = _Summand("other")
 
 
 def means_in(loss: Tensor, samples: int) -> Means | None:
@@ -109,16 +109,16 @@ def _inputs(node: Any) -> list[Any]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
-def _terms(node: Any, samples: int, depth: int, *, divided: bool) -> list[_Term]:
+def _terms(node: Any, samples: int, depth: int, *, divided: bool) -> list[_Summand]:
     """Of a node whose value is one number. Penalties on weights are left out: any mean of them is right."""
-    terms: list[_Term] = []
+    terms: list[_Summand] = []
     pending = [node]
     while pending:
         name = _name(node := pending.pop())
         if name in _PASSED_THROUGH or (name == "Where" and len(_inputs(node)) == 1):
             pending += reversed(_inputs(node))
         elif name in ("NllLoss", "NllLoss2D") and node._saved_reduction == _MEAN:
-            terms.append(_Term("mean", Mean(_number(node._saved_total_weight))))
+            terms.append(_Summand("mean", Mean(_number(node._saved_total_weight))))
         elif name == "AccumulateGrad":
             continue
         elif depth < _DEEPEST and node is not None:
@@ -128,7 +128,7 @@ def _terms(node: Any, samples: int, depth: int, *, divided: bool) -> list[_Term]
     return terms
 
 
-def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -> list[_Term]:
+def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -> list[_Summand]:
     inputs = _inputs(node)
     if name == "Mul" and len(inputs) == 1:
         factor = _number(node._saved_self if node.next_functions[0][0] is None else node._saved_other)
@@ -136,7 +136,7 @@ def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -
     if name == "Div" and len(inputs) == 1 and node.next_functions[0][0] is not None:
         terms = _terms(inputs[0], samples, depth, divided=True)
         if terms == [_OTHER] and _name(inputs[0]) == "Mean" and not _is_python_number(node._saved_other):
-            return [_Term("mean", Mean(samples * _size(node._saved_other)))]  # Over the mean of a mask.
+            return [_Summand("mean", Mean(samples * _size(node._saved_other)))]  # Over the mean of a mask.
         return _over(terms, node._saved_other, samples)
     if name in ("Mul", "Div") and len(inputs) == 2:  # A weight that is learnt is one for the whole batch.
         for data, weights in [inputs] if name == "Div" else [inputs, inputs[::-1]]:
@@ -156,23 +156,23 @@ def _reduced(node: Any, name: str, samples: int, depth: int, *, divided: bool) -
         return [*(term for term in below if term.kind == "mean"), _OTHER]
     reduction = node._saved_reduction if name in _ELEMENT_LOSSES or name.startswith("NllLoss") else None
     if name in ("Sum", "Nansum", "Dot") or reduction == _SUM:
-        return [_Term("sum", node=node)]
+        return [_Summand("sum", node=node)]
     if (name == "Mean" or reduction == _MEAN) and (count := _selected(node)) is not None:
-        return [_Term("mean", Mean(count))]
+        return [_Summand("mean", Mean(count))]
     return [_OTHER]
 
 
-def _times(term: _Term, factor: Scalar, divided: bool) -> _Term:
+def _times(term: _Summand, factor: Scalar, divided: bool) -> _Summand:
     if not isinstance(factor, Tensor) and not factor and not (divided and term.kind == "sum"):
-        return _Term("zero")
+        return _Summand("zero")
     if term.kind != "mean":
         return term
     if divided and factor == term.mean.count:
-        return _Term("sum")
+        return _Summand("sum")
     return term._replace(mean=term.mean._replace(factor=term.mean.factor * factor))
 
 
-def _over(terms: list[_Term], saved: Any, samples: int) -> list[_Term]:
+def _over(terms: list[_Summand], saved: Any, samples: int) -> list[_Summand]:
     is_number, divisor = _is_python_number(saved), _size(saved)
     if terms and all(term.kind == "sum" for term in terms):
         if all(term.node is not None and _is_of_weights(term.node) for term in terms):
@@ -180,11 +180,11 @@ def _over(terms: list[_Term], saved: Any, samples: int) -> list[_Term]:
         may_be_clamped = isinstance(divisor, Tensor) or (divisor == 1 and not (is_number and samples == 1))
         if may_be_clamped and len(terms) == 1:
             divisor = divisor * ((divisor != 1) | _adds_anything(terms[0].node))
-        return [_Term("mean", Mean(divisor, is_number=is_number))]
+        return [_Summand("mean", Mean(divisor, is_number=is_number))]
     if is_number and divisor == samples and terms and len(terms) % samples == 0:
         return [_OTHER]  # Each sample has terms of its own.
     if len(terms) == 1 and terms[0].mean.is_number:
-        return [_Term("mean", Mean(terms[0].mean.count * divisor, terms[0].mean.factor, is_number))]
+        return [_Summand("mean", Mean(terms[0].mean.count * divisor, terms[0].mean.factor, is_number))]
     return [
         _times(term, 1 / divisor if isinstance(divisor, Tensor) or divisor else 0.0, False) for term in terms
     ]

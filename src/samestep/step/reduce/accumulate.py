@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.observers import GradientListener
-from samestep.step.exchange.layout import Sums, as_real
+from samestep.step.exchange.layout import SumBuffers, as_real
 from samestep.step.losses.loss import Seed
 from samestep.step.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.reduce.nested import Nesting
@@ -29,7 +29,7 @@ Send = Callable[[int], None]
 
 
 class Accumulator:
-    def __init__(self, trained: Sequence[Piece], sums: Sums, names: Mapping[Tensor, str]) -> None:
+    def __init__(self, trained: Sequence[Piece], sums: SumBuffers, names: Mapping[Tensor, str]) -> None:
         pieces: dict[Tensor, list[Piece]] = {}
         for piece in trained:
             pieces.setdefault(piece.parameter, []).append(piece)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener
 from samestep.runtime.comm.group import Group
-from samestep.step.exchange.carrier import Exchange
 from samestep.step.exchange.collective import CollectiveExchange
+from samestep.step.exchange.direct import DirectExchange
 from samestep.step.exchange.layout import as_real
 from samestep.step.exchange.wiring import Wiring
 from samestep.step.losses.loss import Seed, Term
@@ -40,7 +40,7 @@ class ExactReduction(Reduction):
         self._optimizers, self._group = optimizers, group
         pieces, sharded = optimizers.pieces, optimizers.sharded
         self._exchange = (
-            Exchange(group, Wiring(group, pieces, micro_batches, shares_weights=sharded))
+            DirectExchange(group, Wiring(group, pieces, micro_batches, shares_weights=sharded))
             if device.type == "cpu" and not group.backend_only
             else CollectiveExchange(group, device, pieces, micro_batches, shares_weights=sharded)
         )

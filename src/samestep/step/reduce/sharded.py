@@ -21,7 +21,7 @@ from samestep.step.reduce.reduction import Reduction
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
 from samestep.step.sharding.model import Sharded
-from samestep.step.sharding.sums import Sums
+from samestep.step.sharding.sums import OwnerSums
 
 # Of the weights that an owner holds at a time, beside its shards.
 _UPDATED_AT_ONCE = 2**23
@@ -37,7 +37,7 @@ class ShardedReduction(Reduction):
     ) -> None:
         self.model, self._sharded, self._optimizers = sharded.root.module, sharded, optimizers
         self._lockstep, self._group = sharded.lockstep, sharded.lockstep.group
-        self._sums = Sums(self._group, device, micro_batches)
+        self._sums = OwnerSums(self._group, device, micro_batches)
         units = {name: unit for unit in sharded.blocks for name in unit.places}
         self._pieces: dict[Unit, dict[Tensor, list[Piece]]] = {}
         for piece in optimizers.pieces:

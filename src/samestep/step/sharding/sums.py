@@ -11,7 +11,7 @@ from samestep.step.pieces import Piece, sum_dtype
 from samestep.step.tree import Node, halves, subtrees
 
 # A flat sum of the gradients under a node. A micro-batch without one is left out, which changes no bit.
-Term = tuple[Node, Tensor]
+NodeSum = tuple[Node, Tensor]
 # The ranks that have a gradient for a parameter, each with its type.
 Givers = Mapping[int, torch.dtype]
 
@@ -24,14 +24,14 @@ class _Team(NamedTuple):
     host: list[int]
 
 
-class Sums:
+class OwnerSums:
     """An owner holds one sum of each of its pieces for each level of the tree that is still open."""
 
     def __init__(self, group: Group, device: torch.device, micro_batches: int) -> None:
         self._group, self._device, self._root = group, device, (0, micro_batches)
         self._ranks = [rank for host in group.hosts for rank in host]
-        self._held: dict[Piece, list[Term]] = {}
-        self._arriving: dict[Piece, list[Term]] = {}
+        self._held: dict[Piece, list[NodeSum]] = {}
+        self._arriving: dict[Piece, list[NodeSum]] = {}
         self._wait: Callable[[], None] | None = None
 
     def clear(self) -> None:
@@ -95,7 +95,7 @@ class _Messages:
         self._group, self._device = group, device
         self._sends: list[Message] = []
         self._receives: list[Message] = []
-        self.arriving: dict[Piece, list[Term]] = {}
+        self.arriving: dict[Piece, list[NodeSum]] = {}
 
     def add(
         self, piece: Piece, node: Node, dtype: torch.dtype, source: int, target: int, values: Tensor | None
@@ -116,7 +116,7 @@ class _Messages:
         return self._group.transfer(self._sends, self._receives)
 
 
-def _total(node: Node, terms: Sequence[Term]) -> Tensor | None:
+def _total(node: Node, terms: Sequence[NodeSum]) -> Tensor | None:
     """Of the terms under this node, in the memory of one of them."""
     inside = [term for term in terms if node[0] <= term[0][0] and term[0][1] <= node[1]]
     if len(inside) < 2:

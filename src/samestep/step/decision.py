@@ -19,7 +19,7 @@ from samestep.step.passes.passes import Passes
 BROKE_OFF = "a pass broke off, as for an error that the script caught (more micro_batches need less memory)"
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     # Of the mean gradient, after unscaling and before clipping.
     norm: float
     # Turns the sum into the clipped mean.
@@ -31,21 +31,21 @@ class Verdict(NamedTuple):
     is_fault: bool = False
 
 
-def judge(
+def decide(
     parts: StepParts, attempt: Attempt, summed: Summed, loss_fn: Any, clip_norm: float | None
-) -> Verdict:
+) -> Decision:
     passes = attempt.passes
     factor = mean_factor(summed.losses.values(), summed.count, passes.batch.size) / passes.scale
     norm = summed.norm * factor
     if passes.dropped:
-        return Verdict(math.nan, reason=BROKE_OFF, is_fault=True)
+        return Decision(math.nan, reason=BROKE_OFF, is_fault=True)
     if not summed.count:
-        return Verdict(norm, reason="the batch has nothing to count")
+        return Decision(norm, reason="the batch has nothing to count")
     if not math.isfinite(norm):
         reason = _explain_overflow(parts, attempt, summed, loss_fn)
-        return Verdict(norm, reason=reason, overflowed=True, is_fault=parts.scaler is None)
+        return Decision(norm, reason=reason, overflowed=True, is_fault=parts.scaler is None)
     # The same rule as `torch.nn.utils.clip_grad_norm_`.
-    return Verdict(norm, factor if clip_norm is None else factor * min(1.0, clip_norm / (norm + 1e-6)))
+    return Decision(norm, factor if clip_norm is None else factor * min(1.0, clip_norm / (norm + 1e-6)))
 
 
 def _explain_overflow(parts: StepParts, attempt: Attempt, summed: Summed, loss_fn: Any) -> str:

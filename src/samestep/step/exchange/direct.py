@@ -12,7 +12,7 @@ from samestep.step.exchange.wiring import Bucket, Leg, Wiring
 from samestep.step.pieces import Piece
 
 
-class Exchange:
+class DirectExchange:
     """Runs a wiring's legs.
 
     Attributes:
