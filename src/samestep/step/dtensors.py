@@ -54,7 +54,7 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.full((), value, dtype=dtype, device=device).expand(*shape)
 
 
-class Claim(NamedTuple):
+class Request(NamedTuple):
     """One rank's wish for a run of a tensor's flat values."""
 
     tensor: Tensor
@@ -62,17 +62,17 @@ class Claim(NamedTuple):
     rank: int
 
 
-def fetch(group: Group, claims: Sequence[Claim]) -> list[Tensor]:
-    """The values of this rank's claims. All processes pass the same, having made sure that all do."""
-    values = [local(c.tensor).new_empty(len(c.span)) for c in claims if c.rank == group.rank]
-    held, claimed = _messages(group, claims, values, inward=True)
+def fetch(group: Group, requests: Sequence[Request]) -> list[Tensor]:
+    """The values of this rank's requests. All processes pass the same, having made sure that all do."""
+    values = [local(c.tensor).new_empty(len(c.span)) for c in requests if c.rank == group.rank]
+    held, claimed = _messages(group, requests, values, inward=True)
     group.transfer(held, claimed)()
     return values
 
 
-def put_back(group: Group, claims: Sequence[Claim], values: Sequence[Tensor]) -> None:
+def put_back(group: Group, requests: Sequence[Request], values: Sequence[Tensor]) -> None:
     """The reverse of `fetch`. Of a plain tensor, every process gets a copy."""
-    held, claimed = _messages(group, claims, values, inward=False)
+    held, claimed = _messages(group, requests, values, inward=False)
     group.transfer(claimed, held)()
 
 
@@ -90,7 +90,7 @@ def whole(tensor: Any, call: str, to: int | None = None) -> Tensor:
     group = context.group
     group.gather(call)
     ranks = range(group.size) if to is None else [to]
-    values = fetch(group, [Claim(tensor, range(tensor.numel()), rank) for rank in ranks])
+    values = fetch(group, [Request(tensor, range(tensor.numel()), rank) for rank in ranks])
     return values[0].view(tensor.shape) if values else stand_in(tensor.shape, tensor.dtype, tensor.device)
 
 
@@ -101,29 +101,29 @@ def broadcast_unsharded(group: Group, call: str, model: nn.Module) -> None:
 
 
 def _messages(
-    group: Group, claims: Sequence[Claim], values: Sequence[Tensor], *, inward: bool
+    group: Group, requests: Sequence[Request], values: Sequence[Tensor], *, inward: bool
 ) -> tuple[list[Message], list[Message]]:
     """Views of the shards, and of `values`, that must travel. What stays on this process is copied now."""
     held: list[Message] = []
     claimed: list[Message] = []
     own = iter(values)
-    for claim in claims:
-        value = next(own) if claim.rank == group.rank else None
-        for rank, in_shard, in_claim in _overlaps(claim, group.size):
-            shard = local(claim.tensor).view(-1)[in_shard] if rank == group.rank else None
+    for request in requests:
+        value = next(own) if request.rank == group.rank else None
+        for rank, in_shard, in_claim in _overlaps(request, group.size):
+            shard = local(request.tensor).view(-1)[in_shard] if rank == group.rank else None
             if shard is not None and value is not None:
                 target, source = (value[in_claim], shard) if inward else (shard, value[in_claim])
                 target.copy_(source)
             elif shard is not None:
-                held.append((shard, claim.rank))
+                held.append((shard, request.rank))
             elif value is not None:
                 claimed.append((value[in_claim], rank))
     return held, claimed
 
 
-def _overlaps(claim: Claim, processes: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each rank that holds some of the claim, with where that lies in its shard and in the claim."""
-    tensor, span, _ = claim
+def _overlaps(request: Request, processes: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each rank that holds some of the request, with where that lies in its shard and in the request."""
+    tensor, span, _ = request
     if not span:
         return
     if not is_sharded(tensor):

@@ -15,7 +15,7 @@ from samestep.observers import Rerun
 from samestep.runtime.devices.checksum import checksum, is_plain_tensor
 from samestep.step.attempt import Attempt
 from samestep.step.passes.attributes import InPlace
-from samestep.step.passes.buffers import Changes, Place, is_torchs
+from samestep.step.passes.buffers import BufferChanges, Place, is_torchs
 from samestep.step.passes.outside import PREFIX
 from samestep.step.passes.statistics import is_running_statistic
 
@@ -50,7 +50,7 @@ class BufferWrites:
         self._written: dict[int, dict[Place, int]] = {}
         self._counts: set[Place] = set()
         self._needed: set[Place] = set()
-        self._last: tuple[int, Changes] | None = None
+        self._last: tuple[int, BufferChanges] | None = None
 
     def see(self, part: MicroBatch) -> None:
         """While the state is as the pass's forward left it."""
@@ -92,13 +92,13 @@ class BufferWrites:
         ]
         self._violations.add("buffer-writes", _LOST, list(map(_shown, lost)))
 
-    def _start_from(self, reruns: Reruns, changes: Changes) -> None:
+    def _start_from(self, reruns: Reruns, changes: BufferChanges) -> None:
         reruns.as_it_was()
         noted = {name: set(keys) for name, keys in self._buffers.noted.items()}
         self._buffers.apply(changes, self._passes.start)
         self._buffers.noted = noted
 
-    def _writes(self, changes: Changes) -> dict[Place, Tensor]:
+    def _writes(self, changes: BufferChanges) -> dict[Place, Tensor]:
         """But for counts of calls, running statistics and the buffers of torch's own modules."""
         return {
             place: value
@@ -136,7 +136,7 @@ class BufferWrites:
         return bool(0 < moves[1] < moves[0] * 0.9995) and first.dtype.itemsize >= 4
 
 
-def _tensors(changes: Changes) -> dict[Place, Tensor]:
+def _tensors(changes: BufferChanges) -> dict[Place, Tensor]:
     attributes = {
         (name, key): _tensor(v) for name, own in changes.attributes.items() for key, v in own.items()
     }
@@ -155,13 +155,13 @@ def _same(one: Tensor, other: Tensor | None) -> bool:
     return other is not None and one.shape == other.shape and int(checksum(one)) == int(checksum(other))
 
 
-def _only(changes: Changes, places: Collection[Place]) -> Changes:
+def _only(changes: BufferChanges, places: Collection[Place]) -> BufferChanges:
     values = {place: value for place, value in changes.values.items() if place in places}
     attributes = {
         name: {key: value for key, value in own.items() if (name, key) in places}
         for name, own in changes.attributes.items()
     }
-    return Changes(values, changes.replaced.intersection(places), attributes)
+    return BufferChanges(values, changes.replaced.intersection(places), attributes)
 
 
 def _shown(place: Place) -> str:

@@ -12,7 +12,7 @@ from samestep.step.attempt import Attempt
 from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.losses.loss import Seed, Term, counts_nothing, detached, read_output
 from samestep.step.losses.result import Outcome
-from samestep.step.passes.buffers import Changes
+from samestep.step.passes.buffers import BufferChanges
 from samestep.step.reduce.exact import ExactReduction
 
 
@@ -25,7 +25,7 @@ class TwoPasses:
         self._passes, self._buffers = attempt.passes, attempt.passes.setting.buffers
         self._parts = attempt.passes.portion.parts
         # The first micro-batch's graph, and its buffers as that graph knows them.
-        self._held: tuple[Encoded, Changes] | None = None
+        self._held: tuple[Encoded, BufferChanges] | None = None
 
     def run(self) -> None:
         with self._passes.borrowing():

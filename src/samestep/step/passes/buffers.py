@@ -19,7 +19,7 @@ _of_steps: "weakref.WeakSet[Buffers]" = weakref.WeakSet()
 
 
 @dataclass(slots=True)
-class Snapshot:
+class BufferSnapshot:
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     values: dict[Place, Tensor] = field(default_factory=dict)
     attributes: Held = field(default_factory=Held)
@@ -28,7 +28,7 @@ class Snapshot:
     applied: set[str] = field(default_factory=set)
 
 
-class Changes(NamedTuple):
+class BufferChanges(NamedTuple):
     """The buffers as a pass left them."""
 
     values: dict[Place, Tensor]
@@ -36,11 +36,11 @@ class Changes(NamedTuple):
     attributes: Values
 
 
-NO_CHANGES = Changes({}, frozenset(), {})
+NO_CHANGES = BufferChanges({}, frozenset(), {})
 
 
-class News(NamedTuple):
-    """What the other processes must learn before they can receive rank 0's `Changes`."""
+class BufferLayout(NamedTuple):
+    """What the other processes must learn before they can receive rank 0's `BufferChanges`."""
 
     # Each tensor's type, shape and strides, and whether it is on the CPU.
     forms: dict[Place, tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]]
@@ -67,7 +67,7 @@ class Buffers:
         self.modules, self.shared = dict(self.own), set(self.own)
         self.noted: dict[str, set[str]] = {}
         self.others: set[str] = set()
-        self._news = News({}, frozenset(), {})
+        self._layout = BufferLayout({}, frozenset(), {})
         self._attributes, self._is_trial = Attributes(), True
         self._index()
 
@@ -103,7 +103,7 @@ class Buffers:
         self._is_trial = True
         self.include(modules)
 
-    def share_changed(self, start: Snapshot) -> frozenset[str]:
+    def share_changed(self, start: BufferSnapshot) -> frozenset[str]:
         """The modules on trial that the pass has changed, whose changes are kept from now on."""
         names = set(self.modules) - self.shared - self.others
         changed = names.intersection(self._ruled(start)) if names else set()
@@ -122,8 +122,8 @@ class Buffers:
             self.modules = {name: module for name, module in self.modules.items() if name in kept}
             self._index()
 
-    def snapshot(self) -> Snapshot:
-        start = Snapshot(attributes=self._attributes.hold())
+    def snapshot(self) -> BufferSnapshot:
+        start = BufferSnapshot(attributes=self._attributes.hold())
         if not any(self._tables.values()):
             return start
         start.tables = {name: dict(table.items()) for name, table in self._tables.items() if table}
@@ -131,7 +131,7 @@ class Buffers:
         start.versions = {name: self._versions(name) for name in self._foreign.intersection(start.tables)}
         return start
 
-    def restore(self, start: Snapshot) -> None:
+    def restore(self, start: BufferSnapshot) -> None:
         ruled = self._ruled(start)
         for name, keys in ruled.items():
             self._attributes.put_back(name, keys, start.attributes)
@@ -159,7 +159,7 @@ class Buffers:
         copy_all(targets, sources)
         start.versions = {name: self._versions(name) for name in start.versions}
 
-    def changes(self, start: Snapshot) -> Changes:
+    def changes(self, start: BufferSnapshot) -> BufferChanges:
         ruled = {name: keys for name, keys in self._ruled(start).items() if name in self.shared}
         if not (ruled or start.tables or any(self._tables.values())):
             return NO_CHANGES
@@ -175,9 +175,9 @@ class Buffers:
             name: self._attributes.read(name, {*keys, *self.noted.get(name, ())}, start.attributes)
             for name, keys in ruled.items()
         }
-        return Changes(_copies(kept), frozenset(replaced), attributes)
+        return BufferChanges(_copies(kept), frozenset(replaced), attributes)
 
-    def apply(self, changes: Changes, start: Snapshot | None = None) -> None:
+    def apply(self, changes: BufferChanges, start: BufferSnapshot | None = None) -> None:
         """With `start`, a later `restore` to it undoes this."""
         for name, values in changes.attributes.items():
             if name in self.modules:
@@ -200,26 +200,28 @@ class Buffers:
         if start is not None:
             start.applied.update(changes.attributes)
 
-    def news(self, kept: Changes) -> News | None:
+    def new_layout(self, kept: BufferChanges) -> BufferLayout | None:
         """On rank 0. None if the others know it already."""
         forms = {place: (t.dtype, tuple(t.shape), t.stride(), t.is_cpu) for place, t in kept.values.items()}
-        if not kept.attributes and not self._news.attributes and (forms, kept.replaced) == self._news[:2]:
+        if not kept.attributes and not self._layout.attributes and (forms, kept.replaced) == self._layout[:2]:
             return None
-        return News(forms, kept.replaced, map_tensors(kept.attributes, _Travelling.of))
+        return BufferLayout(forms, kept.replaced, map_tensors(kept.attributes, _Travelling.of))
 
-    def learn(self, news: News | None) -> None:
-        if news is not None:
-            self._news = news
+    def learn(self, layout: BufferLayout | None) -> None:
+        if layout is not None:
+            self._layout = layout
 
-    def adopt(self, group: Group, device: torch.device, kept: Changes, start: Snapshot | None = None) -> None:
+    def adopt(
+        self, group: Group, device: torch.device, kept: BufferChanges, start: BufferSnapshot | None = None
+    ) -> None:
         """Every process takes rank 0's `kept`."""
         if group.rank != 0:
             values = {
                 place: torch.empty_strided(shape, strides, dtype=kind, device="cpu" if on_cpu else device)
-                for place, (kind, shape, strides, on_cpu) in self._news.forms.items()
+                for place, (kind, shape, strides, on_cpu) in self._layout.forms.items()
             }
-            attributes = map_tensors(self._news.attributes, lambda leaf: leaf.to(device))
-            kept = Changes(values, self._news.replaced, attributes)
+            attributes = map_tensors(self._layout.attributes, lambda leaf: leaf.to(device))
+            kept = BufferChanges(values, self._layout.replaced, attributes)
         if any(kept):
             broadcast(group, "buffers", kept.values.values())
             self.apply(kept, start)
@@ -248,7 +250,7 @@ class Buffers:
         tensors = self._tables[name].values()
         return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
 
-    def _ruled(self, start: Snapshot) -> dict[str, list[str]]:
+    def _ruled(self, start: BufferSnapshot) -> dict[str, list[str]]:
         """The changed attributes of each module that follows the rule with them."""
         attributes, held = self._attributes, start.attributes
         return {
@@ -259,7 +261,7 @@ class Buffers:
             or self._was_written(name, start)
         }
 
-    def _was_written(self, name: str, start: Snapshot) -> bool:
+    def _was_written(self, name: str, start: BufferSnapshot) -> bool:
         if name not in start.versions:
             return False
         versions = dict(zip(start.tables[name], start.versions[name], strict=False))

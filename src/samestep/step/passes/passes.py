@@ -14,7 +14,7 @@ from samestep.step.exchange.small_sums import Holdings
 from samestep.step.losses.loss import Seed, Term
 from samestep.step.losses.result import Outcome, Row, read_outcomes
 from samestep.step.losses.weighting import Weighting
-from samestep.step.passes.buffers import NO_CHANGES, Buffers, Changes, News
+from samestep.step.passes.buffers import NO_CHANGES, BufferChanges, BufferLayout, Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
 from samestep.step.passes.outside import Outside
@@ -62,7 +62,7 @@ def setting_for(
 class Note(NamedTuple):
     """What a process tells the others of its passes, beside their losses."""
 
-    buffers: News | None
+    buffers: BufferLayout | None
     statistics: Holdings
     # The modules outside the model that they changed.
     changed: frozenset[str]
@@ -143,11 +143,11 @@ class Passes:
 
     def note(self) -> tuple[object, ...] | None:
         """For every process's `learn`, before `adopt`. A `Note` as a plain tuple, which pickles faster."""
-        setting, news = self.setting, None
+        setting, layout = self.setting, None
         if setting.context.group.rank == 0 and not self._kept_everywhere:
             self.kept = self.changes() if self.kept is NO_CHANGES else self.kept
-            news = setting.buffers.news(self.kept)
-        note = news, setting.statistics.holdings(), self._changed, self.dropped, self.left_out
+            layout = setting.buffers.new_layout(self.kept)
+        note = layout, setting.statistics.holdings(), self._changed, self.dropped, self.left_out
         return note if any(note) else None
 
     def learn(self, notes: Sequence[tuple[object, ...] | None]) -> None:
@@ -171,7 +171,7 @@ class Passes:
         else:
             buffers.adopt(context.group, context.device, self.kept, self.start if for_now else None)
 
-    def changes(self) -> Changes:
+    def changes(self) -> BufferChanges:
         return self.setting.buffers.changes(self.start)
 
     def record(self, outcome: Outcome) -> None:

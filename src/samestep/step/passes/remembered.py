@@ -9,7 +9,7 @@ from torch import nn
 from samestep.runtime.objects.walk import reachable
 from samestep.runtime.promise import Promise
 from samestep.step.passes.attributes import can_travel
-from samestep.step.passes.buffers import Buffers, Changes
+from samestep.step.passes.buffers import BufferChanges, Buffers
 from samestep.step.passes.outside import PREFIX, Outside
 
 
@@ -67,7 +67,7 @@ class Remembered:
         # As the model's own tensors, these were read to the device that they had.
         values = {place: self._values.pop(place) for place in list(self._values) if place[0] in names}
         attributes = {name: self._attributes.pop(name) for name in names & self._attributes.keys()}
-        buffers.apply(Changes(values, frozenset(), attributes))
+        buffers.apply(BufferChanges(values, frozenset(), attributes))
 
 
 class Together:

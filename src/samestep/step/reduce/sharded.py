@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
-from samestep.step.dtensors import Claim, fetch, put_back
+from samestep.step.dtensors import Request, fetch, put_back
 from samestep.step.losses.loss import Seed, Term
 from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
@@ -105,13 +105,15 @@ class ShardedReduction(Reduction):
         for pieces in self._portions():
             own = [piece for piece in pieces if piece.owner == self._group.rank]
             lent = [piece for piece in own if piece.stand_in is not None]
-            values = fetch(self._group, [_claim(piece) for piece in pieces if piece.stand_in is not None])
+            values = fetch(self._group, [_request(piece) for piece in pieces if piece.stand_in is not None])
             blanks = [piece.weights().data for piece in lent]
             try:
                 for piece, value in zip(lent, values, strict=True):
                     piece.weights().data = value.view(piece.weights().shape)
                 self._optimizers.step({piece: self._totals.pop(piece) for piece in own})
-                put_back(self._group, list(map(_claim, pieces)), [p.weights().detach().view(-1) for p in own])
+                put_back(
+                    self._group, list(map(_request, pieces)), [p.weights().detach().view(-1) for p in own]
+                )
             finally:
                 for piece, blank in zip(lent, blanks, strict=True):
                     piece.weights().data = blank
@@ -163,5 +165,5 @@ class ShardedReduction(Reduction):
         self._sums.send(givers, own or {})
 
 
-def _claim(piece: Piece) -> Claim:
-    return Claim(piece.parameter, piece.span, piece.owner)
+def _request(piece: Piece) -> Request:
+    return Request(piece.parameter, piece.span, piece.owner)
