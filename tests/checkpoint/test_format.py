@@ -17,9 +17,9 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import samestep as ss
-from samestep.checkpoint.format.parts import DTYPES
 from samestep.checkpoint.format.values import Encoder, decode
 from samestep.errors import CheckpointError
+from samestep.weights.layout import DTYPES
 from support.box import Box
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points
@@ -69,7 +69,7 @@ def test_values_come_back_with_their_types(tmp_path, run):
 
 
 def test_tensors_of_every_type_and_shape_come_back(tmp_path, run):
-    kinds = [*DTYPES, torch.complex64, torch.complex128]
+    kinds = [*DTYPES, torch.complex128]
     tensors = [torch.arange(3.0).to(dtype) for dtype in kinds if dtype != torch.float4_e2m1fn_x2]
     tensors += [torch.tensor(1.5), torch.empty(0, 3), torch.eye(3)[:, 1], torch.ones(1).expand(4)]
     tensors += [torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last), torch.eye(3).to_sparse()]

@@ -5,7 +5,7 @@ import torch
 
 import samestep as ss
 from samestep.checkpoint.convert.export import export
-from samestep.checkpoint.convert.weights import load_weights
+from samestep.weights.plain import load_weights
 from support.processes import agreed_on
 from support.workloads import Language, sentences, token_loss
 

@@ -17,9 +17,10 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.convert.weights import load_weights, save_weights
-from samestep.checkpoint.store import folder, lease
+from samestep import storage
+from samestep.checkpoint.store import lease
 from samestep.errors import CheckpointError
+from samestep.weights.plain import load_weights, save_weights
 from support.processes import Job
 from support.servers import s3  # noqa: F401
 from support.workloads import build
@@ -75,7 +76,7 @@ def test_an_interrupted_export_leaves_the_previous_file(request, tmp_path, monke
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shutil, "copyfileobj", interrupt)
-        patch.setattr(folder, "sync", interrupt)
+        patch.setattr(storage, "sync", interrupt)
         save_weights({"weight": torch.zeros(2**21)}, url)
     gc.collect()
     assert load_weights(url)["weight"].tolist() == [1, 1, 1]

@@ -5,10 +5,10 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.convert.export import export
-from samestep.checkpoint.convert.weights import load_weights
 from samestep.checkpoint.save.step_record import read_record
 from samestep.checkpoint.store.folder import Folder
 from samestep.errors import CheckpointError
+from samestep.weights.plain import load_weights
 from support.processes import agreed_on
 from support.servers import s3  # noqa: F401
 from support.workloads import Language, build

@@ -14,10 +14,10 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.format.manifest import read_manifest
-from samestep.checkpoint.format.parts import DTYPES
 from samestep.checkpoint.format.values import Encoder, decode
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.errors import CheckpointError, Damaged
+from samestep.weights.layout import DTYPES
 from support.box import Box
 
 
@@ -86,7 +86,7 @@ TEXT = st.text(st.sampled_from("a$/\0é\ud83d\ude00"), max_size=3)
 
 @st.composite
 def tensors(draw):
-    dtype, shape = draw(st.sampled_from([*DTYPES, torch.complex64])), draw(SHAPES)
+    dtype, shape = draw(st.sampled_from([*DTYPES])), draw(SHAPES)
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     tensor = torch.randint(100, shape, generator=generator)
     tensor = tensor.byte().view(dtype) if dtype == torch.float4_e2m1fn_x2 else tensor.to(dtype)

@@ -10,10 +10,11 @@ from torch import nn
 
 import links
 import samestep as ss
-from samestep.checkpoint.format.parts import DTYPES, SnapshotMemory
+from samestep.checkpoint.format.parts import SnapshotMemory
 from samestep.step.exchange import layout
 from samestep.step.exchange.lanes import Legs
 from samestep.step.tree import halves
+from samestep.weights.layout import DTYPES
 from support.processes import STRICT, agreed_on, errors_on
 from support.workloads import course, points
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 import samestep as ss
 from samestep.step.sharding.blocks import choose_blocks
-from samestep.step.sharding.pretrained import Pretrained
+from samestep.weights.pretrained import Pretrained
 from support.processes import agreed_on
 from support.sharded import Block, Decoder, adamw, build, trained
 from support.workloads import VOCABULARY, Augmented, Vision, classification_loss, course, token_loss

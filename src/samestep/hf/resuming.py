@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -21,8 +20,7 @@ from samestep.errors import CheckpointError
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
 from samestep.runtime.run import Context, require_context
-from samestep.step.dtensors import is_sharded, local, own_rows
-from samestep.step.sharding.pretrained import Pretrained
+from samestep.step.sharding.weights import load_into
 from samestep.step.step import Step
 from samestep.text import printable
 
@@ -54,15 +52,7 @@ def load_weights(model: Any, path: str) -> bool:
     has_files = any(Path(path, name).is_file() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
     if not (has_files and isinstance(model, PreTrainedModel)):
         return False
-    names: dict[Tensor, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names.setdefault(tensor, []).append(name)
-    rows = {tensor: own_rows(tensor) for tensor in names if is_sharded(tensor)}
-    missing = dict(names)
-    for tensor, values in Pretrained(path, model).rows_of(names, rows):
-        local(tensor).copy_(values)
-        missing.pop(tensor, None)
-    if lost := [own[0] for tensor, own in missing.items() if tensor.requires_grad]:
+    if lost := load_into(model, path, convert=True):
         require_context("Trainer").promise.breach(
             "missing-weights",
             f"{printable(path)} lacks {len(lost)} parameters, such as {lost[0]}, which would keep the values "

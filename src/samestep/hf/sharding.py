@@ -6,10 +6,10 @@ from typing import Any
 from accelerate.utils import is_peft_model
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from samestep.checkpoint.convert.weights import save_sharded_weights
 from samestep.step.dtensors import whole
 from samestep.step.shard import shard
 from samestep.step.sharding.model import sharded_of
+from samestep.step.sharding.weights import save_sharded_weights
 
 
 def shard_if_asked(model: Any, args: Any) -> None:

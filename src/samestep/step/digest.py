@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from samestep.step.dtensors import whole
+from samestep.weights.layout import as_bytes
 
 
 def digest(model: nn.Module) -> str:
@@ -24,9 +25,3 @@ def digest_tensors(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
         hasher.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
         hasher.update(as_bytes(whole(tensor, "digest").to_dense()).cpu().numpy().data)
     return hasher.hexdigest()
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's values in row-major order, as flat uint8. A view, if it is contiguous."""
-    flat = tensor.resolve_conj().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

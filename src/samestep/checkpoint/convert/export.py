@@ -12,15 +12,16 @@ from samestep import migrations
 from samestep.arguments import suggest
 from samestep.checkpoint.convert.inspection import inspect_slots, locate
 from samestep.checkpoint.convert.plain_optimizer import plain_state_dicts
-from samestep.checkpoint.convert.weights import read_header, save_weights, stream_weights
-from samestep.checkpoint.format import adapters
 from samestep.checkpoint.format.frozen import LEFT_OUT
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.values import decode
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.errors import CheckpointError, Damaged
+from samestep.storage import Storage, file_at
 from samestep.urls import shown
+from samestep.weights import adapters
+from samestep.weights.plain import read_header, save_weights
 
 _CPU = torch.device("cpu")
 
@@ -34,12 +35,12 @@ def export(
     what: str = "weights",
 ) -> Slot:
     """Write `what` of the object `name`, by default the first Step, and return where it came from."""
-    source = _Source(location, step, name, warn)
-    {"weights": source.weights, "optimizer": source.optimizer, "adapter": source.adapter}[what](output)
-    return source.slot
+    exporter = _Exporter(location, step, name, warn)
+    {"weights": exporter.weights, "optimizer": exporter.optimizer, "adapter": exporter.adapter}[what](output)
+    return exporter.slot
 
 
-class _Source:
+class _Exporter:
     def __init__(
         self, location: str, step: int | None, name: str | None, warn: Callable[[str], None]
     ) -> None:
@@ -79,9 +80,8 @@ class _Source:
                 return decode(weights[name], parts.read, _CPU)
 
             # Each is read twice, so that only one is ever held.
-            stream_weights(
-                {name: _form(read(name)) for name in weights}, read, output, step=str(self.slot.step)
-            )
+            forms = {name: _form(read(name)) for name in weights}
+            save_weights(forms, output, read, step=str(self.slot.step))
 
     def optimizer(self, output: str) -> None:
         """A list of `state_dict`s, if the Step has several optimizers."""
@@ -90,14 +90,14 @@ class _Source:
             self._keep_newer(output)
         with Parts(self._folder, self.slot, self._manifest) as parts:
             found = plain_state_dicts(self._saved, lambda value: decode(value, parts.read, _CPU))
-        parent, name = posixpath.split(output)
-        with Folder(parent or ".").publishing(name) as path:
+        folder, name = file_at(output)
+        with folder.publishing(name) as path:
             torch.save(found[0] if len(found) == 1 else found, path)
 
     def adapter(self, output: str) -> None:
         """As in peft, adapters other than "default" go to folders of their names."""
         self._require_step("--adapter")
-        folder, weights = Folder(output), self._encoded_weights()
+        folder, weights = Storage(output), self._encoded_weights()
         configs = self._saved.get("adapters", {})
         if not configs and not adapters.is_adapted(weights):
             raise CheckpointError(f"The model of {self._name} is no PeftModel. Leave out --adapter.")
@@ -115,7 +115,7 @@ class _Source:
         """Unless the user has named the step. A file that does not state its own is judged by its time."""
         if self._was_chosen or (there := read_header(output)) is None:
             return
-        if (step := there.facts.get("step", "")).isdecimal():
+        if (step := there.metadata.get("step", "")).isdecimal():
             is_newer, why = int(step) > self.slot.step, f"is of step {step}"
         else:
             files, path = fsspec.url_to_fs(output)
@@ -129,10 +129,10 @@ class _Source:
 
     def _keep_whole_model(self, output: str, names: set[str], lack: str) -> None:
         """For weights that do not make a model by themselves."""
-        parent, name = posixpath.split(output)
+        folder, name = file_at(output)
         if (there := read_header(output)) is not None and there.names - names:
             harm = f"{shown(output)} has {len(there.names - names)} tensor(s) that would be lost"
-        elif name == "model.safetensors" and "config.json" in Folder(parent or ".").names():
+        elif name == "model.safetensors" and "config.json" in folder.names():
             harm = "Beside a config.json, from_pretrained would fill the model with random values"
         else:
             return

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import posixpath
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,12 +12,12 @@ import torch
 from torch import nn
 
 from samestep.arguments import whole_number
-from samestep.checkpoint.store.folder import Folder
 from samestep.errors import CheckpointError
 from samestep.loading.loader import Loader
 from samestep.runtime.comm.joint_work import all_or_none
 from samestep.step.step import Step, parts_of
 from samestep.step.validation import as_list
+from samestep.storage import file_at
 from samestep.urls import shown
 
 _WRAPPERS = ("module.", "_orig_mod.")
@@ -86,9 +85,9 @@ def import_checkpoint(
 
 
 def _read(path: str, model: nn.Module) -> Mapping[str, Any]:
-    parent, name = posixpath.split(path)
+    folder, name = file_at(path)
     try:
-        with Folder(parent or ".").open(name) as file, torch.serialization.safe_globals(_HARMLESS):
+        with folder.open(name) as file, torch.serialization.safe_globals(_HARMLESS):
             saved = torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError(

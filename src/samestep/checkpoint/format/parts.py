@@ -1,18 +1,9 @@
-"""A checkpoint's safetensors files.
+"""A checkpoint's safetensors files. A snapshot *is* the file, ready to be hashed and sent anywhere."""
 
-The safetensors library wants a local path, or holds a second copy of the file. Here the snapshot *is* the
-file, ready to be hashed and sent anywhere, and a reader fetches only its own tensors from a URL.
-"""
-
-import json
-import math
 import mmap
-import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from itertools import groupby
-from operator import itemgetter
-from typing import IO, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,34 +11,8 @@ from torch import Tensor
 
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.store.folder import Folder, Slot
-from samestep.errors import CheckpointError
 from samestep.runtime.devices.host_memory import host_bytes
-
-DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.float4_e2m1fn_x2: "F4",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_BY_CODE = {code: dtype for dtype, code in DTYPES.items()}
-_LENGTH = struct.Struct("<Q")
-# torch counts pairs of 4-bit values, and safetensors counts the values.
-_PAIRS = torch.float4_e2m1fn_x2
+from samestep.weights.layout import FileLayout, TensorFile
 
 
 class SnapshotMemory:
@@ -62,27 +27,17 @@ class SnapshotMemory:
     @torch.no_grad()
     def snapshot(self, tensors: Mapping[str, Tensor]) -> memoryview:
         """The bytes of a safetensors file, valid until the next snapshot."""
-        # Wider types go first, which aligns every tensor without the gaps that the format forbids.
-        entries: dict[str, dict[str, Any]] = {}
-        size = 0
-        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-            offsets = [size, size := size + tensor.nbytes]
-            shape = _last_times(tensor.shape, 2) if tensor.dtype == _PAIRS else tensor.shape
-            entries[name] = {"dtype": DTYPES[tensor.dtype], "shape": shape, "data_offsets": offsets}
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        start = _LENGTH.size + len(header)
-        if len(self._memory) < start + size:
-            self._allocate(start + size)
-        file = self._memory.numpy().data[: start + size]
-        file[:start] = _LENGTH.pack(len(header)) + header
+        layout = FileLayout(tensors)
+        if len(self._memory) < layout.size:
+            self._allocate(layout.size)
+        file = self._memory.numpy().data[: layout.size]
+        file[: len(layout.header)] = layout.header
         self._spans = []
-        for code, neighbours in groupby(entries.values(), key=itemgetter("dtype")):
-            ends = [end for entry in neighbours for end in entry["data_offsets"]]
-            self._spans.append((_BY_CODE[code], start + ends[0], start + ends[-1]))
+        for dtype, neighbours in groupby(layout.places, key=lambda name: tensors[name].dtype):
+            places = [layout.places[name] for name in neighbours]
+            self._spans.append((dtype, places[0].start, places[-1].stop))
         for name, tensor in tensors.items():
-            first, last = entries[name]["data_offsets"]
-            place = self._memory[start + first : start + last].view(tensor.dtype).view(tensor.shape)
+            place = self._memory[layout.places[name]].view(tensor.dtype).view(tensor.shape)
             place.copy_(tensor, non_blocking=True)
         if self._device.type != "cpu":
             torch.accelerator.synchronize()
@@ -114,8 +69,7 @@ class Parts(ExitStack):
         super().__init__()
         self._folder, self._slot = folder, slot
         self._homes = {name: file for file, part in manifest.files.items() for name in part["tensors"]}
-        self._sizes = {file: part["bytes"] for file, part in manifest.files.items()}
-        self._opened: dict[str, tuple[IO[bytes], int, dict[str, Any]]] = {}
+        self._opened: dict[str, TensorFile] = {}
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
     def read(self, name: str) -> Tensor:
@@ -125,36 +79,6 @@ class Parts(ExitStack):
 
     def read_rows(self, name: str, rows: slice | None) -> Tensor:
         """With None, the whole tensor."""
-        file, start, entries = self._open(self._homes[name])
-        entry = entries[name]
-        dtype = _BY_CODE[entry["dtype"]]
-        shape = _last_times(entry["shape"], 0.5) if dtype == _PAIRS else entry["shape"]
-        first, last = entry["data_offsets"]
-        size = self._sizes[self._homes[name]] - start
-        if not 0 <= first <= last <= size or last - first != math.prod(shape) * dtype.itemsize:
-            raise CheckpointError(f"The checkpoint's tensor {name:.80} does not fit its place in its file.")
-        if rows is not None:
-            if rows.stop > shape[0]:
-                raise CheckpointError(f"The checkpoint's tensor {name:.80} has fewer rows than the model's.")
-            start += rows.start * math.prod(shape[1:]) * dtype.itemsize
-            shape = [rows.stop - rows.start, *shape[1:]]
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        file.seek(start + first)
-        if tensor.numel():
-            file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
-        return tensor
-
-    def _open(self, part: str) -> tuple[IO[bytes], int, dict[str, Any]]:
-        if part not in self._opened:
-            file = self.enter_context(self._folder.open(f"{self._slot}/{part}"))
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            self._opened[part] = (
-                file,
-                _LENGTH.size + length,
-                json.loads(file.read(min(length, self._sizes[part]))),
-            )
-        return self._opened[part]
-
-
-def _last_times(shape: Sequence[int], factor: float) -> list[int]:
-    return [*shape[:-1], int(factor * shape[-1])] if shape else [2]
+        if (part := self._homes[name]) not in self._opened:
+            self._opened[part] = TensorFile(self.enter_context(self._folder.open(f"{self._slot}/{part}")))
+        return self._opened[part].read(name, rows)

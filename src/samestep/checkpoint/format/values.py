@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint.format.parts import DTYPES
 from samestep.errors import CheckpointError
+from samestep.weights.layout import DTYPES
 
 MAX_DEPTH = 64
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from torch import optim
 
-from samestep.checkpoint.format.adapters import adapter_configs
 from samestep.checkpoint.format.divergence import Trend
 from samestep.checkpoint.format.manifest import read_manifest
 from samestep.checkpoint.save.safe_points import Wholeness
@@ -36,6 +35,7 @@ from samestep.step.losses.result import StepResult
 from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.step import Step, parts_of
 from samestep.text import printable_lines
+from samestep.weights.adapters import adapter_configs
 
 T = TypeVar("T")
 

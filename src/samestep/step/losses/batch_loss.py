@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.loading.batch import MicroBatch
 from samestep.nested import map_leaves
 from samestep.runtime.comm.group import Group
-from samestep.step.digest import as_bytes
+from samestep.weights.layout import as_bytes
 
 # Up to here, a process's outputs travel inside the note that describes them.
 _INLINE_BYTES = 48 * 1024

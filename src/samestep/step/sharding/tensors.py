@@ -11,9 +11,9 @@ from samestep.runtime.comm.broadcast import broadcast
 from samestep.runtime.run import Context
 from samestep.step.dtensors import rows_of
 from samestep.step.sharding.initial import initial_values
-from samestep.step.sharding.missing import lost_from, new_parameters
-from samestep.step.sharding.pretrained import Pretrained
 from samestep.text import printable
+from samestep.weights.missing import lost_from, new_parameters
+from samestep.weights.pretrained import Pretrained
 
 _LISTED = 4
 

@@ -9,25 +9,24 @@ from typing import TYPE_CHECKING, TypeVar
 
 from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.convert.weights import (
-    load_sharded_weights,
-    load_weights,
-    read_header,
-    save_sharded_weights,
-    save_weights,
-    set_aside,
-)
 from samestep.checkpoint.redirect import output_path
-from samestep.checkpoint.store.folder import Folder
 from samestep.order.seeds import fingerprint
 from samestep.runtime.comm.broadcast import broadcast_model
 from samestep.runtime.run import context_of
 from samestep.runtime.stop.signals import STOP_SIGNALS, stop_signals
 from samestep.step.sharding.model import sharded_of
+from samestep.step.sharding.weights import load_into, save_sharded_weights
+from samestep.storage import Storage
 from samestep.trainer.builtin.by_metric import MetricHook
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.hook import Hook, Priority
 from samestep.urls import shown
+from samestep.weights.plain import (
+    load_weights,
+    read_header,
+    save_weights,
+    set_aside,
+)
 
 if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer
@@ -149,7 +148,7 @@ class BestCkptSaverHook(MetricHook):
         if (folder := self.save_dir or next(beside, None)) is None:
             raise ValueError("BestCkptSaverHook needs a save_dir, or a CheckpointHook to take it from.")
         self._path = posixpath.join(folder, "best.safetensors")
-        if self.restore_best and sharded_of(trainer.model) and Folder(folder).local is None:
+        if self.restore_best and sharded_of(trainer.model) and Storage(folder).local is None:
             raise ValueError("restore_best reads a sharded model's rows from a path. Give save_dir no URL.")
         if sum(getattr(hook, "_path", None) == self._path for hook in trainer.hooks) > 1:
             raise ValueError(
@@ -165,7 +164,7 @@ class BestCkptSaverHook(MetricHook):
             return
         model = trainer.model
         if sharded_of(model):
-            load_sharded_weights(model, output_path(self._path))
+            load_into(model, output_path(self._path), convert=False)
         else:
             self._on_file(trainer, "Loading", lambda path: model.load_state_dict(load_weights(path)))
             broadcast_model(context_of(trainer.run).group, "restore_best", model)
@@ -182,7 +181,7 @@ class BestCkptSaverHook(MetricHook):
         start = self._watched(), trainer.result.fingerprint, trainer.scalars.get("lr")
         origin = fingerprint(repr(start).encode())
         there = self._on_file(trainer, "Reading", read_header)
-        if trainer.run.broadcast(there is not None and not self._is_own(there.facts, origin)):
+        if trainer.run.broadcast(there is not None and not self._is_own(there.metadata, origin)):
             context_of(trainer.run).promise.breach(
                 "other-run",
                 f"{shown(self._path)} holds another run's best weights. Give this run its own save_dir, or "
@@ -190,29 +189,29 @@ class BestCkptSaverHook(MetricHook):
             )
         self.origin = origin
 
-    def _is_own(self, facts: Mapping[str, str], origin: str) -> bool:
+    def _is_own(self, metadata: Mapping[str, str], origin: str) -> bool:
         """A baseline from before the first step has no origin yet."""
         baseline = {"origin": "", "step": str(self.best_step), "value": repr(self.best)}
-        return facts.get("origin", "") == origin or baseline.items() <= facts.items()
+        return metadata.get("origin", "") == origin or baseline.items() <= metadata.items()
 
     def _see(self, trainer: "Trainer", value: float) -> None:
         if trainer.iter == 0:
             self._begin(trainer)
         if not self._improves(value):
             return
-        facts = {"origin": self.origin, "step": str(trainer.loader.step), "value": repr(value)}
+        metadata = {"origin": self.origin, "step": str(trainer.loader.step), "value": repr(value)}
 
         def make_room(path: str) -> None:
-            if (there := read_header(path)) is None or facts.items() <= there.facts.items():
+            if (there := read_header(path)) is None or metadata.items() <= there.metadata.items():
                 return
-            if self.best is None or not self._is_own(there.facts, self.origin):
+            if self.best is None or not self._is_own(there.metadata, self.origin):
                 trainer.run.log.info("samestep: the earlier %s is now %s.", shown(path), set_aside(path))
 
         self._on_file(trainer, "Saving", make_room)
         if sharded_of(trainer.model):
-            save_sharded_weights(trainer.model.state_dict(), output_path(self._path), **facts)
+            save_sharded_weights(trainer.model.state_dict(), output_path(self._path), **metadata)
         else:
-            self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict(), **facts))
+            self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict(), **metadata))
         self.best, self.best_step = value, trainer.loader.step
 
     def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], T]) -> T | None:

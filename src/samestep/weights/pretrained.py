@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from samestep.step.sharding.conversions import Conversions
+from samestep.weights.conversions import Conversions
 
 _INDEX = "model.safetensors.index.json"
 # What peft's wrappers put into a name.
@@ -35,14 +35,14 @@ class Pretrained:
             ) from error
 
     def rows_of(
-        self, names: Mapping[Tensor, list[str]], rows: Mapping[Tensor, slice]
+        self, names: Mapping[Tensor, list[str]], rows: Mapping[Tensor, slice], *, convert: bool = True
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For each of the model's tensors that the files have, its `rows`, or all of it if it has none."""
         by_name: dict[str, list[Tensor]] = {}
         for tensor, own in names.items():
             for name in map(_bare, own):
                 by_name.setdefault(name, []).append(tensor)
-        conversions = Conversions(self._model, by_name, self._homes, self._whole)
+        conversions = Conversions(self._model if convert else None, by_name, self._homes, self._whole)
         left = dict(names)
         for name, whole in conversions.merged():
             for tensor in by_name.get(name, ()):
@@ -51,9 +51,6 @@ class Pretrained:
         for tensor, own in left.items():
             if key := next(filter(None, map(conversions.keys.get, self._spellings(own))), None):
                 yield tensor, self.read(key, tensor, rows.get(tensor))
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._homes
 
     def read(self, key: str, like: Tensor, rows: slice | None) -> Tensor:
         # Opened anew each time, since a mapping keeps every page that was read through it.

@@ -7,21 +7,21 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class Conversions:
-    """transformers' own rules, for a model whose tensors have these `names` in it.
+    """transformers' own rules, for a model whose tensors have these `names` in it. None has no rules.
 
     Attributes:
         keys: The files' key by the name that it stands for, unless it is to be merged.
     """
 
     def __init__(
-        self, model: nn.Module, names: Collection[str], keys: Iterable[str], read: Callable[[str], Tensor]
+        self, model: Any, names: Collection[str], keys: Iterable[str], read: Callable[[str], Tensor]
     ) -> None:
         self.keys = {key: key for key in keys}
-        self._model: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+        self._model: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model
         self._merges: dict[str, Any] = {}
         is_theirs = "transformers" in sys.modules and isinstance(
             self._model, sys.modules["transformers"].PreTrainedModel
