@@ -20,7 +20,7 @@ DEEPSPEED = """{
 }"""
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_deepspeed_config_may_have_comments_and_trailing_commas(tmp_path, encoding):
     (path := tmp_path / "ds.json").write_text(DEEPSPEED, encoding, newline="\r\n")
     curriculum = ss.Curriculum.from_config(path)
@@ -39,6 +39,12 @@ def test_a_deepspeed_config_may_have_comments_and_trailing_commas(tmp_path, enco
 def test_a_broken_deepspeed_config_is_explained(tmp_path, text, message):
     (path := tmp_path / "ds.json").write_text(text)
     with pytest.raises(ValueError, match=message):
+        ss.Curriculum.from_config(path)
+
+
+def test_a_deepspeed_config_in_utf_16_is_refused_as_deepspeed_does(tmp_path):
+    (path := tmp_path / "ds.json").write_text(DEEPSPEED, "utf-16")
+    with pytest.raises(ValueError, match="'utf-8' codec"):
         ss.Curriculum.from_config(path)
 
 
@@ -65,10 +71,12 @@ HOSTILE = {
     "key.toml": ("a." * 40_000 + "a = 1", "nested more than 64"),
     "table.toml": ("[" + "'.' . " * 40_000 + "a]", "nested more than 64"),
     "inline.toml": ('s = """\'"""\nt = {' + '"a".' * 40_000 + "a = 1}", "nested more than 64"),
+    "keys.toml": ("".join(f"a{n}{'.a' * 500} = 1\n" for n in range(1000)), "nested more than 64"),
+    "short.toml": ("a." * 70 + "a = 1", "nested more than 64"),
     "quotes.toml": ('a = "' + '\\"' * 400_000, "Unterminated string"),
     "deep.json": ("[" * 10**6, "recursion"),
-    "line.hjson": ("{a: n" + "," * 200_000, "lines of up to 4,096"),
-    "strings.hjson": ("\n[" + "'''a'''," * 30_000, "lines of up to 4,096"),
+    "line.hjson": ("{a: n" + "," * 200_000, "lines are too long"),
+    "strings.hjson": ("\n[" + "'''a'''," * 30_000, "lines are too long"),
 }
 READ_EACH = """
 import sys

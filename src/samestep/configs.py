@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable
@@ -14,18 +13,8 @@ _MOST_VALUES = 100_000
 _DEEPEST = 64
 _MOST_YAML_CHARACTERS = 2**24
 _LONGEST_BARE_YAML = 2**16
-_MOST_HJSON_BYTES = 2**18
-_LONGEST_HJSON_LINE = 4096
 _TOO_MANY = f"it holds more than {_MOST_VALUES:,} values."
 _TOO_DEEP = f"it is nested more than {_DEEPEST} deep."
-
-_TOML_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)"""
-# Strings of several lines, comments, and the keys and values that are left.
-_TOML_TOKEN = re.compile(
-    r'"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}'
-    r"|'''(?:[^']|'(?!''))*+'{0,5}"
-    rf"|#.*|(?P<dotted>{_TOML_PART}(?:[ \t]*+\.[ \t]*+{_TOML_PART})*+)"
-)
 
 
 def read_file(path: str | os.PathLike[str], parse: Callable[[bytes], Any], mebibytes: int, fault: str) -> Any:
@@ -49,31 +38,21 @@ def parse_hjson(data: bytes) -> Any:
     """JSON that may have comments and trailing commas, as DeepSpeed reads it."""
     import hjson
 
+    # hjson's time grows with the square of a line's length.
+    if sum(len(line) ** 2 for line in data.split(b"\n")) > 2**30:
+        raise ValueError("its lines are too long: it may have one of 32 KiB, or 64 of 4 KiB. Break them.")
     try:
-        return parse_json(data)  # Which needs neither limit, and reads NaN and UTF-16.
-    except json.JSONDecodeError as error:
-        # hjson's time grows with the square of a line's length.
-        if len(data) > _MOST_HJSON_BYTES or any(
-            len(line) > _LONGEST_HJSON_LINE for line in data.split(b"\n")
-        ):
-            raise ValueError(
-                f"{error}. Comments and trailing commas are read in files of up to 256 KiB, with lines of up "
-                f"to {_LONGEST_HJSON_LINE:,} bytes."
-            ) from None
-    try:
-        return hjson.loads(data.decode(json.detect_encoding(data)), object_pairs_hook=_without_repeats)
+        return hjson.loads(data.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
     except IndexError:
         raise ValueError("it ends inside a comment or a string.") from None
 
 
 def parse_toml(data: bytes) -> Any:
-    text = data.decode("utf-8-sig")
-    # tomllib keeps every beginning of a dotted key.
-    for token in _TOML_TOKEN.finditer(text):
-        dotted = token["dotted"] or ""
-        if dotted.count(".") >= _DEEPEST and len(re.findall(_TOML_PART, dotted)) > _DEEPEST:
-            raise ValueError(_TOO_DEEP)
-    return tomllib.loads(text)
+    # tomllib keeps every beginning of a dotted key, and walks the table's own for each line.
+    dots = [line.count(b".") for line in data.split(b"\n")]
+    if max(dots) * (sum(dots) + len(dots)) > 2**24:
+        raise ValueError(f"it has a line with {max(dots):,} dots. Break it, unless {_TOO_DEEP}")
+    return tomllib.loads(data.decode("utf-8-sig"))
 
 
 def parse_yaml(data: bytes) -> Any:
