@@ -1,6 +1,7 @@
 """What users of the stock Trainer rely on, in the test's own process."""
 
 import dataclasses
+import inspect
 import os
 import signal
 from pathlib import Path
@@ -238,6 +239,23 @@ def test_a_method_that_has_gone_is_named(tmp_path, monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "_finalize_training")
     with pytest.raises(RuntimeError, match=r"needs Trainer\._finalize_training"):
         short(tmp_path)
+
+
+def test_an_attribute_that_the_stock_code_no_longer_reads_is_named(tmp_path, monkeypatch):
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda module: source(module).replace("_tr_loss", "_loss"))
+    with pytest.raises(RuntimeError, match=r"needs Trainer\._tr_loss"):
+        short(tmp_path)
+
+
+def test_a_private_name_of_trls_that_has_gone_is_named(tmp_path, monkeypatch):
+    trainer = build("dpo", tmp_path, 1)
+    trainer._noted = vars(trainer).pop("_metrics")
+    with pytest.raises(RuntimeError, match=r"needs DPOTrainer\._metrics, which trl"):
+        trainer.train()
+    monkeypatch.delattr("trl.DPOTrainer._precompute_ref_logps")
+    with pytest.raises(RuntimeError, match=r"needs DPOTrainer\._precompute_ref_logps"):
+        build("dpo_precomputed", tmp_path, 1)
 
 
 def test_exact_takes_only_what_it_can_run():

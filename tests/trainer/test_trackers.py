@@ -1,7 +1,10 @@
 """With the real clients: wandb offline, and MLflow on a local store."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import torch
@@ -61,21 +64,16 @@ def train(folder, kill_at=None):
 def logged(folder):
     import mlflow
 
-    from samestep.trainer.builtin.wandb_files import history_in
-
     files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
-    rows = [row for path in files for row in history_in(path)]
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json"]
+    lines = [line for path in files for line in subprocess.check_output([*command, path]).splitlines()]
+    rows = [record["history"]["item"] for record in map(json.loads, lines) if "history" in record]
     store = mlflow.MlflowClient((folder / "mlruns").as_uri())
     (run,) = store.search_runs([store.get_experiment_by_name("tests").experiment_id])
     found = {"runs": len({path.name for path in files}), "files": len(files), "status": run.info.status}
     for name in ("train/loss", "val/loss"):
         found["mlflow", name] = [(m.step, m.value) for m in store.get_metric_history(run.info.run_id, name)]
-        found["wandb", name] = [
-            (row.step.num, float(item.value_json))
-            for row in rows
-            for item in row.item
-            if name in (item.key, *item.nested_key)
-        ]
+        found["wandb", name] = [(row["_step"], row[name]) for row in rows if name in row]
     return found
 
 

@@ -89,7 +89,7 @@ def evaluation_batches(source: Source, args: Any, run: Run) -> Iterator[tuple[in
     yield from fetched
 
 
-class _Chunks(IterableDataset[list[Any]]):
+class _StreamChunks(IterableDataset[list[Any]]):
     """A stream's samples, a micro-batch at a time."""
 
     def __init__(self, source: Source) -> None:
@@ -106,7 +106,7 @@ class _Chunks(IterableDataset[list[Any]]):
             self._source.dataset.set_epoch(epoch)
 
 
-class _SizedChunks(_Chunks):
+class _SizedStreamChunks(_StreamChunks):
     def __len__(self) -> int:
         whole, rest = divmod(len(self._source.dataset), self._source.batch_size)
         return whole + bool(rest and not self._source.drop_last)
@@ -133,7 +133,7 @@ class _Batches:
 def _stream_batches(source: Source, seed: int, own: slice) -> Iterator[tuple[int, int, Any]]:
     if isinstance(source.dataset, SplitStream):
         raise TypeError("A SplitStream is for training. Evaluate on the stream itself.")
-    chunks, keyed = iter(_Chunks(source)), KeyedRunner({"collate_fn": source.collate}, seed)
+    chunks, keyed = iter(_StreamChunks(source)), KeyedRunner({"collate_fn": source.collate}, seed)
 
     def collated(number: int, samples: list[Any], streams: Streams) -> Any:
         streams.key("evaluation batch", number)
@@ -148,8 +148,8 @@ def _stream_batches(source: Source, seed: int, own: slice) -> Iterator[tuple[int
             yield number, len(samples), keyed.run(partial(collated, number, samples))
 
 
-def _chunks(source: Source) -> _Chunks:
-    return _SizedChunks(source) if isinstance(source.dataset, Sized) else _Chunks(source)
+def _chunks(source: Source) -> _StreamChunks:
+    return _SizedStreamChunks(source) if isinstance(source.dataset, Sized) else _StreamChunks(source)
 
 
 def _collate(collate: Callable[[list[Any]], Any], chunks: list[list[Any]]) -> Any:

@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 
 from samestep.hf.data import Source, evaluation_batches
 from samestep.hf.model import prepare
-from samestep.hf.tallies import Tallies
+from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import fire
 from samestep.hf.world import alone, join
 from samestep.nested import map_tensors
@@ -33,7 +33,7 @@ class _Outcome:
     values: dict[str, Any]
 
 
-class Evaluation:
+class EvaluationLoop:
     """Batches are dealt round-robin, and every process gets every batch's outcome, in order."""
 
     def __init__(self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None) -> None:
@@ -44,7 +44,7 @@ class Evaluation:
             trainer.model.to(self._context.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
         self._model = prepare(trainer)
         self._streams = Streams(self._context.settings.seed, self._context.device)
-        self._buffers, self._tallies = Buffers(trainer.model), Tallies(trainer)
+        self._buffers, self._trl_metrics = Buffers(trainer.model), TrlMetrics(trainer)
         self._buffers.include_training_state()
 
     def run(self, dataloader: Any, prefix: str, *, predicting: bool) -> EvalLoopOutput:
@@ -64,7 +64,7 @@ class Evaluation:
             if args.batch_eval_metrics:
                 on_device = map_tensors(outcome.values, lambda tensor: tensor.to(self._context.device))
                 metrics = self._metrics(on_device, compute_result=is_last)
-        self._tallies.merge(self._context.group)
+        self._trl_metrics.merge(self._context.group)
         join_up = _joined if args.eval_do_concat_batches else list
         whole: dict[str, Any] = {
             name: nested_numpify(join_up(parts)) if (parts := kept.pop(name)) else None for name in names
@@ -107,7 +107,7 @@ class Evaluation:
             shown = map_tensors(inputs, _to_host) if args.batch_eval_metrics else inputs[main]
         start = self._buffers.snapshot()
         compiling = compiling_each_shape(self._context.promise) if args.torch_compile else nullcontext()
-        with self._streams, alone(args), compiling, self._tallies.apart(number):
+        with self._streams, alone(args), compiling, self._trl_metrics.apart(number):
             self._streams.key("evaluate", number)
             try:
                 loss, logits, labels = trainer.prediction_step(

@@ -1,10 +1,14 @@
-"""The private parts of transformers' Trainer that this package leans on."""
+"""The private names of transformers' and TRL's trainers that we use. Each fails loudly if it goes."""
 
 import inspect
+import re
+import sys
+from importlib.metadata import version
+from typing import Any
 
 import transformers
 
-TESTED = "5.27.1"
+TESTED, TESTED_TRL = "5.27.1", "1.20.0"
 
 # Each with the parameters that we pass or receive. We replace the first five, and call the others.
 METHODS = {
@@ -26,6 +30,15 @@ METHODS = {
     "_get_output_dir": ("trial",),
     "_push_from_checkpoint": ("checkpoint_folder",),
     "_track_num_input_tokens": ("inputs",),
+    "save_model": ("_internal_call",),
+}
+# We set these, which would raise nothing if the stock code no longer read them.
+_ATTRIBUTES = {
+    transformers.Trainer: (
+        *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_created_lr_scheduler"),
+        *("_initial_global_step", "_initial_num_input_tokens_seen"),
+    ),
+    transformers.Seq2SeqTrainer: ("_gen_kwargs",),
 }
 # Parts of the stock loop, which ours replaces. A subclass's version would never run.
 _BYPASSED = (
@@ -35,14 +48,41 @@ _BYPASSED = (
 
 
 def check_transformers() -> None:
-    for name, parameters in METHODS.items():
+    for name, parameters in (dict.fromkeys(_BYPASSED, ()) | METHODS).items():
         method = getattr(transformers.Trainer, name, None)
         if method is None or not set(parameters) <= inspect.signature(method).parameters.keys():
-            raise RuntimeError(
-                f"samestep.hf needs Trainer.{name}({', '.join(parameters)}), which transformers "
-                f"{transformers.__version__} does not have. Install transformers=={TESTED}, or upgrade "
-                "samestep."
-            )
+            raise _gone(f"Trainer.{name}({', '.join(parameters)})", "transformers", TESTED)
+    for kind, names in _ATTRIBUTES.items():
+        used = set(re.findall(r"self\.(_\w+)", inspect.getsource(sys.modules[kind.__module__])))
+        if lacking := set(names) - used:
+            raise _gone(f"{kind.__name__}.{min(lacking)}", "transformers", TESTED)
+
+
+def check_trl_methods(kind: type, args: Any) -> None:
+    base, precomputes = _trl_base(kind), getattr(args, "precompute_ref_log_probs", False)
+    if base and precomputes and not hasattr(base, "_precompute_ref_logps"):
+        raise _gone(f"{base.__name__}._precompute_ref_logps", "trl", TESTED_TRL)
+
+
+def keeps_trl_metrics(trainer: Any) -> bool:
+    """Each of TRL's stable trainers does, and only some of its experimental ones."""
+    lacking = [name for name in ("_metrics", "_total_train_tokens") if not hasattr(trainer, name)]
+    if lacking and (base := _trl_base(type(trainer))):
+        raise _gone(f"{base.__name__}.{lacking[0]}", "trl", TESTED_TRL)
+    return not lacking and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+
+
+def _trl_base(kind: type) -> type | None:
+    """The stable trainer of TRL's that it is or extends."""
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("trl.trainer."))
+    return next((base for base in bases if not base.__name__.startswith(("_", "Base"))), None)
+
+
+def _gone(name: str, package: str, tested: str) -> RuntimeError:
+    return RuntimeError(
+        f"samestep.hf needs {name}, which {package} {version(package)} does not have. Install "
+        f"{package}=={tested}, or upgrade samestep."
+    )
 
 
 def check_subclass(kind: type) -> None:

@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
 from samestep.errors import CheckpointError
-from samestep.hf.tallies import Tallies
+from samestep.hf.trl_metrics import TrlMetrics
 from samestep.runtime.run import require_context
 
 
@@ -19,9 +19,9 @@ class TrainerProgress:
         epoch: The first whose `on_epoch_end` has not come.
     """
 
-    def __init__(self, trainer: Any, tallies: Tallies, *, with_state: bool) -> None:
+    def __init__(self, trainer: Any, trl_metrics: TrlMetrics, *, with_state: bool) -> None:
         """`with_state` takes in the TrainerState too, for checkpoints that have no file of it."""
-        self._trainer, self._tallies, self._with_state = trainer, tallies, with_state
+        self._trainer, self._trl_metrics, self._with_state = trainer, trl_metrics, with_state
         self.epoch = 0
 
     @property
@@ -43,7 +43,7 @@ class TrainerProgress:
                 name: json.dumps(callback.state().get("attributes", {}))
                 for name, callback in self._callbacks().items()
             },
-            "tallies": self._tallies.state_dict(),
+            "tallies": self._trl_metrics.state_dict(),
         }
         if getattr(trainer.args, "sync_ref_model", False):  # TRL's reference model then follows the weights.
             state["reference"] = trainer.ref_model.state_dict()
@@ -76,7 +76,7 @@ class TrainerProgress:
             for key, value in json.loads(state["callbacks"].get(name, "{}")).items():
                 if key in known:
                     setattr(callback, key, value)
-        self._tallies.load_state_dict(state["tallies"])
+        self._trl_metrics.load_state_dict(state["tallies"])
         if "reference" in state:
             trainer.ref_model.load_state_dict(state["reference"])
         for key, value in json.loads(state.get("state", "{}")).items():

@@ -13,12 +13,13 @@ from transformers.trainer_utils import get_last_checkpoint
 from samestep.arguments import whole_number
 from samestep.checkpoint import redirect
 from samestep.hf import resuming, saving, world
-from samestep.hf.evaluation import Evaluation
+from samestep.hf.evaluation import EvaluationLoop
 from samestep.hf.fields import check_fields
-from samestep.hf.internals import check_subclass, check_transformers
+from samestep.hf.internals import check_subclass, check_transformers, check_trl_methods
 from samestep.hf.model import take_over
 from samestep.hf.sharding import save_sharded
 from samestep.hf.training import Training
+from samestep.overrides import overriding
 from samestep.step.sharding.model import sharded_of
 
 Kind = TypeVar("Kind", bound=type)
@@ -56,6 +57,7 @@ class Trainer(transformers.Trainer):
         _keep(self, micro_batches, allow_changes)
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
         check_fields(args)
+        check_trl_methods(type(self), args)
         world.join(args)
         self._real_output_dir = args.output_dir
         if redirect.scratch is not None:
@@ -63,7 +65,7 @@ class Trainer(transformers.Trainer):
             args.output_dir, args.report_to, args.push_to_hub = _redirected(args.output_dir), [], False
         self._shards = bool(args.fsdp)
         # samestep saves on SIGTERM, and shards, in its own way.
-        with world.setting(args, enable_jit_checkpoint=False, fsdp=None, fsdp_plugin_args=None):
+        with overriding(args, enable_jit_checkpoint=False, fsdp=None, fsdp_plugin_args=None):
             super().__init__(model, args, *stock, **options)
         take_over(self.accelerator)
         # With False, accelerate would split a stream's files by rank.
@@ -98,7 +100,7 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         """Each sample counts once, and the results are the same on any number of processes."""
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        evaluation = Evaluation(self, loss_only, ignore_keys)
+        evaluation = EvaluationLoop(self, loss_only, ignore_keys)
         return evaluation.run(dataloader, metric_key_prefix, predicting=description == "Prediction")
 
     def get_total_train_batch_size(self, args: Any) -> int:

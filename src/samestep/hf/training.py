@@ -1,4 +1,4 @@
-"""One call of `train`: the stock Trainer's course of events, over a Loader and a Step."""
+"""One call of `train`: the stock Trainer's order of events, over a Loader and a Step."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from samestep.hf.data import Source, data_seed, training_loader
 from samestep.hf.model import prepare
 from samestep.hf.saving import Saving
 from samestep.hf.state import TrainerProgress
-from samestep.hf.tallies import Tallies
+from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import Updates, fire
 from samestep.hf.world import alone, join
 from samestep.loading.batch import Batch
@@ -61,9 +61,9 @@ class Training:
         trainer.callback_handler.train_dataloader = dataloader
         self._start_log()
 
-        tallies, is_audited = Tallies(trainer), redirect.adjust is not None
-        self._updates = Updates(trainer, self._step, self._model, tallies)
-        self._progress = TrainerProgress(trainer, tallies, with_state=is_audited)
+        trl_metrics, is_audited = TrlMetrics(trainer), redirect.adjust is not None
+        self._updates = Updates(trainer, self._step, self._model, trl_metrics)
+        self._progress = TrainerProgress(trainer, trl_metrics, with_state=is_audited)
         stateful = self._step, self._loader, trainer.lr_scheduler, self._progress
         contents = Contents(self._context.run, stateful, save_frozen=not is_peft_model(trainer.model))
         self._saving = Saving(trainer, self._context, contents, cleanup)
@@ -145,13 +145,13 @@ class Training:
 
     def _log_save_evaluate(self, epoch: int) -> None:
         trainer, (grad_norm, learning_rate) = self._trainer, self._latest
-        self._confer()
+        self._sync_control()
         trainer._maybe_log_save_evaluate(
             *(trainer._tr_loss, grad_norm, self._model, self._trial, epoch),
             *(self._ignore_keys, self._started),
             learning_rate=learning_rate,
         )
-        if received := self._confer():
+        if received := self._sync_control():
             if self._saving.saved_step != trainer.state.global_step:
                 self._stopping = True
                 trainer._save_checkpoint(self._model, self._trial)
@@ -162,7 +162,7 @@ class Training:
             self._cleanup.close()
             raise self._stop.held or signals.Stopped
 
-    def _confer(self) -> str | None:
+    def _sync_control(self) -> str | None:
         """What a callback asks for on any process, all do. Returns the signal that asks to stop, if any."""
         control, group = self._trainer.control, self._context.group
         own = self._stop.signal, *(getattr(control, flag) for flag in _FLAGS)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TrainerCallback
 
-from samestep.hf.tallies import Tallies
-from samestep.hf.world import alone, setting
+from samestep.hf.trl_metrics import TrlMetrics
+from samestep.hf.world import alone
 from samestep.loading.batch import Batch, portion_of
+from samestep.overrides import overriding
 from samestep.step.losses.loss import Loss
 from samestep.step.losses.result import StepResult
 from samestep.step.sharding.model import sharded_of
@@ -33,8 +34,8 @@ class _Count(NamedTuple):
 
 
 class Updates:
-    def __init__(self, trainer: Any, step: Step, model: Any, tallies: Tallies) -> None:
-        self._trainer, self._step, self._model, self._tallies = trainer, step, model, tallies
+    def __init__(self, trainer: Any, step: Step, model: Any, trl_metrics: TrlMetrics) -> None:
+        self._trainer, self._step, self._model, self._trl_metrics = trainer, step, model, trl_metrics
         self._context = parts_of(step).context
         self._told: set[str] = set()
         self._is_hooked = False
@@ -76,7 +77,7 @@ class Updates:
             items = torch.tensor(total, dtype=torch.float32, device=self._context.device)
         trainer.current_gradient_accumulation_steps = len(counts)
         with alone(trainer.args, portion_of(batch).micro_batches):
-            _passes(trainer, self._step, self._model, batch, items, self._tallies)
+            _passes(trainer, self._step, self._model, batch, items, self._trl_metrics)
         self._check_clipping(batch)
         for _ in range(len(batch) - 1):
             fire(trainer, "on_substep_end")
@@ -86,7 +87,7 @@ class Updates:
         result = self._step.update()
         for event in _AROUND_OPTIMIZER:
             self._tell(event)
-        self._tallies.merge(group)
+        self._trl_metrics.merge(group)
         trainer.current_flos += math.fsum(count.flos for count in counts)
         trainer.state.num_input_tokens_seen += sum(count.tokens for count in counts)
         return result
@@ -111,7 +112,7 @@ class Updates:
     def _count(self, inputs: Any) -> _Count:
         trainer = self._trainer
         _, items = trainer.get_batch_samples(iter([inputs]), 1, self._context.device)
-        with setting(trainer.state, num_input_tokens_seen=0):
+        with overriding(trainer.state, num_input_tokens_seen=0):
             trainer._track_num_input_tokens(inputs)
             tokens = trainer.state.num_input_tokens_seen
         return _Count(None if items is None else float(items), trainer.floating_point_ops(inputs), tokens)
@@ -122,7 +123,7 @@ class Updates:
             fire(self._trainer, event)
 
 
-def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tallies: Tallies) -> None:
+def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, trl_metrics: TrlMetrics) -> None:
     # A Trainer's losses add up to the batch's, so each counts as a fraction of one.
     share = 1 / trainer.current_gradient_accumulation_steps
     is_due = False
@@ -135,10 +136,10 @@ def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, tall
         step.backward(Loss(loss, share))
 
     numbers = (part.number for part in portion_of(batch).parts)  # Turns beyond these are reruns.
-    with setting(trainer.accelerator, backward=backward):
+    with overriding(trainer.accelerator, backward=backward):
         for inputs in step.micro_batches(batch):
             is_due = True
-            with tallies.apart(next(numbers, None)):
+            with trl_metrics.apart(next(numbers, None)):
                 trainer.training_step(model, inputs, items)
             if is_due:
                 raise RuntimeError(_ONE_BACKWARD.format("not at all"))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState, is_initialized
 
+from samestep.overrides import overriding
 from samestep.runtime.run import Context, Run, active_context, context_of
 from samestep.runtime.start import init
 
@@ -56,24 +57,12 @@ def alone(args: Any, micro_batches: int = 1, *, as_main: bool = False) -> Iterat
     What it computes there cannot follow the real number, and `accelerator.gather` waits for no one.
     """
     with ExitStack() as undo:
-        undo.enter_context(setting(args, gradient_accumulation_steps=micro_batches))
+        undo.enter_context(overriding(args, gradient_accumulation_steps=micro_batches))
         for state in _states():
-            undo.enter_context(setting(state, num_processes=1, distributed_type=DistributedType.NO))
+            undo.enter_context(overriding(state, num_processes=1, distributed_type=DistributedType.NO))
             if as_main:
-                undo.enter_context(setting(state, process_index=0, local_process_index=0))
+                undo.enter_context(overriding(state, process_index=0, local_process_index=0))
         yield
-
-
-@contextmanager
-def setting(holder: object, **values: object) -> Iterator[None]:
-    before = {name: getattr(holder, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(holder, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(holder, name, value)
 
 
 def _states() -> list[Any]:

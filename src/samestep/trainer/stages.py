@@ -24,7 +24,7 @@ _MEANT_AS_STAGE = re.compile(
 )
 
 
-class Stages:
+class HookRunner:
     def __init__(self, hooks: Iterable[Hook]) -> None:
         # Named in the order given, so that a changed priority does not hand one hook another's state.
         self._named: dict[str, Hook] = {}

@@ -3,20 +3,19 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import lr_scheduler
 
 from samestep.arguments import number, one_of, stated_flag, suggest, whole
+from samestep.overrides import overriding
 from samestep.runtime.run import context_of
 from samestep.step.evaluate import Evaluation
 from samestep.step.step import parts_of
 from samestep.step.validation import as_list
 from samestep.text import printable
 from samestep.trainer.hook import Hook, Priority
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 # The words in a metric's name that say which way is better.
 _WORDS = {
@@ -38,7 +37,7 @@ class MetricHook(Hook):
         self.best: float | None = None
         self._checked = False
 
-    def after_val(self, trainer: "Trainer") -> None:
+    def after_val(self, trainer: TrainerLoop) -> None:
         if trainer._in_loop:
             self._see(trainer, self._read(trainer, trainer.metrics))
 
@@ -54,7 +53,7 @@ class MetricHook(Hook):
             )
         return rules[0]
 
-    def _see(self, trainer: "Trainer", value: float) -> None:
+    def _see(self, trainer: TrainerLoop, value: float) -> None:
         raise NotImplementedError
 
     def _improves(self, value: float, by_more_than: float = 0.0) -> bool:
@@ -62,7 +61,7 @@ class MetricHook(Hook):
             return math.isfinite(value)
         return (value - self.best if self.rule == "max" else self.best - value) > by_more_than
 
-    def _read(self, trainer: "Trainer", metrics: Mapping[str, float]) -> float:
+    def _read(self, trainer: TrainerLoop, metrics: Mapping[str, float]) -> float:
         """Rank 0's value, since a hook may have added it there alone."""
         known = context_of(trainer.run).group.gather("reading a metric", dict(metrics))[0]
         if self.metric_key not in known:
@@ -72,7 +71,7 @@ class MetricHook(Hook):
             )
         return float(known[self.metric_key])
 
-    def _check(self, trainer: "Trainer") -> None:
+    def _check(self, trainer: TrainerLoop) -> None:
         """One batch shows most names. Only a whole evaluation shows those that hooks add."""
         if trainer.val_loader is None:
             raise ValueError(f"{type(self).__name__} needs metrics. Pass Trainer(val_loader=...).")
@@ -81,7 +80,7 @@ class MetricHook(Hook):
         trial = Evaluation(trainer.model, trainer.val_loader, parts_of(trainer.step).precision.name)
         trial.count(next(trial.batches()), trainer._val_fn)
         if self.metric_key not in trial.means():
-            with trainer._setting(metrics=trainer.metrics):
+            with overriding(trainer, metrics=trainer.metrics):
                 self._read(trainer, trainer.evaluate())
         self._checked = True
 
@@ -126,20 +125,20 @@ class EarlyStopHook(MetricHook):
         self.check_finite = stated_flag("check_finite", check_finite)
         self.misses, self.finite = 0, True
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         self._stop_if_due(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"misses": self.misses, "finite": self.finite}
 
-    def _see(self, trainer: "Trainer", value: float) -> None:
+    def _see(self, trainer: TrainerLoop, value: float) -> None:
         self.finite = math.isfinite(value)
         self.best, self.misses = (
             (value, 0) if self._improves(value, self.min_delta) else (self.best, self.misses + 1)
         )
         self._stop_if_due(trainer)
 
-    def _stop_if_due(self, trainer: "Trainer") -> None:
+    def _stop_if_due(self, trainer: TrainerLoop) -> None:
         if self.check_finite and not self.finite:
             trainer.stop(f"{printable(self.metric_key)} is not finite")
         elif self.misses >= self.patience:
@@ -185,7 +184,7 @@ class PlateauLrSchedulerHook(MetricHook):
     def state_dict(self) -> dict[str, Any]:
         return {"watched": self._watched(), "progress": dict(self.progress)}
 
-    def _check(self, trainer: "Trainer") -> None:
+    def _check(self, trainer: TrainerLoop) -> None:
         for scheduler in _schedulers(trainer.step.scheduler):
             if isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
                 raise ValueError(
@@ -194,7 +193,7 @@ class PlateauLrSchedulerHook(MetricHook):
                 )
         super()._check(trainer)
 
-    def _see(self, trainer: "Trainer", value: float) -> None:
+    def _see(self, trainer: TrainerLoop, value: float) -> None:
         progress = self.progress
         for optimizer in as_list(trainer.step.optimizer):
             before = [float(group["lr"]) for group in optimizer.param_groups]

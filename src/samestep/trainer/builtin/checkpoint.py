@@ -5,7 +5,7 @@ import os
 import posixpath
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from samestep.arguments import location, number, stated_flag, whole
 from samestep.checkpoint.checkpoints import Checkpoints
@@ -20,6 +20,7 @@ from samestep.storage import Storage
 from samestep.trainer.builtin.by_metric import MetricHook
 from samestep.trainer.builtin.ema import EMAHook
 from samestep.trainer.hook import Hook, Priority
+from samestep.trainer.loop import TrainerLoop
 from samestep.urls import shown
 from samestep.weights.plain import (
     load_weights,
@@ -27,9 +28,6 @@ from samestep.weights.plain import (
     save_weights,
     set_aside,
 )
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
 
 T = TypeVar("T")
 
@@ -77,10 +75,10 @@ class CheckpointHook(Hook):
         self._resume, self._allow_changes, self._extra = stated_flag("resume", resume), allow_changes, extra
         self._save_frozen = stated_flag("save_frozen", save_frozen)
         self._signals = stop_signals(signals)
-        self._opened_for: Trainer | None = None
+        self._opened_for: TrainerLoop | None = None
         self._ended_cleanly = False
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         again = self._opened_for is trainer
         checkpoints = (_Continued if again and self._ended_cleanly else Checkpoints)(
             self.save_dir,
@@ -96,10 +94,10 @@ class CheckpointHook(Hook):
         self._checkpoints = trainer._cleanup.enter_context(checkpoints)
         self._opened_for, self._ended_cleanly = trainer, False
 
-    def after_run(self, trainer: "Trainer") -> None:
+    def after_run(self, trainer: TrainerLoop) -> None:
         self._ended_cleanly = True
 
-    def _between_steps(self, trainer: "Trainer") -> None:
+    def _between_steps(self, trainer: TrainerLoop) -> None:
         due = self.by_epoch and trainer.inner_iter == 0 and trainer.epoch % self.interval == 0
         if not self._checkpoints.maybe_save() and due:
             self._checkpoints.save()
@@ -143,7 +141,7 @@ class BestCkptSaverHook(MetricHook):
         # Tells the run from others by its first step, which a restart takes again to the same bits.
         self.origin = ""
 
-    def after_init(self, trainer: "Trainer") -> None:
+    def after_init(self, trainer: TrainerLoop) -> None:
         beside = (hook.save_dir for hook in trainer.hooks if isinstance(hook, CheckpointHook))
         if (folder := self.save_dir or next(beside, None)) is None:
             raise ValueError("BestCkptSaverHook needs a save_dir, or a CheckpointHook to take it from.")
@@ -155,11 +153,11 @@ class BestCkptSaverHook(MetricHook):
                 f"Two BestCkptSaverHooks would write {shown(self._path)}. Give each its own save_dir."
             )
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if trainer.iter == 0:
             self._begin(trainer)
 
-    def after_run(self, trainer: "Trainer") -> None:
+    def after_run(self, trainer: TrainerLoop) -> None:
         if not self.restore_best or self.best is None:
             return
         model = trainer.model
@@ -175,7 +173,7 @@ class BestCkptSaverHook(MetricHook):
     def state_dict(self) -> dict[str, object]:
         return super().state_dict() | {"best_step": self.best_step, "origin": self.origin}
 
-    def _begin(self, trainer: "Trainer") -> None:
+    def _begin(self, trainer: TrainerLoop) -> None:
         if self.origin or trainer.result is None:
             return
         start = self._watched(), trainer.result.fingerprint, trainer.scalars.get("lr")
@@ -194,7 +192,7 @@ class BestCkptSaverHook(MetricHook):
         baseline = {"origin": "", "step": str(self.best_step), "value": repr(self.best)}
         return metadata.get("origin", "") == origin or baseline.items() <= metadata.items()
 
-    def _see(self, trainer: "Trainer", value: float) -> None:
+    def _see(self, trainer: TrainerLoop, value: float) -> None:
         if trainer.iter == 0:
             self._begin(trainer)
         if not self._improves(value):
@@ -214,5 +212,5 @@ class BestCkptSaverHook(MetricHook):
             self._on_file(trainer, "Saving", partial(save_weights, trainer.model.state_dict(), **metadata))
         self.best, self.best_step = value, trainer.loader.step
 
-    def _on_file(self, trainer: "Trainer", doing: str, work: Callable[[str], T]) -> T | None:
+    def _on_file(self, trainer: TrainerLoop, doing: str, work: Callable[[str], T]) -> T | None:
         return trainer._on_main(f"{doing} {shown(self._path)} failed", lambda: work(output_path(self._path)))

@@ -6,7 +6,6 @@ import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -18,9 +17,7 @@ from samestep.loading.loader import evaluation_steps
 from samestep.text import printable
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.hook import Hook, Priority
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _FORMATS = {
@@ -46,14 +43,14 @@ class TextLoggerHook(Hook):
         self.interval = whole("interval", interval, 1)
         self._bars: _Bars | None = None
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         self._total = _total_steps(trainer)
         if trainer.iter:
             self._say(trainer, f"starting at step {trainer.iter}")
         if bars := self._open(trainer):
             self._training = bars.add(f"epoch {trainer.epoch}", trainer.iter, self._total)
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if self._bars:
             self._bars.figures = trainer.scalars
             self._bars.move(self._training, trainer.iter + 1, f"epoch {trainer.epoch}")
@@ -63,25 +60,25 @@ class TextLoggerHook(Hook):
                 trainer, f"step {trainer.iter}{share}", f"epoch {trainer.epoch}", *_show(trainer.scalars)
             )
 
-    def before_val(self, trainer: "Trainer") -> None:
+    def before_val(self, trainer: TrainerLoop) -> None:
         if bars := self._bars or self._open(trainer, transient=True):
             steps = None if trainer.val_loader is None else evaluation_steps(trainer.val_loader)
             self._evaluation = bars.add("evaluating", 0, steps)
             trainer._cleanup.callback(bars.progress.remove_task, self._evaluation)
 
-    def after_val_iter(self, trainer: "Trainer") -> None:
+    def after_val_iter(self, trainer: TrainerLoop) -> None:
         if self._bars:
             self._bars.move(self._evaluation, trainer.inner_iter + 1, "evaluating")
 
-    def after_val(self, trainer: "Trainer") -> None:
+    def after_val(self, trainer: TrainerLoop) -> None:
         if trainer._in_loop:
             self._say(trainer, f"evaluation at step {step_of_evaluation(trainer)}", *_show(trainer.metrics))
 
-    def after_run(self, trainer: "Trainer") -> None:
+    def after_run(self, trainer: TrainerLoop) -> None:
         if trainer.stop_reason:
             self._say(trainer, f"stopped after {trainer.iter} steps: {trainer.stop_reason}")
 
-    def _open(self, trainer: "Trainer", *, transient: bool = False) -> "_Bars | None":
+    def _open(self, trainer: TrainerLoop, *, transient: bool = False) -> "_Bars | None":
         console = Console(stderr=True, force_jupyter=False)
         if trainer.run.is_main and sys.stderr.isatty() and console.is_interactive:
             self._bars = _Bars(console)
@@ -89,7 +86,7 @@ class TextLoggerHook(Hook):
             trainer._cleanup.enter_context(self._bars.shown(transient))
         return self._bars
 
-    def _say(self, trainer: "Trainer", *parts: str) -> None:
+    def _say(self, trainer: TrainerLoop, *parts: str) -> None:
         line = printable("  ".join(parts))
         if self._bars:
             self._bars.console.print(Text(line))
@@ -155,7 +152,7 @@ def _show(values: Mapping[str, float]) -> list[str]:
     return list(filter(None, parts))
 
 
-def _total_steps(trainer: "Trainer") -> int | None:
+def _total_steps(trainer: TrainerLoop) -> int | None:
     ends = [] if trainer.max_steps is None else [trainer.max_steps]
     if trainer.max_epochs is not None:
         with suppress(TypeError):  # A stream may have no length.

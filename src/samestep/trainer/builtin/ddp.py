@@ -3,7 +3,7 @@
 import inspect
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -13,9 +13,7 @@ from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError
 from samestep.step.step import parts_of
 from samestep.trainer.hook import Hook, Priority
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 
 class DDPHook(Hook):
@@ -45,7 +43,7 @@ class DDPHook(Hook):
         self._options = {"find_unused_parameters": True, **options}
         self.wrapped: nn.Module | None = None
 
-    def after_init(self, trainer: "Trainer") -> None:
+    def after_init(self, trainer: TrainerLoop) -> None:
         run = trainer.run
         if self.launcher == "auto" or run.world_size == 1:
             return
@@ -56,7 +54,7 @@ class DDPHook(Hook):
                 "same to both."
             )
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         self.wrapped = parts_of(trainer.step).use_ddp(self._options).model
 
     before_val = before_run

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from samestep.step.dtensors import divided_like, is_sharded, local
 from samestep.step.pieces import sum_dtype
 from samestep.step.sharding.model import sharded_of
 from samestep.trainer.hook import Hook, Priority
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 
 class EMAHook(Hook):
@@ -37,10 +35,10 @@ class EMAHook(Hook):
         self.average: dict[str, Tensor] = {}
         self._updates = 0
 
-    def after_init(self, trainer: "Trainer") -> None:
+    def after_init(self, trainer: TrainerLoop) -> None:
         self._model = trainer.model
 
-    def before_train_iter(self, trainer: "Trainer") -> None:
+    def before_train_iter(self, trainer: TrainerLoop) -> None:
         """A parameter's average starts when it starts to train."""
         self._weights = dict(self._model.named_parameters())
         for name, weight in self._weights.items():
@@ -48,7 +46,7 @@ class EMAHook(Hook):
                 self.average[name] = weight.detach().to(sum_dtype(weight.dtype), copy=True)
 
     @torch.no_grad()
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if trainer.result is None or trainer.result.skipped:
             return
         self._updates += 1

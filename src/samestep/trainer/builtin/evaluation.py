@@ -1,12 +1,8 @@
 """When to evaluate."""
 
-from typing import TYPE_CHECKING
-
 from samestep.arguments import stated_flag, whole
 from samestep.trainer.hook import Hook
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 
 class EvaluationHook(Hook):
@@ -23,15 +19,15 @@ class EvaluationHook(Hook):
         self.by_epoch = stated_flag("by_epoch", by_epoch)
         self.start_idx = self.interval if start_idx is None else whole("start_idx", start_idx, 0)
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if not self.by_epoch and self._is_due(trainer.iter + 1):
             trainer.evaluate()
 
-    def after_train_epoch(self, trainer: "Trainer") -> None:
+    def after_train_epoch(self, trainer: TrainerLoop) -> None:
         if self.by_epoch and self._is_due(trainer.epoch + 1):
             trainer.evaluate()
 
-    def _check(self, trainer: "Trainer") -> None:
+    def _check(self, trainer: TrainerLoop) -> None:
         if self.interval and trainer.val_loader is None:
             raise ValueError("EvaluationHook needs data. Pass Trainer(val_loader=...).")
 
@@ -39,6 +35,6 @@ class EvaluationHook(Hook):
         return self.interval > 0 and done >= self.start_idx and (done - self.start_idx) % self.interval == 0
 
 
-def step_of_evaluation(trainer: "Trainer") -> int:
+def step_of_evaluation(trainer: TrainerLoop) -> int:
     """The step that the evaluation under way belongs to: a resume repeats both or neither."""
     return trainer.loader.step - 1 if Hook.end_of_epoch(trainer) else trainer.iter

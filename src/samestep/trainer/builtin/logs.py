@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import fsspec
 
@@ -21,10 +21,8 @@ from samestep.trainer.builtin.checkpoint import CheckpointHook
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.outages import Outages
 from samestep.trainer.hook import Hook, Priority
+from samestep.trainer.loop import TrainerLoop
 from samestep.urls import shown
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
 
 _LONGEST_LINE = 2**24
 
@@ -36,7 +34,7 @@ class _Log(Hook):
         self._place, self.interval = place, whole("interval", interval, 1)
         self._is_open, self._outages = False, Outages(self)
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         def start() -> None:
             self._file = self._open(output_path(self._place), trainer)
             self._is_open = True
@@ -44,12 +42,12 @@ class _Log(Hook):
 
         trainer._on_main(f"Cannot log to {shown(self._place)}", start)
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if self._is_open and self.every_n_iters(trainer, self.interval):
             with self._outages:
                 self._write("train", trainer.iter, trainer.epoch, trainer.scalars)
 
-    def after_val(self, trainer: "Trainer") -> None:
+    def after_val(self, trainer: TrainerLoop) -> None:
         if self._is_open and trainer._in_loop:
             with self._outages:
                 self._write("val", step_of_evaluation(trainer), trainer.epoch, trainer.metrics)
@@ -69,7 +67,7 @@ class _Log(Hook):
         with self._outages:
             self._file.close()
 
-    def _open(self, place: str, trainer: "Trainer") -> Any:
+    def _open(self, place: str, trainer: TrainerLoop) -> Any:
         """Withdraw what the run logged from its current step on, and return what to write to and close."""
         raise NotImplementedError
 
@@ -93,7 +91,7 @@ class JsonLinesHook(_Log):
         if "://" in self._place:
             raise ValueError(f"JsonLinesHook appends to a local file, and {shown(self._place)!r} is a URL.")
 
-    def _open(self, place: str, trainer: "Trainer") -> BinaryIO:
+    def _open(self, place: str, trainer: TrainerLoop) -> BinaryIO:
         path = Path(place).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
@@ -157,7 +155,7 @@ class TensorboardHook(_Log):
         # starts afresh, and knows its own entries by it.
         self._unsaved: str | None = None
 
-    def after_run(self, trainer: "Trainer") -> None:
+    def after_run(self, trainer: TrainerLoop) -> None:
         self._settle()
 
     def state_dict(self) -> dict[str, Any]:
@@ -177,7 +175,7 @@ class TensorboardHook(_Log):
         self._settle()
         super()._close()
 
-    def _open(self, place: str, trainer: "Trainer") -> Any:
+    def _open(self, place: str, trainer: TrainerLoop) -> Any:
         self._save_dirs = [hook.save_dir for hook in trainer.hooks if isinstance(hook, CheckpointHook)]
         files, root = fsspec.url_to_fs(place := os.path.expanduser(place))
         self._files = files

@@ -2,7 +2,6 @@
 
 import os
 from collections import deque
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,9 +10,7 @@ from samestep.checkpoint.redirect import output_path
 from samestep.loading.throughput import Throughput
 from samestep.step.losses.result import losses_of
 from samestep.trainer.hook import Hook, Priority
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
+from samestep.trainer.loop import TrainerLoop
 
 
 class IterTimerHook(Hook):
@@ -32,12 +29,12 @@ class IterTimerHook(Hook):
     def __init__(self, window: int = 20) -> None:
         self._steps: deque[tuple[Throughput, float]] = deque(maxlen=whole("window", window, 1))
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         self._since = trainer.loader.throughput
 
     _between_steps = before_run
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         assert trainer.result is not None
         self._steps.append((trainer.loader.throughput - self._since, trainer.result.count))
         seconds = sum(step.seconds for step, _ in self._steps)
@@ -77,7 +74,7 @@ class ProfilerHook(Hook):
         details = {"record_shapes": record_shapes, "profile_memory": profile_memory, "with_stack": with_stack}
         self._details = {name: stated_flag(name, value) for name, value in details.items()}
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         folder = os.path.expanduser(output_path(self.out_dir))
         os.makedirs(folder, exist_ok=True)
         profile = torch.profiler.profile(
@@ -87,5 +84,5 @@ class ProfilerHook(Hook):
         )
         self._profile = trainer._cleanup.enter_context(profile)
 
-    def _between_steps(self, trainer: "Trainer") -> None:
+    def _between_steps(self, trainer: TrainerLoop) -> None:
         self._profile.step()

@@ -7,24 +7,24 @@ the tracker has, and send only the rest.
 import json
 import os
 import secrets
+import subprocess
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from samestep.arguments import whole
 from samestep.checkpoint import redirect
+from samestep.shards.parallel import on_threads
 from samestep.trainer.builtin.evaluation import step_of_evaluation
 from samestep.trainer.builtin.outages import Outages
-from samestep.trainer.builtin.wandb_files import last_step_in
 from samestep.trainer.hook import Hook, Priority
+from samestep.trainer.loop import TrainerLoop
 from samestep.urls import scrubbed
-
-if TYPE_CHECKING:
-    from samestep.trainer.trainer import Trainer
 
 Row = tuple[int, dict[str, float]]
 # A kill loses what a client has not sent yet, so a checkpoint holds the latest rows.
@@ -48,7 +48,7 @@ class _Tracker(Hook):
         self._row: Row | None = None
         self._is_open, self._outages = False, Outages(self)
 
-    def before_run(self, trainer: "Trainer") -> None:
+    def before_run(self, trainer: TrainerLoop) -> None:
         def start() -> None:
             try:
                 self._open()
@@ -63,14 +63,14 @@ class _Tracker(Hook):
         if redirect.scratch is None:  # `verify` and `replay` are no runs to track.
             trainer._on_main(f"{type(self).__name__} cannot start its run", start)
 
-    def before_train_iter(self, trainer: "Trainer") -> None:
+    def before_train_iter(self, trainer: TrainerLoop) -> None:
         self._end_row()
 
-    def after_train_iter(self, trainer: "Trainer") -> None:
+    def after_train_iter(self, trainer: TrainerLoop) -> None:
         if self.every_n_iters(trainer, self.interval):
             self._add("train", trainer.iter, trainer.scalars)
 
-    def after_val(self, trainer: "Trainer") -> None:
+    def after_val(self, trainer: TrainerLoop) -> None:
         if trainer._in_loop:
             self._add("val", step_of_evaluation(trainer), trainer.metrics)
 
@@ -146,8 +146,8 @@ class WandbHook(_Tracker):
         self._next = run.starting_step if run.resumed else 0
         if run.offline:  # Each start writes a file of its own, and `wandb sync` adds them to one run.
             own = Path(run.settings.sync_file)
-            earlier = (path for path in own.parents[1].glob(f"offline-run-*/{own.name}") if path != own)
-            self._next = max(map(last_step_in, earlier), default=-1) + 1
+            earlier = [path for path in own.parents[1].glob(f"offline-run-*/{own.name}") if path != own]
+            self._next = max(on_threads(_last_step_in, earlier), default=-1) + 1
 
     def _send(self, step: int, values: Mapping[str, float]) -> None:
         if step >= self._next:
@@ -156,6 +156,18 @@ class WandbHook(_Tracker):
 
     def _close(self, error: BaseException | None) -> None:
         self.run.finish(exit_code=int(error is not None))
+
+
+def _last_step_in(path: Path) -> int:
+    """-1 if it has none. wandb reads its offline files with a command, and with no function."""
+    command = [sys.executable, "-m", "wandb", "leet", "summary", os.fspath(path)]
+    done = subprocess.run(command, env=os.environ | {"WANDB_MODE": "offline"}, capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(
+            f"`wandb leet summary`, as in wandb 0.32, cannot read {path}: {done.stdout}{done.stderr}"
+        )
+    step: int | None = json.loads(done.stdout)["step"]
+    return -1 if step is None else step
 
 
 class MLflowHook(_Tracker):
@@ -247,7 +259,7 @@ class MLflowHook(_Tracker):
         self._status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
         self._flush()
 
-    def after_run(self, trainer: "Trainer") -> None:
+    def after_run(self, trainer: TrainerLoop) -> None:
         """The last checkpoint is saved, so now there is time."""
         if self._sender is not None:
             self._sender.join()

@@ -5,18 +5,17 @@ from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
+from samestep.hf.internals import keeps_trl_metrics
 from samestep.runtime.comm.group import Group
 
 _Lists = dict[str, dict[str, list[Any]]]
 
 
-class Tallies:
+class TrlMetrics:
     """With any other trainer, it does nothing."""
 
     def __init__(self, trainer: Any) -> None:
-        is_trl = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
-        names = ("_metrics", "_total_train_tokens")
-        self._trainer = trainer if is_trl and all(hasattr(trainer, name) for name in names) else None
+        self._trainer = trainer if keeps_trl_metrics(trainer) else None
         self._own: list[tuple[int, _Lists, int]] = []
 
     @contextmanager
