@@ -194,12 +194,11 @@ def hold(folder):
             time.sleep(300)
 
 
-def test_a_second_job_is_turned_away_until_the_first_dies(tmp_path, monkeypatch):
+def test_a_second_job_is_turned_away_until_the_first_dies(tmp_path):
     with Job(1, hold, tmp_path) as first:
         while not (tmp_path / "ready").exists():
             assert first.processes[0].is_alive(), first.output(0)
             time.sleep(0.02)
-        monkeypatch.setattr(lease, "PATIENCE", 0.1)
         with pytest.raises(CheckpointError, match=rf"Another job \(process {first.processes[0].pid} on"):
             train(tmp_path, 2)
     assert train(tmp_path, 2)[0] is None
@@ -234,7 +233,7 @@ def test_a_notebooks_cell_that_runs_again_resumes(tmp_path):
 
 
 def train_on_local_disks(root):
-    lease.PATIENCE = 0.01
+    pytest.MonkeyPatch().setattr(lease, "PATIENCE", 0.01)
     (disk := root / os.environ["SAMESTEP_HOST"]).mkdir(exist_ok=True)
     os.chdir(disk)
     train("run", 2)
@@ -247,7 +246,7 @@ def test_a_folder_that_only_some_hosts_see(tmp_path):
 
 def see_the_folder_late(root):
     """As under NFS's cache: host b learns of the folder only after more than one host's patience."""
-    lease.PATIENCE = 0.5
+    pytest.MonkeyPatch().setattr(lease, "PATIENCE", 0.5)
     if os.environ["SAMESTEP_HOST"] == "a":
         return train(root / "run", 2)
 

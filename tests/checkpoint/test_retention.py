@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.retention import Retention
 from support.processes import run_on
@@ -64,12 +64,17 @@ def test_a_loop_with_no_step_keeps_its_last_checkpoint_without_nan(tmp_path, run
 
 
 def kept_after(losses, every=10):
-    trend, retention, kept, newest = Trend({}, None), Retention(Folder("run"), 3, [], None), set(), None
+    detector, retention, kept, newest = (
+        DivergenceDetector({}, None),
+        Retention(Folder("run"), 3, [], None),
+        set(),
+        None,
+    )
     for step, loss in enumerate(losses, start=1):
-        trend.see("Step", loss, newest)
+        detector.add("Step", loss, newest)
         if step % every == 0:
-            trend.mark()
-            outdated = retention.add(Slot(newest := step), trend.at_save(step, holds_nan=False)[1])
+            detector.snapshot()
+            outdated = retention.add(Slot(newest := step), detector.at_save(step, holds_nan=False)[1])
             kept = (kept | {step}) - {slot.step for slot in outdated}
             assert len(kept) <= 5
     return sorted(kept)[:-3]

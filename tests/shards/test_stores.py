@@ -180,18 +180,26 @@ def no_flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 
-def read_on_another_host(url):
-    fcntl.flock, disk._SILENCE_SECONDS, socket.gethostname = no_flock, 1.0, lambda: "elsewhere"
+def read_on_another_host(url, silence):
+    fcntl.flock, socket.gethostname = no_flock, lambda: "elsewhere"
+    pytest.MonkeyPatch().setattr(disk, "_SILENCE_SECONDS", silence)
     return ss.TarShards(url)[0]
 
 
-@pytest.mark.parametrize("wanted", [0, 1], ids=["the same shard", "its room"])
-def test_without_flock_a_dead_host_blocks_nobody_and_a_live_one_does(server, monkeypatch, wanted):
+@pytest.mark.parametrize(
+    ("wanted", "silence"),
+    [(0, 1.0), (1, 1.0), pytest.param(0, disk._SILENCE_SECONDS, marks=pytest.mark.slow)],
+    ids=["the same shard", "its room", "the real lease"],
+)
+def test_without_flock_a_dead_host_blocks_nobody_and_a_live_one_does(server, monkeypatch, wanted, silence):
     server.stall.add("00.tar")
-    with Job(1, read_on_another_host, f"{server.url}/00.tar") as dying, ThreadPoolExecutor(1) as pool:
+    with (
+        Job(1, read_on_another_host, f"{server.url}/00.tar", silence) as dying,
+        ThreadPoolExecutor(1) as pool,
+    ):
         assert server.stalled.wait(120)
         monkeypatch.setattr(fcntl, "flock", no_flock)
-        monkeypatch.setattr(disk, "_SILENCE_SECONDS", 1.0)
+        monkeypatch.setattr(disk, "_SILENCE_SECONDS", silence)
         read = pool.submit(lambda: ss.TarShards(f"{server.url}/0{wanted}.tar", budget=15_000)[0])
         with pytest.raises(TimeoutError):
             read.result(2)

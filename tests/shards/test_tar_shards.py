@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,6 @@ from hypothesis import strategies as st
 import samestep as ss
 from samestep.shards import cache as cache_module
 from samestep.shards import index as index_module
-from samestep.shards import reader as reader_module
 from samestep.shards.headers import any_members, plain_members
 from support.shards import sample, write_shards, write_tar
 
@@ -117,7 +117,8 @@ def test_open_files_are_bounded_and_idle_ones_close(tmp_path, monkeypatch):
     shards = ss.TarShards(tmp_path)
     assert len({each["__key__"] for each in shards}) == 300
     assert len(os.listdir("/dev/fd")) - before <= 256
-    monkeypatch.setattr(reader_module, "_IDLE_SECONDS", -60)
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 62)
     shards[0]
     assert len(os.listdir("/dev/fd")) - before <= 1
 

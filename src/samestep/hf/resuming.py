@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from samestep.checkpoint.format.manifest import read_manifest
 from samestep.checkpoint.resume.resume import resume_newest
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
+from samestep.checkpoint.store.joint import jointly
 from samestep.errors import CheckpointError
-from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.promise import PromiseWarning
 from samestep.runtime.run import Context, require_context
 from samestep.step.sharding.weights import load_into
@@ -72,8 +71,7 @@ def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
                 state = torch.load(Path(path, name), "cpu", weights_only=True)
                 holder.load_state_dict(state)
 
-    doing = f"Cannot resume from {printable(path)}"
-    all_or_none(CheckpointError, partial(context.group.gather, "resume"), doing, load)
+    jointly(context.group, "resume", f"Cannot resume from {printable(path)}", load)
     if missing := [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if name not in present]:
         context.promise.breach(
             "lost-state",

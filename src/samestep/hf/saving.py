@@ -19,10 +19,10 @@ from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.format.manifest import Manifest, read_manifest
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
+from samestep.checkpoint.store.joint import jointly
 from samestep.errors import CheckpointError
 from samestep.files import sync
 from samestep.hf.state import TrainerProgress
-from samestep.runtime.comm.joint_work import all_or_none
 from samestep.runtime.run import Context
 from samestep.text import printable
 
@@ -62,11 +62,11 @@ class Saving:
         """A joint call."""
         trainer, state, root = self._trainer, self._trainer.state, Path(output_dir)
         work, target = root / _WORK, root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        jointly = partial(self._jointly, f"Saving {printable(str(target))} failed")
+        together = partial(self._jointly, f"Saving {printable(str(target))} failed")
         if self._checkpoints is None:  # Not before, or a run that never saves would need a shared folder.
             self._cleanup.push(partial(self._tidy, work))
             self._checkpoints = self._cleanup.enter_context(_Staged(work, self._contents))
-        jointly(partial(_clear, work))
+        together(partial(_clear, work))
         if resumable:
             self._checkpoints.save()
         trainer.store_flos()
@@ -74,14 +74,14 @@ class Saving:
             best = root / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
             if best == target or self._group.gather("saving", best.exists())[0]:
                 state.best_model_checkpoint = str(best)
-        jointly(lambda: trainer.save_model(str(work / _NEW), _internal_call=True), everywhere=True)
+        together(lambda: trainer.save_model(str(work / _NEW), _internal_call=True), everywhere=True)
         self._checkpoints.wait()
-        jointly(partial(self._publish, work, target, resumable=resumable))
+        together(partial(self._publish, work, target, resumable=resumable))
         if resumable:
             self.saved_step = state.global_step
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(target))
-        jointly(partial(self._rotate, work, target.name))
+        together(partial(self._rotate, work, target.name))
 
     def finish(self, output_dir: str) -> None:
         """With a limit of 1, only the best stays. The stock code would delete the last under its own name."""
@@ -130,7 +130,7 @@ class Saving:
                 work()
 
         self._group.activity.phase = "saving"
-        all_or_none(CheckpointError, partial(self._group.gather, "saving"), doing, run)
+        jointly(self._group, "saving", doing, run)
         self._group.activity.phase = "user code"
         self._group.activity.advances += 1
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from samestep.order.permutation import Indices
 
 
-class Piece(NamedTuple):
+class DocumentSpan(NamedTuple):
     document: int
     start: int
     stop: int
@@ -39,17 +39,17 @@ class Packing(NamedTuple):
     def rows(self) -> int:
         return int(self.row_starts[-1])
 
-    def pieces(self, row: int, length: int) -> list[Piece]:
+    def pieces(self, row: int, length: int) -> list[DocumentSpan]:
         if row < self.long_starts[-1]:
             at = int(np.searchsorted(self.long_starts, row, side="right")) - 1
             start = (row - int(self.long_starts[at])) * length
-            return [Piece(int(self.long[at]), start, start + length)]
+            return [DocumentSpan(int(self.long[at]), start, start + length)]
         pattern = int(np.searchsorted(self.row_starts, row, side="right")) - 1
         repeat, pieces = row - int(self.row_starts[pattern]), []
         for first, take in self.runs[self.run_starts[pattern] : self.run_starts[pattern + 1]].tolist():
             for document in self.ranked[first + repeat * take :][:take].tolist():
                 stop = int(self.lengths[document])
-                pieces.append(Piece(document, stop - stop % length, stop))
+                pieces.append(DocumentSpan(document, stop - stop % length, stop))
         return pieces
 
 

@@ -177,11 +177,11 @@ class _Custom(Schedule):
     def _next_change(self, step: int) -> float:
         if self._at(step) == self.maximum:
             return math.inf
-        # It looks only as far as a fixed mark, so the answer does not depend on what was asked before.
-        mark = -(-step // _LOOK_AHEAD) * _LOOK_AHEAD
-        self._at(mark)
+        # It looks only as far as a fixed step, so the answer does not depend on what was asked before.
+        horizon = -(-step // _LOOK_AHEAD) * _LOOK_AHEAD
+        self._at(horizon)
         stage = bisect_left(self._ends, step)
-        return min([mark, *self._ends[stage : stage + 1]]) + 1
+        return min([horizon, *self._ends[stage : stage + 1]]) + 1
 
     def _levels(self, limit: int) -> list[int]:
         return list(range(self.minimum, self.maximum + 1)[: limit + 1])

@@ -21,7 +21,7 @@ from samestep.shards.parallel import on_processes
 _Sample = list[tuple[str, str | bytes]]
 
 
-class Packed(NamedTuple):
+class PackResult(NamedTuple):
     counts: dict[str, int]
     # Files that belong to no sample: hidden ones, and those without an extension.
     left_out: list[str]
@@ -36,7 +36,7 @@ def pack(
     seed: int | None,
     compress: bool = False,
     classes: bool = False,
-) -> Packed:
+) -> PackResult:
     """Files with one key form a sample. `seed=None` keeps name order. `counts.json` is written last."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ShardError(f"{target} is not an empty folder. Choose a new one, so that no old shard mixes in.")
@@ -56,7 +56,7 @@ def pack(
     if labels is not None:
         write_json(target / "classes.json", labels)
     write_json(target / "counts.json", counts)
-    return Packed(counts, left_out)
+    return PackResult(counts, left_out)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -56,7 +56,7 @@ class TrainerLoop:
         self._val_fn = val_fn or (
             step.loss_fn if isinstance(step.loss_fn, BatchLoss) else self._loss_and_metrics
         )
-        # From the first step of a `fit` to its last. Only evaluations in there steer training, or are logged.
+        # From the first step of a `fit` to its last. Only evaluations in there are acted on, or logged.
         self._in_loop = False
         self._held: _Counters | None = None
         self._skipped = 0

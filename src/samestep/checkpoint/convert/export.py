@@ -108,7 +108,8 @@ class _Exporter:
             inside = "" if name == "default" else f"{name}/"
             own = adapters.adapter_weights(weights, trained, name, config)
             self._keep_newer(path := posixpath.join(output, inside + adapters.WEIGHTS_FILE))
-            save_weights(self._decode(own), path, step=str(self.slot.step))
+            with Parts(self._folder, self.slot, self._manifest) as parts:
+                save_weights(decode(own, parts.read, _CPU), path, step=str(self.slot.step))
             folder.publish(inside + adapters.CONFIG_FILE, config.encode())
 
     def _keep_newer(self, output: str) -> None:
@@ -149,10 +150,6 @@ class _Exporter:
         prefix = "module." if self._name.startswith("DistributedDataParallel") else ""
         items = state["items"] if "$" in state else state.items()
         return {str(key).removeprefix(prefix).replace("_orig_mod.", ""): value for key, value in items}
-
-    def _decode(self, encoded: Any) -> Any:
-        with Parts(self._folder, self.slot, self._manifest) as parts:
-            return decode(encoded, parts.read, _CPU)
 
     def _require_step(self, option: str) -> None:
         if "owned" not in self._saved:

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 from samestep.arguments import whole_number
-from samestep.errors import CheckpointError
+from samestep.checkpoint.store.joint import jointly
 from samestep.loading.loader import Loader
-from samestep.runtime.comm.joint_work import all_or_none
 from samestep.step.step import Step, parts_of
 from samestep.step.validation import as_list
 from samestep.storage import file_at
@@ -53,8 +52,8 @@ def import_checkpoint(
     if not isinstance(loader, Loader | None):
         raise TypeError(f"loader must be a samestep.Loader, not {type(loader).__name__}.")
     given = None if steps is None else whole_number("steps", steps, 0)
-    gather = partial(parts_of(step).context.group.gather, "import_checkpoint()")
-    jointly = partial(all_or_none, CheckpointError, gather, f"Cannot import {shown(os.fspath(path))}")
+    doing = f"Cannot import {shown(os.fspath(path))}"
+    together = partial(jointly, parts_of(step).context.group, "import_checkpoint()", doing)
     entries: dict[str, Any] = {}
     loads: list[Callable[[], object]] = []
 
@@ -75,8 +74,8 @@ def import_checkpoint(
             raise ValueError("its optimizer does not count steps. Pass steps=, the number that the run took.")
         return taken
 
-    taken = jointly(match)[0]
-    jointly(lambda: bool([load() for load in loads]))
+    taken = together(match)[0]
+    together(lambda: bool([load() for load in loads]))
     if taken is not None:
         parts_of(step).state.updates = taken
         if loader is not None:

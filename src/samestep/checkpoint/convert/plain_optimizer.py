@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep import migrations
-from samestep.checkpoint.state.contents import MODEL_FACT
+from samestep.checkpoint.state.saved_step import MODEL_FACT
 from samestep.errors import CheckpointError
 
 # Starts the tuples that stand for objects and references in a saved state.

@@ -15,7 +15,7 @@ _NOISES, _OF_LEVEL, _OF_FIRST = 8, 0.5, 0.02
 _AT_FIRST = 10
 # Trouble is over after as many good steps in a row as it had bad ones, up to this.
 _RECOVERY_STEPS = 10
-# A loss may rise for good, as with new data. After this many steps it is watched from its new level too.
+# A loss may rise for good, as with new data. After this many steps it is judged from its new level too.
 _NEW_LEVEL_STEPS = 1000
 
 
@@ -30,7 +30,7 @@ class _Level:
     # The newest checkpoint that a good step had followed when the trouble began.
     sound: int | None = None
 
-    def see(self, loss: float, newest: int | None) -> None:
+    def add(self, loss: float, newest: int | None) -> None:
         if math.isfinite(loss) and self.first is None and loss:
             self.first, self.limit = loss, loss + _AT_FIRST * abs(loss)
         if not math.isfinite(loss) or (self.limit is not None and loss > self.limit):
@@ -53,7 +53,7 @@ class _Level:
         del self.window[: _WINDOW // 2]
 
 
-class Trend:
+class DivergenceDetector:
     """Each `Step`'s loss against its best level and against its latest, and the saved tensors."""
 
     def __init__(self, state: Mapping[str, Any], oldest: int | None) -> None:
@@ -63,9 +63,9 @@ class Trend:
         }
         self._last_without_nan: int | None = state.get("last_without_nan")
         self._oldest = oldest
-        self._marked: dict[str, list[dict[str, Any]]] = {}
+        self._at_snapshot: dict[str, list[dict[str, Any]]] = {}
 
-    def see(self, name: str, loss: float, newest: int | None) -> None:
+    def add(self, name: str, loss: float, newest: int | None) -> None:
         """`loss` is NaN for a step that overflowed. `newest` is the step of the latest checkpoint."""
         if name not in self._levels:
             self._levels[name] = [_Level(sound=self._oldest), _Level(sound=self._oldest)]
@@ -73,17 +73,17 @@ class Trend:
         if levels[1].bad >= _NEW_LEVEL_STEPS and math.isfinite(loss):
             levels[1] = _Level()
         for level in levels:
-            level.see(loss, newest)
+            level.add(loss, newest)
 
-    def mark(self) -> None:
+    def snapshot(self) -> None:
         """A snapshot is taken. The loop goes on while it is written."""
-        self._marked = {name: list(map(asdict, pair)) for name, pair in self._levels.items()}
+        self._at_snapshot = {name: list(map(asdict, pair)) for name, pair in self._levels.items()}
 
     def at_save(self, step: int, *, holds_nan: bool) -> tuple[dict[str, Any], set[int]]:
-        """As of the mark: the state, and the steps of checkpoints from before trouble that is not over."""
-        sound = {level["sound"] for pair in self._marked.values() for level in pair if level["bad"]}
+        """As of the snapshot: the state, and the checkpoints from before trouble that is not over."""
+        sound = {level["sound"] for pair in self._at_snapshot.values() for level in pair if level["bad"]}
         if holds_nan:
             sound.add(self._last_without_nan)
         else:
             self._last_without_nan = step
-        return {"losses": self._marked, "last_without_nan": self._last_without_nan}, sound - {None}
+        return {"losses": self._at_snapshot, "last_without_nan": self._last_without_nan}, sound - {None}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, get_origin
 
 from samestep import migrations
-from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.store.folder import MANIFEST, Folder, Slot, part_name
 from samestep.errors import CheckpointError, Damaged
 
@@ -80,7 +80,7 @@ def _problem(manifest: Manifest) -> str | None:
         return "its files and generators are not one for each process"
     if len(manifest.ranks) not in (0, manifest.processes):
         return "its ranks are not one for each process"
-    Trend(manifest.trend, None)  # It raises for a field of the wrong kind.
+    DivergenceDetector(manifest.trend, None)  # It raises for a field of the wrong kind.
     for rank, (name, part) in enumerate(manifest.files.items()):
         if name != part_name(rank):
             return f"it names the file {name!r:.80} in place of {part_name(rank)}"

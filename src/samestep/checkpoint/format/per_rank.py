@@ -20,15 +20,15 @@ _MOST_KEYS = 4096
 class RankStates:
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
-        self._marks: dict[str, Any] = {}
+        self._digests: dict[str, Any] = {}
         self._as_opened: dict[str, Any] | None = None
         self._moved: set[str] = set()
 
-    def mark(self, states: Mapping[str, Any]) -> dict[str, Any]:
+    def digest(self, states: Mapping[str, Any]) -> dict[str, Any]:
         """Note this process's states, in a form that is short enough to send."""
-        self._marks = {name: _marks(states[name]) for name in self._names}
-        self._as_opened = self._as_opened or self._marks
-        return self._marks
+        self._digests = {name: _digests(states[name]) for name in self._names}
+        self._as_opened = self._as_opened or self._digests
+        return self._digests
 
     def patches(self, states: Mapping[str, Any], of_main: Mapping[str, Any]) -> dict[str, Any]:
         """After `mark`. `moved` says that the loop made the difference, so a new process would lack it."""
@@ -38,7 +38,7 @@ class RankStates:
                 "patch": _patch(states[name], own, of_main[name]),
                 "moved": name in self._moved or _has_moved(own, of_main[name], self._as_opened[name]),
             }
-            for name, own in self._marks.items()
+            for name, own in self._digests.items()
             if own != of_main[name]
         }
 
@@ -50,9 +50,9 @@ class RankStates:
         return _apply(patches[name]["patch"], state)
 
 
-def _marks(value: Any) -> Any:
+def _digests(value: Any) -> Any:
     if isinstance(value, dict) and len(value) <= _MOST_KEYS and all(type(key) in (str, int) for key in value):
-        return {key: _marks(item) for key, item in value.items()}
+        return {key: _digests(item) for key, item in value.items()}
     encoder = Encoder()
     try:
         # A set's order is the process's own.

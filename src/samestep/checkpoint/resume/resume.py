@@ -9,8 +9,9 @@ from samestep.checkpoint.format.environment import precision_fact
 from samestep.checkpoint.format.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.values import decode
-from samestep.checkpoint.state.comparison import Changes
-from samestep.checkpoint.state.contents import MODEL_FACT, Contents
+from samestep.checkpoint.state.comparison import Differences
+from samestep.checkpoint.state.contents import Contents
+from samestep.checkpoint.state.saved_step import MODEL_FACT
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.joint import jointly
 from samestep.errors import CheckpointError, Damaged
@@ -45,10 +46,10 @@ def resume_newest(
 
 def _load(
     run: Run, folder: Folder, slot: Slot, contents: Contents, allowed: Collection[str]
-) -> tuple[Manifest, Changes]:
+) -> tuple[Manifest, Differences]:
     together = partial(jointly, context_of(run).group, "resume", f"Cannot resume from {folder.show(slot)}")
     manifest: Manifest
-    changes: Changes
+    changes: Differences
 
     def check() -> None:
         nonlocal manifest
@@ -99,7 +100,12 @@ def _refuse_changes(path: str, changes: list[tuple[str, str]], allowed: Collecti
 
 
 def _tell_changes(
-    run: Run, path: str, manifest: Manifest, contents: Contents, changes: Changes, allowed: Collection[str]
+    run: Run,
+    path: str,
+    manifest: Manifest,
+    contents: Contents,
+    changes: Differences,
+    allowed: Collection[str],
 ) -> None:
     """Rank 0's findings count, since the checkpoint has rank 0's settings."""
     context = context_of(run)
@@ -109,7 +115,7 @@ def _tell_changes(
         if (then := manifest.environment.get(fact, now)) != now
     }
     of_precision = list(filter(None, [differences.pop(precision_fact(run.device.type), None)]))
-    for cause, message in _breaches(path, changes, of_precision, allowed).items() if run.is_main else ():
+    for cause, message in _violations(path, changes, of_precision, allowed).items() if run.is_main else ():
         context.promise.note(cause, message)
     context.group.gather("resume")
     context.promise.settle()
@@ -127,8 +133,8 @@ def _tell_changes(
         )
 
 
-def _breaches(
-    path: str, changes: Changes, of_precision: list[str], allowed: Collection[str]
+def _violations(
+    path: str, changes: Differences, of_precision: list[str], allowed: Collection[str]
 ) -> dict[str, str]:
     """By cause, how this is not the run that was saved, or not the one that the script describes."""
 

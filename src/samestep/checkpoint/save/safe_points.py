@@ -17,7 +17,7 @@ _IN_BODY = (
 )
 
 
-class Wholeness:
+class SafePoints:
     def __init__(self, contents: Contents) -> None:
         # With one Step and its loaders, the end of a step is a whole state.
         self._has_more = len(contents.objects) - len(contents.loaders) > 1

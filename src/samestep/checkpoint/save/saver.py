@@ -8,18 +8,18 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import optim
 
-from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.format.manifest import read_manifest
-from samestep.checkpoint.save.safe_points import Wholeness
-from samestep.checkpoint.save.scheduler_lag import Lag
-from samestep.checkpoint.save.step_record import Record
+from samestep.checkpoint.save.safe_points import SafePoints
+from samestep.checkpoint.save.scheduler_lag import SchedulerLag
+from samestep.checkpoint.save.step_record import StepRecord
 from samestep.checkpoint.save.writer import Writer
 from samestep.checkpoint.state.contents import Contents
-from samestep.checkpoint.state.position import Progress
+from samestep.checkpoint.state.position import StepCounter
 from samestep.checkpoint.store.folder import Slot
 from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.options import Options
@@ -36,8 +36,6 @@ from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.step import Step, parts_of
 from samestep.text import printable_lines
 from samestep.weights.adapters import adapter_configs
-
-T = TypeVar("T")
 
 # With no interval, a kill loses at most this much.
 DEFAULT_MINUTES = 10
@@ -64,14 +62,14 @@ class Saver(Observer):
         self._options, self._contents = options, contents
         # State that cannot be saved should fail now, not an hour into the run.
         self._capture("Checkpoints()", "Cannot save this state", {}, lambda *_: None)
-        self._progress = Progress(
+        self._counter = StepCounter(
             contents.loaders,
             resumed.step if resumed else None,
             has_step=bool(contents.steps),
             objects=contents.stateful(),
         )
         self._revisions = dict(slots)
-        self._saved_step, self._trained_since_save = self._progress.step, False
+        self._saved_step, self._trained_since_save = self._counter.step, False
         self._minutes = options.minutes or (math.inf if options.every else DEFAULT_MINUTES)
         self._deadline, self._overdue = self._next_deadline(), False
         # Not before the optimizers have state, nor long before the memory is needed.
@@ -79,18 +77,24 @@ class Saver(Observer):
             1 if self._minutes < math.inf else (options.every or math.inf) / 2
         )
         self._alerts_seen, self._calls_seen = self._group.alerts, self._group.activity.calls
-        self._wholeness, self._lag = Wholeness(contents), Lag(contents.schedulers, contents.loaders.values())
+        self._safe_points, self._lag = (
+            SafePoints(contents),
+            SchedulerLag(contents.schedulers, contents.loaders.values()),
+        )
         self._resumed_at, self._has_begun = resumed and resumed.step, False
         self._newest = resumed.step if resumed else None
-        trends = self._jointly(
-            "Checkpoints()", f"Cannot use {options.folder}", lambda: self._read_trend(resumed)
+        states = jointly(
+            self._group,
+            "Checkpoints()",
+            f"Cannot use {options.folder}",
+            lambda: self._read_divergence(resumed),
         )
-        self._trend = Trend(trends[0], slots[0].step if resumed else None)
+        self._divergence = DivergenceDetector(states[0], slots[0].step if resumed else None)
         self._stop = cleanup.enter_context(signals.stop_requests(options.signals, self._group.alert))
         if options.signals:
             cleanup.enter_context(enforcing(self._stop, self._group))
 
-        self._record = Record(options.folder)
+        self._record = StepRecord(options.folder)
         self._record_failure: str | None = None
         retention = Retention(options.folder, options.keep, slots, resumed)
         self._writer = Writer(run, options, token, self._record, contents.environment, retention, self._stop)
@@ -107,20 +111,20 @@ class Saver(Observer):
         self._begin()
         self._contents.unlisted_loaders.before_step(batch, self._promise)
         self._lag.before_step(batch, self._promise)
-        self._wholeness.begin_step(step)
+        self._safe_points.begin_step(step)
 
     def on_abandon(self, step: Step) -> None:
-        self._wholeness.abandon_step(step)
+        self._safe_points.abandon_step(step)
 
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         self._trained_since_save = True
-        self._progress.trained_on(batch)
+        self._counter.trained_on(batch)
         self._contents.unlisted_loaders.after_step(batch)
-        self._wholeness.end_step(step, batch.step)
+        self._safe_points.end_step(step, batch.step)
         if self._group.rank == 0:
             name, use = self._names[step], portion_of(batch).uses - 1
             if result.count:
-                self._trend.see(name, math.nan if result.skipped else result.loss, self._newest)
+                self._divergence.add(name, math.nan if result.skipped else result.loss, self._newest)
             try:
                 self._record.add(name, batch.step, use, result.loss, result.grad_norm, result.fingerprint)
             except OSError as error:
@@ -128,12 +132,12 @@ class Saver(Observer):
                 self._group.alert()
 
     def maybe_save(self) -> bool:
-        progress, group, every = self._progress, self._group, self._options.every
-        self._wholeness.vouch("maybe_save()")
-        self._wholeness.uses_maybe_save = True
+        counter, group, every = self._counter, self._group, self._options.every
+        self._safe_points.vouch("maybe_save()")
+        self._safe_points.uses_maybe_save = True
         group.activity.advances += 1
-        progress.step += not self._contents.loaders
-        progress.look(in_loop=True)
+        counter.step += not self._contents.loaders
+        counter.look(in_loop=True)
         self._contents.unlisted_loaders.look()
         if not self._overdue and time.monotonic() >= self._deadline:
             self._overdue = True
@@ -141,12 +145,12 @@ class Saver(Observer):
         if group.activity.calls == self._calls_seen:
             group.gather("maybe_save")  # A loop with no Step has nothing else to carry alerts.
         waits = self._lag.must_wait()
-        due = every is not None and progress.step // every > self._saved_step // every and not waits
+        due = every is not None and counter.step // every > self._saved_step // every and not waits
         if group.alerts != self._alerts_seen and not waits:
-            due |= self._confer()
+            due |= self._handle_alerts()
         if due:
             self._save()
-        elif progress.step >= self._prepare_at:
+        elif counter.step >= self._prepare_at:
             self._prepare_at = math.inf
             _, tensors = self._contents.capture(self._contents.states({}), {})
             self._writer.prepare(sum(tensor.nbytes for tensor in tensors.values()))
@@ -158,18 +162,18 @@ class Saver(Observer):
         if inside_handler():
             self._overdue = True  # Which makes every process save at the next `maybe_save`.
             self._group.alert()
-        elif doubt := self._wholeness.interruption(sys.exception()):
+        elif doubt := self._safe_points.interruption(sys.exception()):
             self._warn_unsaved(doubt)
         else:
-            self._wholeness.vouch("save()")
+            self._safe_points.vouch("save()")
             self._save()
-            if not self._wholeness.uses_maybe_save and self._group.alerts != self._alerts_seen:
-                self._confer()  # This loop has no other place to stop.
+            if not self._safe_points.uses_maybe_save and self._group.alerts != self._alerts_seen:
+                self._handle_alerts()  # This loop has no other place to stop.
 
     def _save(self) -> None:
         self.wait()
-        loaders_ahead = self._progress.look()
-        step = self._progress.step
+        loaders_ahead = self._counter.look()
+        step = self._counter.step
         slot = Slot(step, self._revisions.get(step, -1) + 1)
         self._group.activity.phase = "saving"
         self._capture(
@@ -178,7 +182,7 @@ class Saver(Observer):
             loaders_ahead,
             lambda share, tensors: self._writer.snapshot(share, tensors, self._adapters()),
         )
-        self._writer.start(slot, self._trend)
+        self._writer.start(slot, self._divergence)
         self._newest = step
         self._group.activity.advances += 1
         self._prepare_at = math.inf
@@ -192,12 +196,15 @@ class Saver(Observer):
 
         def collect() -> dict[str, Any]:
             states.update(contents.states(instead))
-            marks = contents.ranks.mark(states)
-            return {} if self._group.rank else marks
+            digests = contents.ranks.digest(states)
+            return {} if self._group.rank else digests
 
-        of_main = self._jointly(call, doing, collect)[0]
-        self._jointly(
-            call, doing, lambda: take(*contents.capture(states, contents.ranks.patches(states, of_main)))
+        of_main = jointly(self._group, call, doing, collect)[0]
+        jointly(
+            self._group,
+            call,
+            doing,
+            lambda: take(*contents.capture(states, contents.ranks.patches(states, of_main))),
         )
         self._promise.settle()
 
@@ -216,21 +223,21 @@ class Saver(Observer):
             raise failure
 
     def _save_last(self) -> None:
-        self._progress.look()
-        moved = self._progress.step != self._saved_step or self._trained_since_save
+        self._counter.look()
+        moved = self._counter.step != self._saved_step or self._trained_since_save
         if moved or not self._revisions:
             self._save()
         self.wait()
 
     def finish(self, error: BaseException | None) -> None:
         """The script ends its loop. A signal that came during the last step or save still ends the job."""
-        if doubt := self._wholeness.doubt(error):
+        if doubt := self._safe_points.doubt(error):
             self._warn_unsaved(doubt)
             return
         if not (self._contents.steps or self._contents.loaders):
             self._trained_since_save = True  # Nothing tells whether the objects have changed.
         self._save_last()
-        self._confer()
+        self._handle_alerts()
         self._writer.release()
         counts_steps = self._contents.loaders or self._contents.steps
         if (
@@ -253,7 +260,7 @@ class Saver(Observer):
     def break_off(self, error: BaseException) -> None:
         """After an error the state may be half updated, and the other processes may not be here."""
         if isinstance(error, signals.Stopped) or isinstance(error.__cause__, signals.Stopped):
-            if not self._wholeness.is_in_step():
+            if not self._safe_points.is_in_step():
                 self._save_last()  # Another Checkpoints may have taken the signal.
         elif isinstance(error, Exception) and not self._writer.ends_soon():
             trace = printable_lines("".join(traceback.format_exception(error)).rstrip())
@@ -261,7 +268,7 @@ class Saver(Observer):
                 "samestep: rank %d lets its save finish, and then raises:\n%s", self._group.rank, trace
             )
 
-    def _confer(self) -> bool:
+    def _handle_alerts(self) -> bool:
         """Learn what an alert was about. Returns whether a save is due by the clock."""
         self._alerts_seen = self._group.alerts
         own = self._stop.signal, self._overdue, self._writer.failure is not None, self._record_failure
@@ -293,11 +300,8 @@ class Saver(Observer):
         steps = self._contents.steps.items()
         return {name: configs for name, step in steps if (configs := adapter_configs(step.model))}
 
-    def _read_trend(self, resumed: Slot | None) -> dict[str, Any]:
+    def _read_divergence(self, resumed: Slot | None) -> dict[str, Any]:
         return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}
 
     def _next_deadline(self) -> float:
         return time.monotonic() + 60 * self._minutes
-
-    def _jointly(self, call: str, doing: str, work: Callable[[], T]) -> list[T]:
-        return jointly(self._group, call, doing, work)

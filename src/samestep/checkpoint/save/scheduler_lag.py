@@ -8,7 +8,7 @@ from samestep.loading.loader import Loader, epoch_loop_of, history_of
 from samestep.runtime.promise import Promise
 
 
-class Lag:
+class SchedulerLag:
     def __init__(self, schedulers: Mapping[str, Any], loaders: Iterable[Loader]) -> None:
         """`schedulers` has those that no `Step` advances."""
         self._loaders = list(loaders)

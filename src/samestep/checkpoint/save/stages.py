@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from samestep.checkpoint.store.timeouts import Errand
+from samestep.checkpoint.store.background import BackgroundCall
 from samestep.errors import CheckpointError
 from samestep.runtime.comm.group import Group
 from samestep.runtime.comm.joint_work import all_or_none
@@ -25,10 +25,10 @@ class Stalled(CheckpointError):
     """The store does not answer, and is asked nothing more."""
 
 
-class _News(NamedTuple):
+class _StageStatus(NamedTuple):
     done: bool
     # The process wants to end.
-    hurried: bool
+    is_ending: bool
     # Only once it has made no progress for the whole timeout.
     stack: list[str] | None
 
@@ -39,31 +39,31 @@ class SaveStages:
     Building it is a joint call.
     """
 
-    def __init__(self, group: Group, hurried: Callable[[], bool]) -> None:
-        self._group, self._hurried = group, hurried
+    def __init__(self, group: Group, is_ending: Callable[[], bool]) -> None:
+        self._group, self._is_ending = group, is_ending
         # The thread cannot share the training loop's process group.
         self._backend = group.backends.new("gloo", _BACKEND_SECONDS) if group.size > 1 else None
         self._gathers, self._gathering, self._unanswered = 0, False, Stopwatch()
 
     def run(self, doing: str, work: Callable[[Callable[[], None]], T]) -> list[T]:
-        """Every process's result of an `Errand`, or the same error on all."""
-        group, errand = self._group, Errand(work)
+        """Every process's result of a `BackgroundCall`, or the same error on all."""
+        group, call = self._group, BackgroundCall(work)
         warn_at = min(group.warn_after, group.timeout)
         while True:
-            done = errand.is_done()
-            stuck = not done and errand.stalled_for > group.timeout
-            news = self._gather(_News(done, self._hurried(), errand.stack() if stuck else None))
-            if all(one.done for one in news):
-                return all_or_none(CheckpointError, self._gather, f"{doing} failed", errand.outcome.result)
-            for rank, one in enumerate(news):
-                if one.stack is not None and any(other.done or other.hurried for other in news):
-                    errand.abandon()
+            done = call.is_done()
+            stuck = not done and call.stalled_for > group.timeout
+            statuses = self._gather(_StageStatus(done, self._is_ending(), call.stack() if stuck else None))
+            if all(one.done for one in statuses):
+                return all_or_none(CheckpointError, self._gather, f"{doing} failed", call.outcome.result)
+            for rank, one in enumerate(statuses):
+                if one.stack is not None and any(other.done or other.is_ending for other in statuses):
+                    call.abandon()
                     lines = self._describe(f"{doing} failed", rank, group.timeout, one.stack)
                     advice = "Earlier checkpoints are whole. Check the store, or raise init(timeout=...)."
                     raise Stalled(text_of([*lines, advice]).removeprefix("samestep: ").rstrip())
-            if not done and errand.stalled_for > warn_at:
-                warn_at = 4 * errand.stalled_for
-                lines = self._describe(doing, group.rank, errand.stalled_for, errand.stack())
+            if not done and call.stalled_for > warn_at:
+                warn_at = 4 * call.stalled_for
+                lines = self._describe(doing, group.rank, call.stalled_for, call.stack())
                 logging.getLogger("samestep").warning("%s", text_of([*lines, "Still waiting."]).rstrip())
 
     def check(self) -> None:

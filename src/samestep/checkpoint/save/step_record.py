@@ -14,7 +14,7 @@ from samestep.checkpoint.store.folder import Folder
 _RECORD = "record"
 
 
-class Record:
+class StepRecord:
     """Each start and save begins a new file, so a resume reads nothing and a torn line spoils no other."""
 
     def __init__(self, folder: Folder) -> None:
@@ -48,9 +48,6 @@ class Record:
         if count := len(self._unsent):
             self._folder.write(_new_name(), "".join(self._unsent[:count]).encode())
             del self._unsent[:count]
-
-    def close(self) -> None:
-        self.send()
 
 
 def read_record(folder: Folder) -> Iterator[dict[str, Any]]:

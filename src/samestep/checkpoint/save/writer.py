@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samestep.checkpoint.format.divergence import Trend
+from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.format.manifest import Manifest, Part
 from samestep.checkpoint.format.parts import SnapshotMemory
 from samestep.checkpoint.save.stages import SaveStages, Stalled
-from samestep.checkpoint.save.step_record import Record
-from samestep.checkpoint.state.contents import Share
+from samestep.checkpoint.save.step_record import StepRecord
+from samestep.checkpoint.state.contents import Contribution
+from samestep.checkpoint.store.background import LOOK_SECONDS, BackgroundCall
 from samestep.checkpoint.store.folder import MANIFEST, Slot, part_name
 from samestep.checkpoint.store.lease import confirm
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
-from samestep.checkpoint.store.timeouts import LOOK_SECONDS, Errand
 from samestep.errors import CheckpointError
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.stop.signals import StopRequest
@@ -32,7 +32,7 @@ _log = logging.getLogger("samestep")
 
 
 class _Written(NamedTuple):
-    share: Share
+    contribution: Contribution
     part: Part
     holds_nan: bool
 
@@ -49,7 +49,7 @@ class Writer:
         run: Run,
         options: Options,
         token: bytes,
-        record: Record,
+        record: StepRecord,
         environment: dict[str, object],
         retention: Retention,
         stop: StopRequest,
@@ -67,15 +67,17 @@ class Writer:
         """Get memory ready for the first snapshot, in the background."""
         self._in_background(self._memory.reserve, size)
 
-    def snapshot(self, share: Share, tensors: Mapping[str, Tensor], adapters: Mapping[str, object]) -> None:
+    def snapshot(
+        self, contribution: Contribution, tensors: Mapping[str, Tensor], adapters: Mapping[str, object]
+    ) -> None:
         """Copy the tensors aside. No save may be running. `adapters` has peft's configs, by Step."""
         self._adapters = adapters
-        self._taken = share, self._memory.snapshot(tensors), list(tensors)
+        self._taken = contribution, self._memory.snapshot(tensors), list(tensors)
 
-    def start(self, slot: Slot, trend: Trend) -> None:
+    def start(self, slot: Slot, divergence: DivergenceDetector) -> None:
         """Write the latest snapshot."""
-        trend.mark()
-        self._in_background(self._run, slot, trend, *self._taken)
+        divergence.snapshot()
+        self._in_background(self._run, slot, divergence, *self._taken)
 
     def ends_soon(self) -> bool:
         """Whether the running save, if there is one, is over within a moment."""
@@ -99,7 +101,7 @@ class Writer:
         if self.failure is not None and self._group.rank == 0:  # Another error came before it was raised.
             _log.warning("samestep: %s", self.failure)
         self._group.activity.advances += 1
-        closing = Errand(lambda _: self._record.close())
+        closing = BackgroundCall(lambda _: self._record.send())
         if closing.ends_within(0 if self._stalled else self._group.timeout):
             closing.outcome.result()
         else:
@@ -117,7 +119,14 @@ class Writer:
         threading.Thread(target=run, name="samestep-save", daemon=True).start()
         self._ended = ended
 
-    def _run(self, slot: Slot, trend: Trend, share: Share, file: memoryview, tensors: list[str]) -> None:
+    def _run(
+        self,
+        slot: Slot,
+        divergence: DivergenceDetector,
+        contribution: Contribution,
+        file: memoryview,
+        tensors: list[str],
+    ) -> None:
         folder, is_main = self._folder, self._group.rank == 0
         jointly = partial(self._stages.run, f"Saving {folder.show(slot)}")
 
@@ -125,17 +134,17 @@ class Writer:
             folder.write(f"{slot}/{part_name(self._group.rank)}", file, advance)
             advance()
             part = Part(bytes=len(file), sha256=hashlib.sha256(file).hexdigest(), tensors=tensors)
-            return _Written(share, part, self._memory.holds_nan())
+            return _Written(contribution, part, self._memory.holds_nan())
 
         try:
             jointly(lambda advance: self._begin(slot, advance) if is_main else None)
             written = jointly(write)
-            jointly(lambda advance: self._publish(slot, trend, written, advance) if is_main else None)
+            jointly(lambda advance: self._publish(slot, divergence, written, advance) if is_main else None)
             self._stalled = False
         except Exception as error:
             self._stalled = isinstance(error, Stalled)
             if is_main and not self._stalled:
-                Errand(lambda _: self._discard(slot)).ends_within(self._group.timeout)
+                BackgroundCall(lambda _: self._discard(slot)).ends_within(self._group.timeout)
             self.failure = error
             self._group.alert()
 
@@ -144,38 +153,44 @@ class Writer:
         advance()
         self._folder.begin(slot)
 
-    def _publish(self, slot: Slot, trend: Trend, written: list[_Written], advance: Advance) -> None:
-        shares = [one.share for one in written]
-        if any(share.dealt != shares[0].dealt for share in shares):
+    def _publish(
+        self, slot: Slot, divergence: DivergenceDetector, written: list[_Written], advance: Advance
+    ) -> None:
+        contributions = [one.contribution for one in written]
+        if any(contribution.dealt != contributions[0].dealt for contribution in contributions):
             raise CheckpointError(
                 "The model's state_dict has other tensors on some processes, so they cannot share the save. "
                 "Register a cache with persistent=False."
             )
-        objects = shares[0].objects
+        objects = contributions[0].objects
         for name, configs in self._adapters.items():
             objects[name]["adapters"] = configs
-        for name in shares[0].owned:
+        for name in contributions[0].owned:
             objects[name]["owned"] = dict(
-                sorted(item for share in shares for item in share.owned[name].items())
+                sorted(item for contribution in contributions for item in contribution.owned[name].items())
             )
-        state, before_trouble = trend.at_save(slot.step, holds_nan=any(one.holds_nan for one in written))
+        state, before_divergence = divergence.at_save(
+            slot.step, holds_nan=any(one.holds_nan for one in written)
+        )
         manifest = Manifest(
             step=slot.step,
             saved_at=datetime.now(UTC).isoformat(timespec="seconds"),
-            processes=len(shares),
+            processes=len(contributions),
             environment=self._environment,
             objects=objects,
-            random=[share.random for share in shares],
+            random=[contribution.random for contribution in contributions],
             files={part_name(rank): one.part for rank, one in enumerate(written)},
             trend=state,
-            unlisted=shares[0].unlisted,
-            ranks=[share.patches for share in shares] if any(share.patches for share in shares) else [],
+            unlisted=contributions[0].unlisted,
+            ranks=[contribution.patches for contribution in contributions]
+            if any(contribution.patches for contribution in contributions)
+            else [],
         )
         self._record.send()
         confirm(self._folder, self._token)
         advance()
         self._folder.finish(slot, manifest.to_bytes())
-        for old in self._retention.add(slot, before_trouble):
+        for old in self._retention.add(slot, before_divergence):
             advance()
             self._folder.remove(old)
 

@@ -1,4 +1,4 @@
-"""Compares what steers training with what steered the saved run, and takes the script's on request."""
+"""Compares the script's hyperparameters with the saved run's, and takes the script's on request."""
 
 import copy
 import logging
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep import migrations
-from samestep.checkpoint.state.hyperparameters import MODULE, OF_STEP, START, Steering, arguments_of
+from samestep.checkpoint.state.hyperparameters import MODULE, OF_STEP, START, Hyperparameters, arguments_of
 from samestep.runtime.run import require_context
 from samestep.step.optim import membership
 from samestep.step.optim.schedulers import after_update, counts_epochs, stepping_alone, takes_count
@@ -31,7 +31,7 @@ _GROUPS = "the number of parameter groups"
 
 
 @dataclass
-class Changes:
+class Differences:
     """Descriptions with both values, by what they are about."""
 
     of_schedule: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Comparison:
 
     def __init__(
         self,
-        steering: Steering,
+        hyperparameters: Hyperparameters,
         record: Mapping[str, Any],
         state: Any,
         listed: Mapping[str, Any],
@@ -60,19 +60,29 @@ class Comparison:
     ) -> None:
         """
         Args:
-            record: The saved run's `Steering.record`.
+            record: The saved run's `Hyperparameters.record`.
             state: The Step's saved state, if there is a Step. It is edited to fit.
             listed: The saved states of the schedulers that the loop steps.
             allowed: Whether to take the script's settings.
         """
-        self._steering, self._step, self._record, self._state = steering, steering.step, record, state
+        self._hyperparameters, self._step, self._record, self._state = (
+            hyperparameters,
+            hyperparameters.step,
+            record,
+            state,
+        )
         openings = record["openings"]
         # A position at which both runs noted their settings.
         shared = next(
-            (at for at in (steering.position, START) if at in openings.keys() & steering.openings), None
+            (
+                at
+                for at in (hyperparameters.position, START)
+                if at in openings.keys() & hyperparameters.openings
+            ),
+            None,
         )
         self._has_opening = shared is not None
-        self._now = steering.openings[shared or steering.position]
+        self._now = hyperparameters.openings[shared or hyperparameters.position]
         last = next(iter(openings.values()), {}) | record["moved"]
         then = {label: text for label, text in last.items() if label.startswith((*OF_STEP, MODULE))}
         # A script may also build what the loop had arrived at.
@@ -90,13 +100,13 @@ class Comparison:
         elif self._step:
             takes_all |= self._regroup(allowed)
             if not openings and (
-                other := migrations.other_schedule(steering.schedulers, state["schedulers"])
+                other := migrations.other_schedule(hyperparameters.schedulers, state["schedulers"])
             ):
                 self._changed[SCHEDULE] = other
         misfit = SCHEDULE in self._changed  # The saved schedule cannot go on in other schedulers.
         self._taken = {
             label: setting
-            for label, setting in steering.settings().items()
+            for label, setting in hyperparameters.settings().items()
             if (takes_all and setting.is_argument)
             or (label in self._changed and (allowed or (misfit and setting.of_schedule)))
         }
@@ -110,12 +120,12 @@ class Comparison:
         if any(setting.of_schedule for setting in self._taken.values()):
             self._replay(listed)
 
-    def finish(self, changes: Changes, fresh: Collection[str], name: str) -> None:
+    def finish(self, changes: Differences, fresh: Collection[str], name: str) -> None:
         """Add to `changes`, under the Step's `name` if one is needed. `fresh` has the model's new tensors."""
         self._repeat_the_loops_edits()
         if self._taken:
             self._take_the_scripts()
-        loaded, whose = self._steering.settings(), name and f"in {name}, "
+        loaded, whose = self._hyperparameters.settings(), name and f"in {name}, "
         if not self._has_opening:
             self._compare_with_loaded(loaded)
         for label, then in self._changed.items():
@@ -141,7 +151,9 @@ class Comparison:
     def tell_counts(self, updates: int, epoch: int) -> None:
         """After `finish`, for the loop's replayed schedulers that keep no count of their own, as timm's."""
         for scheduler in self.replayed:
-            if takes_count(scheduler) and all(scheduler is not each for each in self._steering.schedulers):
+            if takes_count(scheduler) and all(
+                scheduler is not each for each in self._hyperparameters.schedulers
+            ):
                 if counts_epochs(scheduler):
                     scheduler.step(epoch)
                 else:
@@ -168,19 +180,21 @@ class Comparison:
 
     def _replay(self, listed: Mapping[str, Any]) -> None:
         """Run the script's schedulers up to the saved step, and note what they make of the groups."""
-        steering = self._steering
+        hyperparameters = self._hyperparameters
         before = [
             [{key: text_of(group[key]) for key in group.keys() - {"params"}} for group in each.param_groups]
-            for each in steering.optimizers
+            for each in hyperparameters.optimizers
         ]
-        self.replayed += steering.schedulers
+        self.replayed += hyperparameters.schedulers
         with stepping_alone():
             if self._step:
                 self._state["schedulers"] = None
-                for done in range(self._step.updates, self._state["updates"] if steering.schedulers else 0):
-                    for scheduler in steering.schedulers:
+                for done in range(
+                    self._step.updates, self._state["updates"] if hyperparameters.schedulers else 0
+                ):
+                    for scheduler in hyperparameters.schedulers:
                         after_update(scheduler, done + 1)
-            for name, scheduler in (steering.listed | steering.unlisted).items():
+            for name, scheduler in (hyperparameters.listed | hyperparameters.unlisted).items():
                 if can_replay(scheduler):
                     self.replayed.append(scheduler)
                     epoch = listed.get(name, {}).get("last_epoch", self._record["epoch"])
@@ -195,7 +209,7 @@ class Comparison:
                 }
                 for group, texts in zip(optimizer.param_groups, groups, strict=True)
             ]
-            for optimizer, groups in zip(steering.optimizers, before, strict=True)
+            for optimizer, groups in zip(hyperparameters.optimizers, before, strict=True)
         ]
 
     def _repeat_the_loops_edits(self) -> None:
@@ -210,27 +224,27 @@ class Comparison:
                 vars(module).update({key: edits[key] for key in edits.keys() & arguments_of(module).keys()})
 
     def _take_the_scripts(self) -> None:
-        steering = self._steering
-        scaler = {} if steering.scaler is None else steering.scaler.state_dict()
+        hyperparameters = self._hyperparameters
+        scaler = {} if hyperparameters.scaler is None else hyperparameters.scaler.state_dict()
         replayed = [getattr(each, "__dict__", None) for each in with_nested(self.replayed)]
-        for label, setting in steering.settings().items():
+        for label, setting in hyperparameters.settings().items():
             holder = scaler if label.startswith(SCALER) else setting.holder
             if label in self._values and holder is not None and all(holder is not each for each in replayed):
                 holder[setting.key] = self._values[label]
-        for optimizer, rates in zip(steering.optimizers, self._rates, strict=False):
+        for optimizer, rates in zip(hyperparameters.optimizers, self._rates, strict=False):
             # The loop may have added groups.
             for group, values in zip(optimizer.param_groups, rates, strict=False):
                 group.pop("initial_lr", None)
                 group.update(values)
-        if steering.scaler is not None and scaler:
+        if hyperparameters.scaler is not None and scaler:
             scale = min(max(scaler["scale"], scaler.get("min_scale", 0)), scaler.get("max_scale", math.inf))
-            steering.scaler.load_state_dict(scaler | {"scale": scale})
+            hyperparameters.scaler.load_state_dict(scaler | {"scale": scale})
         if self._step:
             parts_of(self._step).optimizers.follow_settings()
 
     def _compare_with_loaded(self, loaded: Mapping[str, Setting]) -> None:
         """Without the script's values of then, only those can be compared that nothing else changes."""
-        schedulers = with_nested([*self._steering.schedulers, *self._steering.listed.values()])
+        schedulers = with_nested([*self._hyperparameters.schedulers, *self._hyperparameters.listed.values()])
         cycled = ("momentum", "betas") if any(getattr(s, "cycle_momentum", False) for s in schedulers) else ()
         for label, setting in loaded.items():
             differs = label in self._now and not same(setting.text, self._now[label])

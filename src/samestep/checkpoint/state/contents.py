@@ -1,26 +1,27 @@
 """The objects of a `Checkpoints`: their names, what they save, and how they take it back."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from samestep.checkpoint.format.environment import environment
-from samestep.checkpoint.format.frozen import Frozen, fill_in
+from samestep.checkpoint.format.frozen import Frozen
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.per_rank import RankStates
-from samestep.checkpoint.format.sharded import StandIns, decode_weights
+from samestep.checkpoint.format.sharded import StandIns
 from samestep.checkpoint.format.values import Encoder, decode
 from samestep.checkpoint.state.arguments import keep_the_scripts, numbers_given_to
-from samestep.checkpoint.state.comparison import Changes, Comparison
-from samestep.checkpoint.state.hyperparameters import START, Steering
+from samestep.checkpoint.state.comparison import Comparison, Differences
+from samestep.checkpoint.state.hyperparameters import START, Hyperparameters
+from samestep.checkpoint.state.saved_step import MODEL_FACT, read_step
 from samestep.checkpoint.state.unlisted.loaders import UnlistedLoaders
 from samestep.checkpoint.state.unlisted.schedulers import UnlistedSchedulers, rates_of
-from samestep.checkpoint.state.unlisted.variables import in_sight
+from samestep.checkpoint.state.unlisted.variables import script_objects
 from samestep.loading.loader import (
     Loader,
     changed_data,
@@ -42,14 +43,12 @@ from samestep.step.step import Step, parts_of
 from samestep.step.validation import as_list
 
 _CPU = torch.device("cpu")
-# How the facts about a model's tensors start, in a Step's identity.
-MODEL_FACT = "the model's "
 # No class has this name.
 _UNLISTED = "unlisted objects"
 
 
 @dataclass
-class Share:
+class Contribution:
     """One process's contribution to a manifest."""
 
     # From rank 0 only.
@@ -99,20 +98,20 @@ class Contents:
             for optimizer in (as_list(item.optimizer) if isinstance(item, Step) else [item])
             if isinstance(optimizer, optim.Optimizer)
         ]
-        sight = in_sight() if self._optimizers else []
+        objects = script_objects() if self._optimizers else []
         advanced = [each for step in self.steps.values() for each in as_list(step.scheduler)]
         self.unlisted_schedulers = UnlistedSchedulers(
-            self._optimizers, [*advanced, *self._schedulers.values()], sight
+            self._optimizers, [*advanced, *self._schedulers.values()], objects
         )
-        self.unlisted_loaders = UnlistedLoaders(self.loaders.values(), sight if self.steps else [])
+        self.unlisted_loaders = UnlistedLoaders(self.loaders.values(), objects if self.steps else [])
         # Those that the loop steps.
         self.schedulers = self.unlisted_schedulers.found | self._schedulers
         others = [name for name in self.objects if name not in self.steps and name not in self.loaders]
         self.ranks = RankStates(others if run.world_size > 1 else [])
         self.environment = environment(run, self.steps.values())
         position = max((loader.step for loader in self.loaders.values()), default=0)
-        self._steering = {
-            name: Steering(item, self._schedulers, self.unlisted_schedulers.found, position)
+        self._hyperparameters = {
+            name: Hyperparameters(item, self._schedulers, self.unlisted_schedulers.found, position)
             for name, item in self.objects.items()
             if isinstance(item, Step | optim.Optimizer | Scaler | torch.amp.GradScaler)
         }
@@ -124,7 +123,7 @@ class Contents:
         self._arguments = {
             name: numbers_given_to(self.objects[name])
             for name in (others if starts and not any(starts) else ())
-            if name not in self._steering and name not in self._schedulers
+            if name not in self._hyperparameters and name not in self._schedulers
         }
         self._frozen = {} if save_frozen else {name: Frozen(step) for name, step in self.steps.items()}
 
@@ -149,8 +148,10 @@ class Contents:
         schedulers, loaders = self.unlisted_schedulers, self.unlisted_loaders
         return states | {_UNLISTED: {"schedulers": schedulers.state_dict(), "loaders": loaders.state_dict()}}
 
-    def capture(self, states: dict[str, Any], patches: dict[str, Any]) -> tuple[Share, dict[str, Tensor]]:
-        """This process's share, and the live tensors that it must write."""
+    def capture(
+        self, states: dict[str, Any], patches: dict[str, Any]
+    ) -> tuple[Contribution, dict[str, Tensor]]:
+        """This process's contribution, and the live tensors that it must write."""
         rank, encoder = self._run.rank, Encoder()
         stand_ins = StandIns()
         if has_sharded_a_model(context_of(self._run)):
@@ -181,9 +182,9 @@ class Contents:
         tensors = {
             name: tensor for name, tensor in encoder.tensors.items() if writers.get(name, rank) == rank
         }
-        return Share(objects, unlisted, own, owned, streams, list(writers)), tensors
+        return Contribution(objects, unlisted, own, owned, streams, list(writers)), tensors
 
-    def restore(self, manifest: Manifest, parts: Parts, allowed: Collection[str]) -> Changes:
+    def restore(self, manifest: Manifest, parts: Parts, allowed: Collection[str]) -> Differences:
         """Load what the checkpoint has for each object. The caller has refused or allowed any change in
         identity. Returns the other changes.
         """
@@ -195,23 +196,23 @@ class Contents:
         }
         as_built = [list(map(rates_of, optimizer.param_groups)) for optimizer in self._optimizers]
         steps = {
-            name: _fit_step(self.steps[name], saved[name], parts, device)
+            name: read_step(self.steps[name], saved[name], parts, device)
             for name in saved
             if name in self.steps
         }
         comparisons = {
             name: Comparison(
-                self._steering[name],
+                self._hyperparameters[name],
                 decode(saved[name]["settings"], read, device),
                 steps[name].shared if name in steps else None,
                 schedulers,
                 allowed="schedule" in allowed,
             )
             for name in saved
-            if name in self._steering
+            if name in self._hyperparameters
         }
         replayed = {id(scheduler) for each in comparisons.values() for scheduler in each.replayed}
-        changes, patches = Changes(), {}
+        changes, patches = Differences(), {}
         if manifest.ranks and manifest.processes == self._run.world_size:
             patches = decode(manifest.ranks[self._run.rank], read, device)
         elif self.steps:  # A loop with no Step follows the number of processes in any case.
@@ -270,58 +271,14 @@ class Contents:
 
     def _facts(self, name: str) -> dict[str, object]:
         """What a resume compares, besides the identity."""
-        if name in self._steering:
-            return {"settings": self._steering[name].record()}
+        if name in self._hyperparameters:
+            return {"settings": self._hyperparameters[name].record()}
         if self._arguments.get(name):
             return {"arguments": self._arguments[name]}
         if name not in self.loaders:
             return {}
         witness = probes_of(self.loaders[name])
         return {"marks": self._marks[name]} | ({"witness": witness} if witness else {})
-
-
-class _Lazy(Mapping[str, Any]):
-    """Optimizer state that is read when asked for, so that a process reads only what it owns."""
-
-    def __init__(self, encoded: Mapping[str, Any], load: Callable[[Any], Any]) -> None:
-        self._encoded, self._load = encoded, load
-
-    def __getitem__(self, key: str) -> Any:
-        return self._load(self._encoded[key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._encoded)
-
-    def __len__(self) -> int:
-        return len(self._encoded)
-
-
-class _SavedStep(NamedTuple):
-    shared: dict[str, Any]
-    owned: Mapping[str, Any]
-    # The tensors that are new, or have another shape or type.
-    fresh: set[str]
-
-
-def _fit_step(step: Step, saved: Mapping[str, Any], parts: Parts, device: torch.device) -> _SavedStep:
-    """The saved state, less what an allowed change of the model or the optimizers has made void."""
-    owned, then, now = saved["owned"], saved["identity"], parts_of(step).identity()
-    changed = {fact for fact in then.keys() | now.keys() if then.get(fact) != now.get(fact)}
-    reshaped = {fact.removeprefix(MODEL_FACT) for fact in changed if fact.startswith(MODEL_FACT)}
-    shared = {
-        key: decode(value, parts.read, device) for key, value in saved["state"].items() if key != "model"
-    }
-    shared["model"] = decode_weights(saved["state"]["model"], step.model, parts, reshaped)
-    fill_in(step, shared)
-    if reshaped:
-        weights, fresh = shared["model"], step.model.state_dict()
-        for name, value in fresh.items():
-            if name in weights and getattr(weights[name], "shape", None) == getattr(value, "shape", None):
-                fresh[name] = weights[name]
-        shared["model"] = fresh
-    if "optimizers" in changed:
-        shared |= {"param_groups": None, "schedulers": None}
-    return _SavedStep(shared, _Lazy(owned, lambda state: decode(state, parts.read, device)), reshaped)
 
 
 def _at_start(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What steers training besides its state: hyperparameters, schedulers, clipping, precision and scaling.
+"""Hyperparameters: the optimizers' and schedulers' arguments, clipping, precision and scaling.
 
 A loop or a scheduler changes these as it goes, so their last values say little about the script. A
 checkpoint therefore also keeps them as they were when its `Checkpoints` was built, at an *opening*.
@@ -24,7 +24,7 @@ START = "0"
 _openings: WeakKeyDictionary[Any, dict[str, dict[str, str]]] = WeakKeyDictionary()
 
 
-class Steering:
+class Hyperparameters:
     """Of a Step, or of an optimizer or a scaler that is listed by itself.
 
     Attributes:

@@ -1,16 +1,17 @@
 """How far a run has come, which names its checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from samestep.checkpoint.state.epoch_code import EpochCode
+from samestep.checkpoint.state.lazy import LazyMapping
+from samestep.checkpoint.state.repeated_epochs import RepeatedEpochs
 from samestep.loading.batch import Batch, portion_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of, history_of, identity_of, state_at
 from samestep.loading.position import Bookmark
 from samestep.loading.resume.bytecode import RATE
 
 
-class Progress:
+class StepCounter:
     """With one loader, `step` is its position. With several, it moves with the fastest at each look."""
 
     def __init__(
@@ -37,7 +38,7 @@ class Progress:
         # The batches that the loop left out before each of its last two steps.
         self._gaps: dict[str, list[int]] = {name: [] for name in loaders}
         returning = [loader for loader in loaders.values() if epoch_loop_of(loader).is_returning]
-        self._epoch_code = EpochCode(returning, objects or {}) if returning else None
+        self._repeated_epochs = RepeatedEpochs(returning, objects or {}) if returning else None
 
     def trained_on(self, batch: Batch) -> None:
         portion = portion_of(batch)
@@ -61,8 +62,8 @@ class Progress:
         Args:
             in_loop: The loop goes on from here.
         """
-        if self._epoch_code is not None:
-            self._epoch_code.on_save()
+        if self._repeated_epochs is not None:
+            self._repeated_epochs.on_save()
         ahead = {
             name: bookmark
             for name, last in (self._untried | self._trained).items()
@@ -83,7 +84,9 @@ class Progress:
             for name, each in self._loaders.items()
             if epoch_loop_of(each).is_known
         }
-        return _States(self._loaders, looping | ahead)
+        bookmarks = looping | ahead
+        # Lazily, since most looks lead to no save.
+        return LazyMapping(bookmarks, lambda name: _state(self._loaders[name], bookmarks[name]))
 
     def _first_untrained(self, name: str, last: Bookmark, in_loop: bool) -> Bookmark | None:
         """None if that is the batch that the loader gives next."""
@@ -99,22 +102,7 @@ class Progress:
         return None if name not in self._read_ahead and (is_dropped or is_used or is_usual) else first
 
 
-class _States(Mapping[str, dict[str, Any]]):
-    """Worked out when read, since most looks lead to no save."""
-
-    def __init__(self, loaders: Mapping[str, Loader], bookmarks: dict[str, Bookmark]) -> None:
-        self._loaders, self._bookmarks = loaders, bookmarks
-
-    def __getitem__(self, name: str) -> dict[str, Any]:
-        loader, bookmark = self._loaders[name], self._bookmarks[name]
-        # A scheduler's `step` steers the run, as do a rate and whatever the data code has.
-        loop = epoch_loop_of(loader).save(
-            bookmark.position, lambda: {"step", RATE, *changes_of(loader).names()}
-        )
-        return state_at(loader, bookmark) | ({} if loop is None else {"loop": dict(loop)})
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._bookmarks)
-
-    def __len__(self) -> int:
-        return len(self._bookmarks)
+def _state(loader: Loader, bookmark: Bookmark) -> dict[str, Any]:
+    # A scheduler's `step` affects the run, as do a rate and whatever the data code has.
+    loop = epoch_loop_of(loader).save(bookmark.position, lambda: {"step", RATE, *changes_of(loader).names()})
+    return state_at(loader, bookmark) | ({} if loop is None else {"loop": dict(loop)})

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import IO
 
 from samestep.checkpoint.store.folder import Folder, Slot
+from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.options import Options
 from samestep.errors import CheckpointError
 from samestep.runtime.comm.errors import name_ranks
 from samestep.runtime.comm.group import Group
-from samestep.runtime.comm.joint_work import all_or_none
 
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
 # Seconds for a killed job to let go, and for a file system to show a new file.
@@ -40,10 +40,8 @@ def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[byt
     Returns this job's token, unless it only reads, and the checkpoints that it may resume from.
     """
     folder = options.folder
-    jointly = partial(
-        all_or_none, CheckpointError, partial(group.gather, "Checkpoints()"), f"Cannot use {folder}"
-    )
-    token, slots = jointly(lambda: _claim(options, cleanup) if group.rank == 0 else (None, []))[0]
+    together = partial(jointly, group, "Checkpoints()", f"Cannot use {folder}")
+    token, slots = together(lambda: _take_over(options, cleanup) if group.rank == 0 else (None, []))[0]
     if token is None:
         return None, slots
     # Listing a folder makes an NFS client forget that a name was absent.
@@ -52,7 +50,7 @@ def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[byt
     def sees() -> bool:
         return _OWNER in folder.names() and _owner(folder) == token
 
-    seen = jointly(lambda: _eventually(sees, between_hosts=is_remote))
+    seen = together(lambda: _eventually(sees, between_hosts=is_remote))
     if blind := [rank for rank, found in enumerate(seen) if not found]:
         hosts = ", ".join(dict.fromkeys(group.members[rank].host for rank in blind))
         raise CheckpointError(
@@ -69,7 +67,7 @@ def confirm(folder: Folder, token: bytes) -> None:
         raise _in_use(folder)
 
 
-def _claim(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slot]]:
+def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list[Slot]]:
     folder = options.folder
     if options.read_up_to is not None:
         return None, [slot for slot in folder.published() if slot.step <= options.read_up_to]

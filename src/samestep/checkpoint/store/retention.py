@@ -18,7 +18,7 @@ class Retention:
         self._spare = [slot for slot in slots if whole.get(slot.step) != slot]
         self._told: set[int] = set()
 
-    def add(self, new: Slot, before_trouble: Collection[int]) -> list[Slot]:
+    def add(self, new: Slot, before_divergence: Collection[int]) -> list[Slot]:
         """Returns the checkpoints that `new` makes needless."""
         if new.step in self._whole:
             self._spare.append(self._whole[new.step])
@@ -30,7 +30,7 @@ class Retention:
         if self._keep is not None:
             older = self._steps[: max(0, bisect_right(self._steps, new.step) - self._keep)]
             # The first trouble's and the latest's, so that their number is bounded.
-            marks = [min(before_trouble), max(before_trouble)] if before_trouble else []
+            marks = [min(before_divergence), max(before_divergence)] if before_divergence else []
             sound = {self._steps[max(0, bisect_right(self._steps, mark) - 1)] for mark in marks}
             outdated += [self._whole.pop(step) for step in older if step not in sound]
             self._steps[: len(older)] = saved = [step for step in older if step in sound]

@@ -29,8 +29,6 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint's weights as one plain safetensors file, for load_state_dict or transformers."""
-    from safetensors import SafetensorError
-
     from samestep.checkpoint.convert.export import export
 
     if optimizer and adapter:
@@ -39,7 +37,7 @@ def export(
     if not adapter and (os.path.isdir(output) or output.endswith("/")):
         file = "optimizer.pt" if optimizer else "model.safetensors"
         output = file if output == "." else os.path.join(output, file)
-    with reporting(CheckpointError, OSError, SafetensorError):
+    with reporting(CheckpointError, OSError):
         slot = export(folder, output, step, name, partial(say, error=True), what)
     say(f"Wrote the {what} of step {slot.step} to {shown(output)}.")
 

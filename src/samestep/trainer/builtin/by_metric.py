@@ -1,4 +1,4 @@
-"""Hooks that steer training by a metric."""
+"""Hooks that act on a metric."""
 
 import math
 import re
@@ -84,15 +84,15 @@ class MetricHook(Hook):
                 self._read(trainer, trainer.evaluate())
         self._checked = True
 
-    def _watched(self) -> str:
+    def _goal(self) -> str:
         return f"{self.rule} {self.metric_key}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"watched": self._watched(), "best": self.best}
+        return {"watched": self._goal(), "best": self.best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # Another metric's record would be nonsense for this one.
-        if state["watched"] == self._watched():
+        if state["watched"] == self._goal():
             vars(self).update(
                 {name: state[name] for name in (state.keys() & self.state_dict()) - {"watched"}}
             )
@@ -182,7 +182,7 @@ class PlateauLrSchedulerHook(MetricHook):
         self.progress: dict[str, float] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"watched": self._watched(), "progress": dict(self.progress)}
+        return {"watched": self._goal(), "progress": dict(self.progress)}
 
     def _check(self, trainer: TrainerLoop) -> None:
         for scheduler in _schedulers(trainer.step.scheduler):

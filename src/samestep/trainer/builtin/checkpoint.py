@@ -176,7 +176,7 @@ class BestCkptSaverHook(MetricHook):
     def _begin(self, trainer: TrainerLoop) -> None:
         if self.origin or trainer.result is None:
             return
-        start = self._watched(), trainer.result.fingerprint, trainer.scalars.get("lr")
+        start = self._goal(), trainer.result.fingerprint, trainer.scalars.get("lr")
         origin = fingerprint(repr(start).encode())
         there = self._on_file(trainer, "Reading", read_header)
         if trainer.run.broadcast(there is not None and not self._is_own(there.metadata, origin)):

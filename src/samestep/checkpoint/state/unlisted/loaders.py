@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from samestep.checkpoint.state.position import Progress
+from samestep.checkpoint.state.position import StepCounter
 from samestep.loading.batch import Batch, portion_of
 from samestep.loading.loader import Loader, changed_data, fingerprints_of, history_of, identity_of, probes_of
 from samestep.runtime.promise import Promise
@@ -14,11 +14,11 @@ _WAY_OUT = "Build the Loader before Checkpoints and list it there, and take the 
 class UnlistedLoaders:
     """One that was there when `Checkpoints` was built is restored. One built later can only be checked."""
 
-    def __init__(self, listed: Collection[Loader], sight: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, listed: Collection[Loader], objects: Iterable[tuple[str, Any]]) -> None:
         self._listed = {id(identity_of(loader)) for loader in listed}
         self._found = {
             name: item
-            for name, item in sight
+            for name, item in objects
             if issubclass(type(item), Loader) and id(identity_of(item)) not in self._listed
         }
         self._names = {id(identity_of(loader)): name for name, loader in self._found.items()}
@@ -27,7 +27,7 @@ class UnlistedLoaders:
             {} if listed else {name: fingerprints_of(loader) for name, loader in self._found.items()}
         )
         self.restored: dict[str, Loader] = {}
-        self._used: dict[str, Progress] = {}
+        self._used: dict[str, StepCounter] = {}
         # The batches that the loop passes over before it trains on one.
         self._leads: dict[str, int] = {}
         # Until a loader's first step: its seeks so far, and its step.
@@ -39,8 +39,8 @@ class UnlistedLoaders:
     def state_dict(self) -> dict[str, Any]:
         """It may be a joint call."""
         states = {}
-        for name, progress in self._used.items():
-            loader, ahead = self._found[name], progress.look()
+        for name, counter in self._used.items():
+            loader, ahead = self._found[name], counter.look()
             states[name] = {
                 "identity": dict(identity_of(loader)),
                 "marks": self._marks.get(name, {}),
@@ -74,12 +74,12 @@ class UnlistedLoaders:
     def resumed(self, objects: Mapping[str, Any]) -> None:
         """All of `objects` have been loaded."""
         for name, loader in self.restored.items():
-            self._used[name] = Progress({name: loader}, None, has_step=True, objects=objects)
+            self._used[name] = StepCounter({name: loader}, None, has_step=True, objects=objects)
 
     def look(self) -> None:
         """At `maybe_save`."""
-        for progress in self._used.values():
-            progress.look(in_loop=True)
+        for counter in self._used.values():
+            counter.look(in_loop=True)
 
     def before_step(self, batch: Batch, promise: Promise) -> None:
         portion = portion_of(batch)
@@ -114,5 +114,5 @@ class UnlistedLoaders:
             self._later = [*first, (portion.identity, batch.step + 1)]
             return
         if name not in self._used:
-            self._used[name] = Progress({name: self._found[name]}, None, has_step=True)
+            self._used[name] = StepCounter({name: self._found[name]}, None, has_step=True)
         self._used[name].trained_on(batch)

@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from samestep import migrations
 from samestep.checkpoint.format.values import Encoder
-from samestep.checkpoint.state.unlisted.variables import in_sight
+from samestep.checkpoint.state.unlisted.variables import script_objects
 from samestep.errors import CheckpointError
 from samestep.runtime.objects.members import attributes
 from samestep.runtime.promise import Promise
@@ -28,10 +28,10 @@ class UnlistedSchedulers:
     """
 
     def __init__(
-        self, optimizers: Sequence[optim.Optimizer], known: Iterable[Any], sight: Iterable[tuple[str, Any]]
+        self, optimizers: Sequence[optim.Optimizer], known: Iterable[Any], objects: Iterable[tuple[str, Any]]
     ) -> None:
         self._optimizers, self._known = optimizers, list(known)
-        self.found = self._among(sight)
+        self.found = self._among(objects)
         self._known += self.found.values()
         # How often the loop steps each before its first update.
         self._leads: dict[str, int] = {}
@@ -56,7 +56,7 @@ class UnlistedSchedulers:
     def state_dict(self) -> dict[str, Any]:
         # Each of torch's schedulers leaves this key, and to look takes some milliseconds.
         has_any = any("initial_lr" in group for each in self._optimizers for group in each.param_groups)
-        later = self._among(in_sight()) if has_any else {}
+        later = self._among(script_objects()) if has_any else {}
         counts = {name: times_stepped(each) for name, each in later.items() if _would_differ_if_new(each)}
         return {
             "states": {name: _state_of(scheduler) for name, scheduler in self.found.items()},
@@ -108,7 +108,7 @@ class UnlistedSchedulers:
                     for _ in range(count):
                         self.found[name].step()
         behind, self._behind = self._behind, {}
-        for name, scheduler in self._among(in_sight()).items() if behind else ():
+        for name, scheduler in self._among(script_objects()).items() if behind else ():
             if times_stepped(scheduler) < behind.get(name, 0):
                 promise.breach(
                     "lost-state",
@@ -117,11 +117,11 @@ class UnlistedSchedulers:
                     f"schedule in stages, or build it with last_epoch={behind[name] - 1} this time.",
                 )
 
-    def _among(self, sight: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    def _among(self, objects: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         """By class and optimizer, so that renaming a variable changes nothing."""
         numbers = {id(optimizer): number for number, optimizer in enumerate(self._optimizers)}
         candidates = [
-            item for _, item in sight if id(_optimizer_of(item)) in numbers and _only_schedules(item)
+            item for _, item in objects if id(_optimizer_of(item)) in numbers and _only_schedules(item)
         ]
         inner = {id(each) for item in candidates for each in with_nested([item]) if each is not item}
         inner |= set(map(id, with_nested(self._known)))

@@ -9,7 +9,7 @@ from samestep.runtime.objects.origin import is_users
 from samestep.runtime.objects.walk import MAX_ITEMS, reachable
 
 
-def in_sight() -> list[tuple[str, Any]]:
+def script_objects() -> list[tuple[str, Any]]:
     """Each object once, under a name that the same script gives it again."""
     roots: dict[str, Any] = {}
     others: dict[str, Any] = {}

@@ -12,7 +12,7 @@ T = TypeVar("T")
 LOOK_SECONDS = 0.5
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Starts `work(advance)`, which calls `advance` to show that it is slow and not stuck.
 
     Attributes:
@@ -23,8 +23,8 @@ class Errand(Generic[T]):
     def __init__(self, work: Callable[[Callable[[], None]], T]) -> None:
         self.outcome: Future[T] = Future()
         self.stalled_for = 0.0
-        self._advances, self._watch, self._abandoned = 0, Stopwatch(), False
-        self._thread = threading.Thread(target=self._run, args=(work,), name="samestep-errand", daemon=True)
+        self._advances, self._stopwatch, self._abandoned = 0, Stopwatch(), False
+        self._thread = threading.Thread(target=self._run, args=(work,), name="samestep-store", daemon=True)
         try:
             self._thread.start()
         except RuntimeError:  # Python 3.12 starts no thread at exit.
@@ -33,7 +33,7 @@ class Errand(Generic[T]):
     def is_done(self) -> bool:
         """Waits a moment for it."""
         wait([self.outcome], LOOK_SECONDS)
-        self.stalled_for = self._watch.read(self._advances)
+        self.stalled_for = self._stopwatch.read(self._advances)
         return self.outcome.done()
 
     def ends_within(self, seconds: float) -> bool:

@@ -35,7 +35,7 @@ class _Kept(NamedTuple):
             self.load(copy.deepcopy(self.state))
 
 
-class EpochCode:
+class RepeatedEpochs:
     """Built right after a resume. Where the script is back at its checkpoint, so are the objects."""
 
     def __init__(self, loaders: Iterable[Loader], objects: Mapping[str, Any]) -> None:
