@@ -23,7 +23,7 @@ SCRIPT = str(Path(__file__).with_name("planted.py"))
 
 
 def observe_in_forks(command, processes, folder, orders, sandbox, on_start=None):
-    """`diagnose.script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
+    """`script_run.observe`, less the seconds that each fresh interpreter takes to import torch."""
     folder.mkdir()
     outcomes = outcomes_on(processes, observed, command, folder, orders)
     statuses = {outcome.status for outcome in outcomes}

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import tracemalloc
 from collections import deque, namedtuple
 from functools import partial
 
@@ -104,3 +105,16 @@ def test_a_torch_with_other_private_names_is_refused(monkeypatch):
     monkeypatch.setattr(dist, "ProcessGroup", object)
     with pytest.raises(RuntimeError, match=r"lacks.*allreduce"):
         collectives._method_names.__wrapped__()
+
+
+def test_the_checks_hold_one_copy_of_an_array_that_passes_only_read(run):
+    table, model = np.zeros(2**21), nn.Linear(2, 1)
+    step = ss.Step(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).mean() + table[0])
+    batches = iter(ss.Loader(torch.ones(12, 2), batch_size=4, micro_batches=2))
+    tracemalloc.start()
+    try:
+        for batch in batches:
+            step(batch)
+        assert table.nbytes < tracemalloc.get_traced_memory()[1] < 2 * table.nbytes
+    finally:
+        tracemalloc.stop()

@@ -52,13 +52,14 @@ class History:
 
     def __init__(self) -> None:
         self._earliest: dict[Any, Change] = {}
-        self._left: Snapshot | None = None
+        # As the last step's passes left them.
+        self.left: Snapshot | None = None
         # A count may matter only from a threshold on, so its first value stays from check to check.
         self._counts: dict[str, int] = {}
 
     def begin_step(self) -> None:
         """Whatever the loop has set since the last step is the loop's own."""
-        for change in self._left.changes() if self._left else ():
+        for change in self.left.changes() if self.left else ():
             self._earliest.pop(change.place, None)
             self._counts.pop(change.name, None)
 
@@ -69,11 +70,11 @@ class History:
             if type(change.then) is int:
                 change = change._replace(then=self._counts.setdefault(change.name, change.then))
             self._earliest.setdefault(change.place, change)
-        self._left = left
+        self.left = left
         return carried if only_carried else list(self._earliest.values())
 
     def end_check(self) -> None:
-        self._earliest, self._left = {}, None
+        self._earliest, self.left = {}, None
 
 
 class Reruns:
@@ -88,6 +89,8 @@ class Reruns:
         self._objects: dict[str, Any] = {}
         self._start: Snapshot | None = None
         self._before: Snapshot | None = None
+        self._data = Snapshot(())
+        self._data_objects: dict[str, Any] = {}
         self._real = Checksums()
         self._first_passes: dict[int, dict[str, int]] = {}
         history.begin_step()
@@ -181,7 +184,7 @@ class Reruns:
                 stack.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
             stack.enter_context(self._snapshot())
-            stack.enter_context(snapshot_of(self._data_objects, whole=True))
+            stack.enter_context(snapshot_of(self._data_objects, earlier=self._data, whole=True))
             stack.enter_context(self._parameters.kept_as_they_are())
             yield
 
@@ -220,7 +223,7 @@ class Reruns:
                 self._objects[path] = value
 
     def _snapshot(self) -> Snapshot:
-        return snapshot_of(self._objects, self._attempt.frame)
+        return snapshot_of(self._objects, self._attempt.frame, self._start or self._history.left)
 
 
 def _leaves_in(data: Any) -> list[Tensor]:

@@ -35,7 +35,11 @@ _LARGE = 2**18
 
 
 def snapshot_of(
-    objects: Mapping[str, Any], frame: FrameType | None = None, *, whole: bool = False
+    objects: Mapping[str, Any],
+    frame: FrameType | None = None,
+    earlier: Snapshot | None = None,
+    *,
+    whole: bool = False,
 ) -> Snapshot:
     """`objects` come from `reachable`, and `frame` adds its variables. Parameters are left out.
 
@@ -56,7 +60,7 @@ def snapshot_of(
         for key, value in islice(entries, None if whole else _MOST_ARRAYS):
             if _can_change(value):
                 arrays.setdefault(id(value), (f"{table.path}[{key}]" if is_whole else table.name(key), value))
-    return Snapshot([*tables, *smallest_first(arrays.values(), math.inf if whole else _MOST_BYTES)])
+    return Snapshot([*tables, *smallest_first(arrays.values(), math.inf if whole else _MOST_BYTES)], earlier)
 
 
 def but_activations(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,9 +39,9 @@ def is_users_module(name: str | None) -> bool:
     return package not in sys.stdlib_module_names
 
 
-def users_classes(kind: type) -> list[type]:
+def users_classes(kind: type) -> tuple[type, ...]:
     """The class and its bases, as far as they are the user's."""
-    return [base for base in kind.__mro__ if _is_open(base) and is_users_class(base)]
+    return _users_classes(kind)
 
 
 @lru_cache(4096)
@@ -72,6 +72,11 @@ def is_machinery(module: str | None) -> bool:
 
 def package_of(module: str | None) -> str:
     return str(module).partition(".")[0]
+
+
+@lru_cache(4096)
+def _users_classes(kind: type) -> tuple[type, ...]:
+    return tuple(base for base in kind.__mro__ if _is_open(base) and is_users_class(base))
 
 
 @lru_cache(4096)

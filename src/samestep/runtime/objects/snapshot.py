@@ -30,8 +30,15 @@ class Change(NamedTuple):
 class Snapshot:
     """As a context manager, it takes back whatever the block changes."""
 
-    def __init__(self, tables: Iterable[Table]) -> None:
-        self._read = [(table, table.read()) for table in tables]
+    def __init__(self, tables: Iterable[Table], earlier: "Snapshot | None" = None) -> None:
+        """It shares the copies that `earlier` has of arrays that are still the same, to spare memory."""
+        copies = {
+            id(t.holder): then for t, then in (earlier._read if earlier else ()) if type(t) is ArrayTable
+        }
+        self._read: list[tuple[Table, dict[Any, Any]]] = []
+        for table in tables:
+            then = copies.get(id(table.holder)) if type(table) is ArrayTable else None
+            self._read.append((table, then if then and not table.changes(then) else table.read()))
 
     def __enter__(self) -> None:
         pass

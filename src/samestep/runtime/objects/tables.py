@@ -20,6 +20,7 @@ ABSENT: Any = object()
 # The one key of a table that is read and written whole.
 ITEMS = "[:]"
 SCALARS = (type(None), bool, int, float, str)
+_COMPARED_AT_ONCE = 2**16
 
 
 class Table:
@@ -184,9 +185,12 @@ class ArrayTable(ContainerTable):
 
     def equals(self, copy: Any) -> bool:
         """By bits, since NaN equals nothing."""
+        if copy.shape != self.holder.shape:
+            return False
         if isinstance(copy, Tensor):
-            return copy.shape == self.holder.shape and int(checksum(copy)) == int(checksum(self.holder))
-        return bool(copy.shape == self.holder.shape and copy.tobytes() == self.holder.tobytes())
+            return int(checksum(copy)) == int(checksum(self.holder))
+        parts = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, copy.size, _COMPARED_AT_ONCE))
+        return all(copy.flat[part].tobytes() == self.holder.flat[part].tobytes() for part in parts)
 
 
 class GeneratorTable(ContainerTable):

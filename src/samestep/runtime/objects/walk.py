@@ -24,7 +24,7 @@ MAX_OBJECTS = 5000
 # Of a list or a dict. A longer one is data.
 MAX_ITEMS = 64
 
-_ATOMS = (type(None), int, float, complex, str, bytes, np.generic, torch.dtype)
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SEQUENCES = (list, tuple, deque)
 _DATA = (*_ATOMS, *_ARRAYS, *_SEQUENCES, dict, set, torch.device, nn.Module)
@@ -81,7 +81,9 @@ def children(path: str, value: Any, most_items: int | None = MAX_ITEMS, *, exact
     else:
         for at, (key, item) in enumerate(islice(items_of(value), most_items)):
             yield f"{path}[{key if type(key) in (str, int) else at!r}]", item
-        yield from ((f"{path}.{name}", item) for name, item in attributes(value).items())
+        yield from [
+            (f"{path}.{n}", item) for n, item in attributes(value).items() if type(item) not in _ATOMS
+        ]
         if issubclass(kind, nn.Module):
             yield from ((f"a hook of {path}", hook) for hook in hooks_of(value))
         if users_classes(kind):
@@ -92,7 +94,10 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """Of a dict or a sequence, by key or position. Anything else has none."""
     if issubclass(kind := type(value), dict):
         return dict.items(value)
-    return next((enumerate(base.__iter__(value)) for base in _SEQUENCES if issubclass(kind, base)), ())
+    for base in _SEQUENCES:
+        if issubclass(kind, base):
+            return enumerate(base.__iter__(value))
+    return ()
 
 
 def reachable(
