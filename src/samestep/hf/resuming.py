@@ -52,7 +52,7 @@ def load_weights(model: Any, path: str) -> bool:
     if not (has_files and isinstance(model, PreTrainedModel)):
         return False
     if lost := load_into(model, path, convert=True):
-        require_context("Trainer").promise.breach(
+        require_context("Trainer").promise.refuse(
             "missing-weights",
             f"{printable(path)} lacks {len(lost)} parameters, such as {lost[0]}, which would keep the values "
             "that they have. Build the model as the run that wrote it did.",
@@ -73,7 +73,7 @@ def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
 
     jointly(context.group, "resume", f"Cannot resume from {printable(path)}", load)
     if missing := [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if name not in present]:
-        context.promise.breach(
+        context.promise.refuse(
             "lost-state",
             f"{path} has no {' and no '.join(missing)}, so that state would start afresh. A run can go on "
             "only from a checkpoint that was saved without save_only_model, FSDP and DeepSpeed.",

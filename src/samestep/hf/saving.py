@@ -56,7 +56,7 @@ class Saving:
             root, precision = Path(trainer.args.output_dir), trainer.accelerator.mixed_precision
             found = _other_run(root, contents, precision) if context.run.is_main else None
             if refusal := context.run.broadcast(found):
-                context.promise.breach("other-run", refusal)
+                context.promise.refuse("other-run", refusal)
 
     def save(self, output_dir: str, *, resumable: bool) -> None:
         """A joint call."""

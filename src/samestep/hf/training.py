@@ -206,7 +206,7 @@ class Training:
         now = epoch + into * self._micro_batches / self._batches_per_epoch
         is_sized = steps_per_epoch != state.max_steps
         if is_sized and not math.isclose(state.epoch or 0, now, rel_tol=0.05):
-            self._context.promise.breach(
+            self._context.promise.refuse(
                 "changed-data",
                 f"The run that wrote {path} was at epoch {state.epoch:.3g} by step {state.global_step}, and "
                 f"this one would be at {now:.3g}, so its batch or its data is another. Pass micro_batches= "

@@ -103,7 +103,7 @@ class Updates:
             name for name, p in trainer.model.named_parameters() if p.grad is not None and p not in trained
         ]
         if names := [name for own in self._context.group.gather("Trainer.train()", idle) for name in own]:
-            self._context.promise.breach(
+            self._context.promise.refuse(
                 "clipping",
                 f"{names[0]} gets a gradient, but is not in the optimizer. The stock Trainer counts such "
                 "gradients in the norm that it clips, and samestep does not. Freeze it, or let it train.",

@@ -49,7 +49,7 @@ class Agreement:
         everyone = self._job.gather("comparing the data", self._own)
         self._job.promise.settle()  # Data that does not repeat in one process explains itself better.
         if (found := self._difference(everyone)) is not None:
-            self._job.promise.breach(*found)
+            self._job.promise.refuse(*found)
         self._is_reached = True
 
     def _difference(self, everyone: list[_Summary]) -> tuple[str, str] | None:

@@ -23,7 +23,7 @@ class UseChecks(NamedTuple):
 
     def before_step(self) -> None:
         if self.fault is not None:
-            self.promise.breach("epoch-loop", self.fault)
+            self.promise.refuse("epoch-loop", self.fault)
         if self.thread not in (None, threading.get_ident()):
             self.promise.note(*OTHER_THREAD)
         self.agreement.check()

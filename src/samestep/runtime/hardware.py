@@ -15,7 +15,7 @@ _SIDE = 192
 def require_alike(context: Context, dtype: torch.dtype | None = None) -> None:
     """Joint. `dtype` is what the passes compute in besides fp32."""
     if found := difference(context, dtype):
-        context.promise.breach(
+        context.promise.refuse(
             "different-hardware",
             f"{found}, so the weights would depend on which of them computes which micro-batch. Use one kind "
             "of device, one PyTorch build and the same settings on every host.",

@@ -78,8 +78,8 @@ class Promise:
     def allows(self, cause: str) -> bool:
         return one_of("cause", cause, CAUSES) in self._allowed
 
-    def breach(self, cause: str, message: str, *, error: type[PromiseError] = PromiseError) -> None:
-        """For what every process finds at the same point. Rank 0 warns for all."""
+    def refuse(self, cause: str, message: str, *, error: type[PromiseError] = PromiseError) -> None:
+        """For what every process finds at the same point. If the cause is waived, rank 0 warns for all."""
         self._tell({cause: message}, speaks=self._group is None or self._group.rank == 0, error=error)
 
     def note(self, cause: str, message: str) -> None:

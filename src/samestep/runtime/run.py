@@ -158,8 +158,8 @@ class Run:
         try:
             if clean:
                 self._context.promise.flush()
-        except BaseException as breach:
-            self._leave(breach, alone=True, at_exit=at_exit)
+        except BaseException as refusal:
+            self._leave(refusal, alone=True, at_exit=at_exit)
             raise
         # `close()` may stand in a `finally`, which an error on this process alone has led to.
         cause = error or sys.exception()

@@ -102,7 +102,7 @@ def init(
         RankLog(0).info("samestep: this copy of the script is %s's scheduler, and ends.", placement.launcher)
         raise SystemExit(0)
     if placement.is_stray:
-        Promise(None, settings.allow).breach("unknown-launcher", str(placement.hint))
+        Promise(None, settings.allow).refuse("unknown-launcher", str(placement.hint))
 
     with ExitStack() as cleanup:
         cleanup.callback(choose_seed, None)

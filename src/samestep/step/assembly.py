@@ -14,7 +14,7 @@ from samestep.step.dtensors import broadcast_unsharded
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.parts import StepParts
 from samestep.step.passes.passes import setting_for
-from samestep.step.passes.remembered import Remembered, Together
+from samestep.step.passes.saved_state import JoinedState, SavedPassState
 from samestep.step.preparation import SAME_SCRIPT
 from samestep.step.seed import StepSeed
 from samestep.step.sharding import refusals
@@ -56,9 +56,9 @@ def assemble(
 
     optimizers = Optimizers(model, given, context.group, sharded=divided)
     setting = setting_for(context, model, loss_fn, precision, scaled=scaler is not None)
-    remembered, seed = Remembered(setting.buffers, setting.outside), StepSeed(context, setting.streams)
+    pass_state, seed = SavedPassState(setting.buffers, setting.outside), StepSeed(context, setting.streams)
     observing = list(observers.for_every_step)
-    others = Together([remembered, setting.weighting, seed, skips], observing)
+    others = JoinedState([pass_state, setting.weighting, seed, skips], observing)
     parts = StepParts(
         context=context,
         number=next(_numbers),
@@ -68,7 +68,7 @@ def assemble(
         scaler=scaler,
         sharded=sharded,
         setting=setting,
-        remembered=remembered,
+        pass_state=pass_state,
         seed=seed,
         skips=skips,
         state=StepState(model, optimizers, schedulers, scaler, others),

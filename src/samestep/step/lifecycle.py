@@ -76,13 +76,13 @@ class Lifecycle:
         for observer in parts.observers:
             observer.before_step(self._step, batch)
         with self:
-            parts.remembered.settle(setting.outside.begin(frame), self._context.promise)
+            parts.pass_state.settle(setting.outside.begin(frame), self._context.promise)
             setting.weighting.begin(call, asks=frame is not None or not isinstance(parts.loss_fn, BatchLoss))
             passes = Passes(
                 setting, batch, portion.uses, 1.0 if parts.scaler is None else parts.scaler.get_scale()
             )
             if parts.ddp is None and (name := setting.statistics.synced()) is not None:
-                self._context.promise.breach("collective", _SYNCED.format(name))
+                self._context.promise.refuse("collective", _SYNCED.format(name))
             self.attempt = Attempt(
                 call, passes, self._prepared.reduction, self._prepared.trained, parts.observers, frame
             )

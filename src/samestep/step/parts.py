@@ -12,7 +12,7 @@ from samestep.step import validation
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Setting
 from samestep.step.passes.precision import Precision
-from samestep.step.passes.remembered import Remembered
+from samestep.step.passes.saved_state import SavedPassState
 from samestep.step.reduce.ddp import DdpReduction
 from samestep.step.seed import StepSeed
 from samestep.step.sharding.model import Sharded
@@ -31,7 +31,7 @@ class StepParts:
     scaler: Any
     sharded: Sharded | None
     setting: Setting
-    remembered: Remembered
+    pass_state: SavedPassState
     seed: StepSeed
     skips: Skips
     state: StepState

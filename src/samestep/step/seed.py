@@ -30,7 +30,7 @@ class StepSeed:
             self._context.settings.seed if s is None else s for s in (saved["as_built"], self._as_built)
         )
         if then != now:
-            self._context.promise.breach(
+            self._context.promise.refuse(
                 "other-run",
                 f"The saved run had the seed {then}, and seed_everything now leaves {now}. Give each trial a "
                 "folder of its own.",

@@ -64,7 +64,7 @@ class Skips:
                 f"{in_a_row} steps in a row were skipped. {self._latest}, or raise Step(max_skips=...)."
             )
         if self._total > self._at_first + _SHARE * updates:
-            self._context.promise.breach(
+            self._context.promise.refuse(
                 "skipped-steps",
                 f"{self._total} steps were skipped, beside {updates} updates, so their samples were not "
                 f"trained on. {self._latest}.",

@@ -12,13 +12,13 @@ from samestep.runtime.comm.group import Group
 from samestep.scaler.scaler import advance
 from samestep.step.dtensors import is_sharded, whole
 from samestep.step.optim.configs import plain, with_configs
-from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.schedulers import after_update, counts_epochs
-from samestep.step.optim.settings import (
+from samestep.step.optim.hyperparameters import (
     optimizer_settings,
     scaler_settings,
     scheduler_settings,
 )
+from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.schedulers import after_update, counts_epochs
 
 
 class StepState:

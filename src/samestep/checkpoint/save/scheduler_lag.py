@@ -31,7 +31,7 @@ class SchedulerLag:
         if self._at_maybe_save is not None:
             late, self._at_maybe_save = _moved(self._at_maybe_save, now) - self._leading, None
             if always := late & self._late:
-                promise.breach(
+                promise.refuse(
                     "lost-state",
                     f"The loop steps its {min(always)} after maybe_save(), so a resumed run would miss one "
                     "of those steps. Call maybe_save() last in the loop's body.",

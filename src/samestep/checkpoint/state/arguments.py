@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from samestep.step.optim.settings import OF_THE_PROCESS, constructor_arguments
+from samestep.step.optim.hyperparameters import OF_THE_PROCESS, constructor_arguments
 
 
 def numbers_given_to(item: Any) -> dict[str, float]:

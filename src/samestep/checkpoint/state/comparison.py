@@ -11,17 +11,17 @@ from samestep import migrations
 from samestep.checkpoint.state.hyperparameters import MODULE, OF_STEP, START, Hyperparameters, arguments_of
 from samestep.runtime.run import require_context
 from samestep.step.optim import membership
-from samestep.step.optim.schedulers import after_update, counts_epochs, stepping_alone, takes_count
-from samestep.step.optim.settings import (
+from samestep.step.optim.hyperparameters import (
     SCALER,
     SCHEDULE,
-    Setting,
+    Hyperparameter,
     can_replay,
     same,
     shown,
     text_of,
     with_nested,
 )
+from samestep.step.optim.schedulers import after_update, counts_epochs, stepping_alone, takes_count
 from samestep.step.step import parts_of
 
 _log = logging.getLogger("samestep")
@@ -242,7 +242,7 @@ class Comparison:
         if self._step:
             parts_of(self._step).optimizers.follow_settings()
 
-    def _compare_with_loaded(self, loaded: Mapping[str, Setting]) -> None:
+    def _compare_with_loaded(self, loaded: Mapping[str, Hyperparameter]) -> None:
         """Without the script's values of then, only those can be compared that nothing else changes."""
         schedulers = with_nested([*self._hyperparameters.schedulers, *self._hyperparameters.listed.values()])
         cycled = ("momentum", "betas") if any(getattr(s, "cycle_momentum", False) for s in schedulers) else ()

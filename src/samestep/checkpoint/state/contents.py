@@ -34,9 +34,9 @@ from samestep.runtime.rng.streams import global_states, restore_global_states
 from samestep.runtime.run import Run, context_of
 from samestep.scaler.scaler import Scaler
 from samestep.step.optim.configs import plain, with_configs
+from samestep.step.optim.hyperparameters import same, shown
 from samestep.step.optim.schedulers import is_scheduler
-from samestep.step.optim.settings import same, shown
-from samestep.step.optim.share import Share as OptimizerShare
+from samestep.step.optim.share import PartialStateDict
 from samestep.step.pieces import deal
 from samestep.step.sharding.lockstep import has_sharded_a_model
 from samestep.step.step import Step, parts_of
@@ -288,7 +288,7 @@ def _at_start(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _state_of(item: Any) -> Any:
     state = item.state_dict()
-    if type(state) is dict and isinstance(state.get("state"), OptimizerShare):
+    if type(state) is dict and isinstance(state.get("state"), PartialStateDict):
         state["state"] = state["state"].copy()  # Which refuses: its Step has the rest.
     return plain(state) if isinstance(item, optim.Optimizer) or is_scheduler(item) else state
 

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn, optim
 
-from samestep.step.optim import settings
+from samestep.step.optim import hyperparameters as settings
+from samestep.step.optim.hyperparameters import Hyperparameter, text_of
 from samestep.step.optim.schedulers import times_stepped
-from samestep.step.optim.settings import Setting, text_of
 from samestep.step.step import Step, parts_of
 from samestep.step.validation import as_list
 
@@ -61,7 +61,7 @@ class Hyperparameters:
         if step or self.position not in self.openings:
             self.openings[self.position] = self._texts()
 
-    def settings(self) -> dict[str, Setting]:
+    def settings(self) -> dict[str, Hyperparameter]:
         """As they are now."""
         listed = list(self.listed.values())
         found = settings.optimizer_settings(self.optimizers)
@@ -75,14 +75,16 @@ class Hyperparameters:
             found |= settings.scheduler_settings(list(self.unlisted.values()), "unlisted ")
         if step := self.step:
             found |= settings.scheduler_settings(self.schedulers) | settings.scaler_settings(self.scaler)
-            found["clip_norm"] = Setting(str(None if step.clip_norm is None else float(step.clip_norm)))
-            found["precision"] = Setting(parts_of(step).precision.name)
-            found["reduction"] = Setting("exact" if parts_of(step).ddp is None else "ddp")
+            found["clip_norm"] = Hyperparameter(
+                str(None if step.clip_norm is None else float(step.clip_norm))
+            )
+            found["precision"] = Hyperparameter(parts_of(step).precision.name)
+            found["reduction"] = Hyperparameter("exact" if parts_of(step).ddp is None else "ddp")
             for name, module in step.model.named_modules():
                 arguments = ", ".join(
                     f"{key}={text_of(value)}" for key, value in arguments_of(module).items()
                 )
-                found[f"{MODULE}{name!r}"] = Setting(f"{type(module).__name__}({arguments})")
+                found[f"{MODULE}{name!r}"] = Hyperparameter(f"{type(module).__name__}({arguments})")
         elif self.scaler is not None:  # Nothing tells whether its scale is still the first.
             found |= {
                 label: each

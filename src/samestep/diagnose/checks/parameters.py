@@ -133,7 +133,7 @@ def written_alike(context: Context, parameters: Mapping[str, Tensor]) -> None:
     """A process that a short batch leaves without a pass has not made the passes' write. A joint call."""
     everyone = context.group.gather("checking passes", _checksums(parameters))
     if names := [name for name in everyone[0] if len({sums.get(name) for sums in everyone}) > 1]:
-        context.promise.breach("parameter-writes", _WRITTEN.format(names[0]))
+        context.promise.refuse("parameter-writes", _WRITTEN.format(names[0]))
 
 
 def _checksums(parameters: Mapping[str, Tensor]) -> dict[str, int]:

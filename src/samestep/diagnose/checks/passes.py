@@ -161,7 +161,7 @@ class _CheckedStep(Observer):
         """At once, since a collective that the other processes lack would never return."""
         self._checks.has_collectives = True
         self._violations.add("collective", _COLLECTIVE, [place])
-        self._context.promise.breach("collective", _COLLECTIVE.format(place))
+        self._context.promise.refuse("collective", _COLLECTIVE.format(place))
 
 
 def _starts_check(step: int) -> bool:

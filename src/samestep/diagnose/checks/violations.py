@@ -33,4 +33,4 @@ class Violations:
         for (cause, message), names in self.take().items():
             unique = list(dict.fromkeys(names))
             more = f" (and {len(unique) - _SHOWN} more)" if len(unique) > _SHOWN else ""
-            self._promise.breach(cause, message.format(", ".join(unique[:_SHOWN]) + more))
+            self._promise.refuse(cause, message.format(", ".join(unique[:_SHOWN]) + more))

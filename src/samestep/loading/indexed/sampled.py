@@ -61,7 +61,7 @@ class SampledOrder:
                 f"before the resume at step {position.step}, so samples may be repeated or missed. Build it "
                 "as before, seed any generator that it owns, and let nothing else change either."
             )
-            self._job.promise.breach("sampler-state", problem)
+            self._job.promise.refuse("sampler-state", problem)
         if position.step >= epoch.stop:
             raise ValueError(
                 f"The loader is at step {position.step}, but the {self._sampling.name} now ends epoch "

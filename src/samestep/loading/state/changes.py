@@ -50,7 +50,7 @@ class ScriptChanges:
             self.refresh(feed)
             is_repeated = self._settings.has_set(proof["names"])
             if not (is_repeated or (proof["probe"] and feed.probe(proof["probe"]) == proof["digest"])):
-                self._promise.breach(
+                self._promise.refuse(
                     "lost-state",
                     f"Before the checkpoint, the script changed {', '.join(proof['names'][:4])}, which "
                     "cannot be saved, and the resumed script has not, so its data is not what it was. Set it "

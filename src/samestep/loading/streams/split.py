@@ -93,7 +93,7 @@ class SplitFeed(Feed):
         size, coming, read, others = map(sum, zip(*everyone, strict=True))
         step, epoch = position.step, position.epoch
         if others:
-            self._job.promise.breach(
+            self._job.promise.refuse(
                 "changed-data",
                 f"The stream goes on with other samples than it had next before the resume at step {step}, "
                 "so samples may be repeated or missed. Resume on the same data, and seed any shuffle.",

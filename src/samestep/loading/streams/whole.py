@@ -139,9 +139,9 @@ class StreamFeed(Feed):
                 "rank, and seed any shuffle."
             )
         if found.needs_worker:
-            self._job.promise.breach(*NEEDS_WORKER)
+            self._job.promise.refuse(*NEEDS_WORKER)
         if position.mark and found.mark != position.mark and found.mark[:8] == position.mark[:8]:
-            self._job.promise.breach(
+            self._job.promise.refuse(
                 "changed-data",
                 f"The stream begins epoch {position.epoch} with other samples than it did before the resume "
                 f"at step {position.step}, so samples may be repeated or missed. Resume on the same data, "

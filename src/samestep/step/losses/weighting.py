@@ -116,7 +116,7 @@ class Weighting:
             f"in {outcome.samples} sample(s)"
             for outcome, means in counted[:4]
         )
-        self._context.promise.breach("mixed-means", _MIXED.format(fault, shown))
+        self._context.promise.refuse("mixed-means", _MIXED.format(fault, shown))
         return is_even
 
 

@@ -24,7 +24,7 @@ _READS = {
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 
 
-class Partial(Tensor):
+class PartialTensor(Tensor):
     """In a parameter's shape, with NaN for what other processes hold. It may be edited, but not read."""
 
     @classmethod
@@ -50,7 +50,7 @@ class _Elsewhere(dict[str, Any]):
         self._parameter = parameter
 
     def __missing__(self, name: str) -> Tensor:
-        return _unknown(torch.zeros(()) if name == "step" else self._parameter).as_subclass(Partial)
+        return _unknown(torch.zeros(()) if name == "step" else self._parameter).as_subclass(PartialTensor)
 
     def __delitem__(self, name: str) -> None:
         self.pop(name)
@@ -59,7 +59,7 @@ class _Elsewhere(dict[str, Any]):
         return super().pop(name, *(default or [self[name]]))
 
 
-class Shares(Protocol):
+class StateOwner(Protocol):
     """Who knows how the state is divided."""
 
     promise: Promise
@@ -81,7 +81,7 @@ class Shares(Protocol):
 
 def _by_key(method: Callable[..., Any]) -> Any:
     def assembled(self: "DividedState", key: object, *rest: Any) -> Any:
-        self._shares.assemble(key)
+        self._owner.assemble(key)
         return method(self, key, *rest)
 
     return assembled
@@ -89,7 +89,7 @@ def _by_key(method: Callable[..., Any]) -> Any:
 
 def _over_all(method: Callable[..., Any]) -> Any:
     def assembled(self: "DividedState") -> Any:
-        self._shares.assemble_all()
+        self._owner.assemble_all()
         return method(self)
 
     return assembled
@@ -102,19 +102,19 @@ class DividedState(defaultdict[Any, Any]):
         touched: Whether it may hold state that must be divided before the next step.
     """
 
-    def __init__(self, shares: Shares, entries: Mapping[Any, Any]) -> None:
+    def __init__(self, owner: StateOwner, entries: Mapping[Any, Any]) -> None:
         super().__init__(dict, entries)
-        self._shares, self.touched = shares, True
+        self._owner, self.touched = owner, True
 
     def __missing__(self, key: Any) -> Any:
         if key not in self:  # Which assembles it.
-            elsewhere = self._shares.is_elsewhere(key)
+            elsewhere = self._owner.is_elsewhere(key)
             self.touched |= elsewhere
             dict.__setitem__(self, key, _Elsewhere(key) if elsewhere else {})
         return self[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._shares.assemble(key)
+        self._owner.assemble(key)
         self.touched = True
         super().__setitem__(key, value)
 
@@ -122,7 +122,7 @@ class DividedState(defaultdict[Any, Any]):
         self.pop(key)
 
     def pop(self, key: Any, *default: Any) -> Any:
-        if key not in self and not default and self._shares.is_elsewhere(key):
+        if key not in self and not default and self._owner.is_elsewhere(key):
             return _Elsewhere(key)
         return super().pop(key, *default)
 
@@ -145,9 +145,9 @@ class DividedState(defaultdict[Any, Any]):
     __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._shares.is_divided:
-            refuse_share(self._shares.promise, "A copy of the optimizer")
-        states: Iterator[Any] = iter(self._shares.whole_states().items())
+        if self._owner.is_divided:
+            refuse_share(self._owner.promise, "A copy of the optimizer")
+        states: Iterator[Any] = iter(self._owner.whole_states().items())
         return defaultdict, (dict,), None, None, states
 
 
@@ -156,7 +156,7 @@ def part_of(piece: Piece, whole: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: piece.of(value)
         if isinstance(value, Tensor) and value.shape == piece.parameter.shape
-        else copy.deepcopy(plain(value))
+        else copy.deepcopy(as_plain_tensor(value))
         for name, value in whole.items()
     }
 
@@ -171,12 +171,12 @@ def join(pieces: Sequence[Piece], states: Sequence[Mapping[str, Any] | None]) ->
                 for piece, state in zip(pieces, states, strict=True)
             ]
             joined = torch.cat(parts).view(pieces[0].parameter.shape)
-            whole[name] = joined if all(states) else joined.as_subclass(Partial)
+            whole[name] = joined if all(states) else joined.as_subclass(PartialTensor)
     return whole
 
 
-def plain(value: Any) -> Any:
-    return value.as_subclass(Tensor) if isinstance(value, Partial) else value
+def as_plain_tensor(value: Any) -> Any:
+    return value.as_subclass(Tensor) if isinstance(value, PartialTensor) else value
 
 
 def _unknown(like: Tensor) -> Tensor:

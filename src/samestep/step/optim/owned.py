@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from samestep.step.dtensors import is_sharded
-from samestep.step.optim.divided import DividedState, Partial, join, note_read, part_of, plain
+from samestep.step.optim.divided import DividedState, PartialTensor, as_plain_tensor, join, note_read, part_of
 from samestep.step.optim.updater import (
     SavedPieces,
     Updater,
@@ -297,10 +297,10 @@ def _own_part(piece: Piece, whole: dict[str, Any], defaults: Mapping[str, Any]) 
         }
     part = whole if piece.chunk is None else part_of(piece, whole)
     for name, value in part.items():
-        if isinstance(value, Partial) and plain(value).isnan().any():
+        if isinstance(value, PartialTensor) and as_plain_tensor(value).isnan().any():
             note_read()  # It was made from another parameter's.
-        if isinstance(value, Partial) or (isinstance(value, Tensor) and piece.chunk is not None):
-            part[name] = plain(value).clone()
+        if isinstance(value, PartialTensor) or (isinstance(value, Tensor) and piece.chunk is not None):
+            part[name] = as_plain_tensor(value).clone()
     return part
 
 

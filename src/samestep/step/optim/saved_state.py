@@ -18,7 +18,7 @@ from samestep.step.optim.updater import group_settings, note, state_of
 _Coder = TypeVar("_Coder", StateEncoder, StateDecoder)
 
 
-class SavedState:
+class SavedOptimizer:
     def __init__(self, objects: OptimizerObjects) -> None:
         self._objects, self._optimizer = objects, objects.optimizer
 

@@ -9,7 +9,7 @@ from samestep.runtime.promise import Promise
 
 def refuse_share(promise: Promise, what: str) -> None:
     """At once and on this process alone, since a script saves under `if run.is_main`."""
-    promise.breach(
+    promise.refuse(
         "optimizer",
         f"{what} holds only this process's share of the state. Save with samestep.Checkpoints, call "
         "step.state_dict() on every process, or pass Step(shard_optimizer=False).",
@@ -17,7 +17,7 @@ def refuse_share(promise: Promise, what: str) -> None:
 
 
 def refuse_before_a_save(promise: Promise) -> None:
-    """`torch.save` empties its file before it reads the state, so a `Share` alone would refuse too late."""
+    """`torch.save` empties its file before it reads the state, so a refusal at that read comes too late."""
     frame = inspect.currentframe()
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", "samestep.step.")):
         frame = frame.f_back
@@ -27,14 +27,14 @@ def refuse_before_a_save(promise: Promise) -> None:
 
 
 def _refusing(method: Any) -> Any:
-    def read(self: "Share", *arguments: Any) -> Any:
+    def read(self: "PartialStateDict", *arguments: Any) -> Any:
         refuse_share(self._promise, "optimizer.state_dict()")
         return method(self, *arguments)
 
     return read
 
 
-class Share(dict[Any, Any]):
+class PartialStateDict(dict[Any, Any]):
     """The `"state"` of a `state_dict`. To read, copy or save it is refused."""
 
     def __init__(self, promise: Promise, entries: dict[Any, Any]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from samestep.runtime.run import active_context, require_context
-from samestep.step.optim.share import Share, refuse_before_a_save
+from samestep.step.optim.share import PartialStateDict, refuse_before_a_save
 from samestep.step.pieces import Piece, cut, sum_dtype
 
 # Exact types: a subclass may well look across elements or parameters.
@@ -110,7 +110,7 @@ class Updater(ABC):
         if not self.is_divided or not isinstance(state_dict, dict) or "state" not in state_dict:
             return state_dict
         refuse_before_a_save(self.promise)
-        return state_dict | {"state": Share(self.promise, state_dict["state"])}
+        return state_dict | {"state": PartialStateDict(self.promise, state_dict["state"])}
 
     @abstractmethod
     def adopt(self) -> None:

@@ -15,7 +15,7 @@ from samestep.runtime.comm.collectives import noticing_collectives
 from samestep.step.optim.divided import join, part_of
 from samestep.step.optim.masters import Masters
 from samestep.step.optim.objects import OptimizerObjects
-from samestep.step.optim.saved_state import SavedState
+from samestep.step.optim.saved_state import SavedOptimizer
 from samestep.step.optim.updater import (
     SavedPieces,
     Updater,
@@ -41,7 +41,7 @@ class WholeOptimizer(Updater):
         super().__init__(optimizer, processes)
         self._objects = OptimizerObjects(optimizer, model)
         self.masters = Masters(self._objects)
-        self._saved_state = None if is_known_to_shard(optimizer) else SavedState(self._objects)
+        self._saved_state = None if is_known_to_shard(optimizer) else SavedOptimizer(self._objects)
         self._adopted: set[Tensor] = set()
         # Of the latest update. None for one that is gone, as after a resume.
         self._gradients: dict[Tensor, Tensor | None] = {}
@@ -165,7 +165,7 @@ class WholeOptimizer(Updater):
             self._load_plainly(states, groups)
 
     def _refuse_collective(self, place: str) -> None:
-        self.promise.breach(
+        self.promise.refuse(
             "optimizer",
             f"{type(self.optimizer).__name__} calls a torch.distributed collective {place}, so its updates "
             "or its state may follow the number of processes. Step has summed the gradients already: use the "

@@ -34,7 +34,7 @@ class InPlace:
 
 
 @dataclass(slots=True)
-class Held:
+class AttributeSnapshot:
     """The attributes at the start of a step."""
 
     values: Values = field(default_factory=dict)
@@ -67,66 +67,66 @@ class Attributes:
             (name, key) for name, m in self._modules.items() for key, v in vars(m).items() if _is_small(v)
         ]
 
-    def hold(self) -> Held:
+    def snapshot(self) -> AttributeSnapshot:
         if not self._modules:
-            return Held()
-        held = Held(
+            return AttributeSnapshot()
+        start = AttributeSnapshot(
             {name: dict(vars(module)) for name, module in self._modules.items()},
             list(chain(*self._views, _END)),
         )
         for name, key in self._tensors:
-            tensor: Any = held.values[name].get(key)
+            tensor: Any = start.values[name].get(key)
             if _is_small(tensor):
-                held.tensors[name, key] = _version(tensor), tensor.clone()
+                start.tensors[name, key] = _version(tensor), tensor.clone()
         if self._is_thorough:
-            held.inner = {name: _inner(module) for name, module in self._modules.items()}
-            held.members = {name: _members(module) for name, module in self._modules.items()}
-        return held
+            start.inner = {name: _inner(module) for name, module in self._modules.items()}
+            start.members = {name: _members(module) for name, module in self._modules.items()}
+        return start
 
-    def changed(self, held: Held) -> dict[str, list[str]]:
+    def changed(self, start: AttributeSnapshot) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        if not held.values:
+        if not start.values:
             return found
-        if not all(map(is_, chain(*self._views, _END), held.flat)):
-            for name, then in held.values.items():
+        if not all(map(is_, chain(*self._views, _END), start.flat)):
+            for name, then in start.values.items():
                 now = vars(self._modules[name])
                 if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
                     found[name] = [k for k in then | now if then.get(k, ABSENT) is not now.get(k, ABSENT)]
-        for (name, key), (version, _) in held.tensors.items():
-            if _version(held.values[name][key]) != version and key not in found.get(name, ()):
+        for (name, key), (version, _) in start.tensors.items():
+            if _version(start.values[name][key]) != version and key not in found.get(name, ()):
                 found.setdefault(name, []).append(key)
         return found
 
-    def follows_rule(self, name: str, keys: Collection[str], held: Held) -> bool:
+    def follows_rule(self, name: str, keys: Collection[str], start: AttributeSnapshot) -> bool:
         module = self._modules[name]
         # A tensor with a graph belongs to its pass, as a hook's weight or an auxiliary loss does.
         values = [v for key in keys if not getattr(v := vars(module).get(key), "requires_grad", False)]
         if name not in self._exempt and not (
-            all(map(can_travel, values)) and self._holds_the_same(name, held)
+            all(map(can_travel, values)) and self._holds_the_same(name, start)
         ):
             self._exempt.add(name)
         return name not in self._exempt and any(map(_holds_numbers, values))
 
-    def read(self, name: str, keys: Iterable[str], held: Held) -> dict[str, Any]:
+    def read(self, name: str, keys: Iterable[str], start: AttributeSnapshot) -> dict[str, Any]:
         """Copies, in the form that `write` takes."""
         own = vars(self._modules[name])
         values = {key: own[key] for key in sorted(keys) if key in own and can_travel(own[key])}
         for key, value in values.items():
             if isinstance(value, Tensor):
-                is_same = (name, key) in held.tensors and value is held.values[name][key]
+                is_same = (name, key) in start.tensors and value is start.values[name][key]
                 values[key] = InPlace(value.clone()) if is_same else value.clone()
         return values
 
-    def put_back(self, name: str, keys: Iterable[str], held: Held) -> None:
+    def put_back(self, name: str, keys: Iterable[str], start: AttributeSnapshot) -> None:
         module = self._modules[name]
         for key in keys:
-            then = held.values[name].get(key, ABSENT)
+            then = start.values[name].get(key, ABSENT)
             if not can_travel(vars(module).get(key)):
                 continue
-            if (name, key) in held.tensors and _version(then) != held.tensors[name, key][0]:
-                copy = held.tensors[name, key][1]
+            if (name, key) in start.tensors and _version(then) != start.tensors[name, key][0]:
+                copy = start.tensors[name, key][1]
                 then.resize_as_(copy).copy_(copy)
-                held.tensors[name, key] = _version(then), copy
+                start.tensors[name, key] = _version(then), copy
             if then is ABSENT:
                 vars(module).pop(key, None)
             else:
@@ -143,14 +143,14 @@ class Attributes:
             if _is_small(tensor) and name in self._modules and (name, key) not in self._tensors:
                 self._tensors.append((name, key))
 
-    def _holds_the_same(self, name: str, held: Held) -> bool:
+    def _holds_the_same(self, name: str, start: AttributeSnapshot) -> bool:
         """In its own containers and helpers, and in the hooks and members of the modules inside it."""
-        if name not in held.inner:
+        if name not in start.inner:
             return True
         module = self._modules[name]
-        inside = (path for path in held.members if not name or f"{path}.".startswith(f"{name}."))
-        return _same(held.inner[name], _inner(module)) and all(
-            _same(held.members[path], _members(self._modules[path])) for path in inside
+        inside = (path for path in start.members if not name or f"{path}.".startswith(f"{name}."))
+        return _same(start.inner[name], _inner(module)) and all(
+            _same(start.members[path], _members(self._modules[path])) for path in inside
         )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samestep.nested import map_tensors
 from samestep.runtime.comm.broadcast import broadcast, copy_all, is_writable
 from samestep.runtime.comm.group import Group
-from samestep.step.passes.attributes import Attributes, Held, Values
+from samestep.step.passes.attributes import Attributes, AttributeSnapshot, Values
 
 Place = tuple[str, str]  # A module's name, and the buffer's name in it.
 _ABSENT: Any = object()
@@ -22,7 +22,7 @@ _of_steps: "weakref.WeakSet[Buffers]" = weakref.WeakSet()
 class BufferSnapshot:
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
     values: dict[Place, Tensor] = field(default_factory=dict)
-    attributes: Held = field(default_factory=Held)
+    attributes: AttributeSnapshot = field(default_factory=AttributeSnapshot)
     # Only of modules that are not torch's own, and so may keep notes about their buffers.
     versions: dict[str, list[int]] = field(default_factory=dict)
     applied: set[str] = field(default_factory=set)
@@ -123,7 +123,7 @@ class Buffers:
             self._index()
 
     def snapshot(self) -> BufferSnapshot:
-        start = BufferSnapshot(attributes=self._attributes.hold())
+        start = BufferSnapshot(attributes=self._attributes.snapshot())
         if not any(self._tables.values()):
             return start
         start.tables = {name: dict(table.items()) for name, table in self._tables.items() if table}

@@ -61,7 +61,7 @@ def compiling_each_shape(promise: Promise) -> Iterator[None]:
         with config.patch(**limits, fail_on_recompile_limit_hit=True, automatic_dynamic_shapes=False):
             yield
     except exc.FailOnRecompileLimitHit:
-        promise.breach(
+        promise.refuse(
             "compile",
             "So that the bits do not follow the number of processes, each shape is compiled on its own, and "
             f"that has reached its limit of {MAX_GRAPHS}. Pad micro-batches to a few lengths.",

@@ -21,7 +21,7 @@ FIRST_STEPS = 4
 _LARGEST_COPIED_BYTES = 64 * 2**20
 
 
-class Outside:
+class OutsideModules:
     """A module's state is treated as the model's is, once a pass of the first steps has changed it.
 
     Attributes:

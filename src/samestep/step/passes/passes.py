@@ -17,7 +17,7 @@ from samestep.step.losses.weighting import Weighting
 from samestep.step.passes.buffers import NO_CHANGES, BufferChanges, BufferLayout, Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
-from samestep.step.passes.outside import Outside
+from samestep.step.passes.outside import OutsideModules
 from samestep.step.passes.packed_rows import keeping_documents_apart
 from samestep.step.passes.precision import Precision, seed_for
 from samestep.step.passes.statistics import Statistics
@@ -34,7 +34,7 @@ class Setting(NamedTuple):
     buffers: Buffers
     statistics: Statistics
     weighting: Weighting
-    outside: Outside
+    outside: OutsideModules
     hooks: PassHooks
     # Whether gradients pass through fp16.
     narrow: bool
@@ -44,7 +44,7 @@ def setting_for(
     context: Context, model: nn.Module, loss_fn: object, precision: str, *, scaled: bool
 ) -> Setting:
     streams, buffers = Streams(context.settings.seed, context.device), Buffers(model)
-    outside = Outside(model, loss_fn, buffers, streams)
+    outside = OutsideModules(model, loss_fn, buffers, streams)
     outside.is_compiled = context.settings.mode == "graph" and loss_fn is not None
     return Setting(
         context,

@@ -44,7 +44,7 @@ def check_can_shard(model: object) -> None:
 def refuse_layer_drop(model: nn.Module, promise: Promise) -> None:
     for name, chance in getattr(getattr(model, "config", None), "__dict__", {}).items():
         if name.endswith("layerdrop") and chance:
-            promise.breach(
+            promise.refuse(
                 "layerdrop",
                 f"The model's config has {name}={chance}, but every micro-batch must run the same blocks of "
                 "a sharded model. transformers ignores it in some models, and in others the run stops. Set "

@@ -180,7 +180,7 @@ class BestCkptSaverHook(MetricHook):
         origin = fingerprint(repr(start).encode())
         there = self._on_file(trainer, "Reading", read_header)
         if trainer.run.broadcast(there is not None and not self._is_own(there.metadata, origin)):
-            context_of(trainer.run).promise.breach(
+            context_of(trainer.run).promise.refuse(
                 "other-run",
                 f"{shown(self._path)} holds another run's best weights. Give this run its own save_dir, or "
                 "move that file away.",

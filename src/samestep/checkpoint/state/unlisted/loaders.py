@@ -90,7 +90,7 @@ class UnlistedLoaders:
             seeks, start = self._starts.pop(name)
             passed = batch.step - start if portion.after.seeks == seeks else 0
             if passed > self._leads.setdefault(name, passed):
-                promise.breach(
+                promise.refuse(
                     "lost-state",
                     f"Checkpoints has moved {name} to step {start}, and the loop then passed over {passed} "
                     "more batches. Drop the code that skips them.",
@@ -98,7 +98,7 @@ class UnlistedLoaders:
         if name not in self._used:
             for identity, step in self._behind:
                 if identity in (None, portion.identity) and batch.step < step:
-                    promise.breach(
+                    promise.refuse(
                         "lost-state",
                         f"The resumed run starts its data again, at the batch of step {batch.step}, since "
                         f"its Loader is not in the checkpoint. {_WAY_OUT}",

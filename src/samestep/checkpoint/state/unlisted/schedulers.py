@@ -16,8 +16,8 @@ from samestep.errors import CheckpointError
 from samestep.runtime.objects.members import attributes
 from samestep.runtime.promise import Promise
 from samestep.step.optim.configs import plain, with_configs
+from samestep.step.optim.hyperparameters import can_replay, text_of, with_nested
 from samestep.step.optim.schedulers import stepping_alone, times_stepped
-from samestep.step.optim.settings import can_replay, text_of, with_nested
 from samestep.step.optim.updater import group_settings
 
 
@@ -110,7 +110,7 @@ class UnlistedSchedulers:
         behind, self._behind = self._behind, {}
         for name, scheduler in self._among(script_objects()).items() if behind else ():
             if times_stepped(scheduler) < behind.get(name, 0):
-                promise.breach(
+                promise.refuse(
                     "lost-state",
                     f"The {name} was at last_epoch {behind[name]} when the checkpoint was saved, and starts "
                     "again, since it is built after Checkpoints. Build it before, with SequentialLR for a "

@@ -30,7 +30,7 @@ _LONGEST = 200
 
 
 @dataclass
-class Setting:
+class Hyperparameter:
     """
     Attributes:
         holder: The mapping that has its value under `key`, if it can be set there.
@@ -55,8 +55,8 @@ def shown(text: str) -> str:
     return text.replace(SHOWN, "")
 
 
-def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setting]:
-    found: dict[str, Setting] = {}
+def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Hyperparameter]:
+    found: dict[str, Hyperparameter] = {}
     for number, outermost in enumerate(optimizers):
         known = is_known_to_shard(outermost)
         family = [outermost] if known else OptimizerObjects.optimizers_in(outermost)
@@ -71,7 +71,7 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
                 is_argument = name in arguments or (known and key in outermost.defaults and name == key)
                 found |= _settings(
                     f"{name} of parameter group {at}{whose}",
-                    Setting(
+                    Hyperparameter(
                         "",
                         group,
                         key,
@@ -87,13 +87,13 @@ def optimizer_settings(optimizers: Sequence[optim.Optimizer]) -> dict[str, Setti
                     continue
                 if is_argument or (not key.startswith("_") and isinstance(vars(optimizer)[key], Real | str)):
                     label = f"{'the inner ' if at else ''}{type(optimizer).__name__}'s {key}{whose}"
-                    found |= _settings(label, Setting("", vars(optimizer), key, is_argument, False))
+                    found |= _settings(label, Hyperparameter("", vars(optimizer), key, is_argument, False))
     return found
 
 
-def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str, Setting]:
+def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str, Hyperparameter]:
     """`prefix` is for those that the loop steps."""
-    found: dict[str, Setting] = {}
+    found: dict[str, Hyperparameter] = {}
     counts: Counter[str] = Counter()
     for scheduler in with_nested(schedulers):
         counts[kind := type(scheduler).__name__] += 1
@@ -104,13 +104,15 @@ def scheduler_settings(schedulers: Sequence[Any], prefix: str = "") -> dict[str,
         arguments = constructor_arguments(type(scheduler))
         for key in live.keys() - _PROGRESS:
             is_argument = key.lstrip("_") in arguments
-            setting = Setting("", live, key, is_argument, is_argument and is_torchs, of_schedule)
+            setting = Hyperparameter("", live, key, is_argument, is_argument and is_torchs, of_schedule)
             found |= _settings(f"{name}'s {key.lstrip('_')}", setting)
         if is_users_module(type(scheduler).__module__):
             for method in ("get_lr", "step"):
                 code = {method: vars(type(scheduler)).get(method, ...)}
-                found |= _settings(f"{name}'s {method}", Setting("", code, method, of_schedule=of_schedule))
-    kinds = Setting(_kinds(schedulers) or "none", of_schedule=True)
+                found |= _settings(
+                    f"{name}'s {method}", Hyperparameter("", code, method, of_schedule=of_schedule)
+                )
+    kinds = Hyperparameter(_kinds(schedulers) or "none", of_schedule=True)
     return {f"the {prefix}schedule": kinds, **dict(sorted(found.items()))}
 
 
@@ -119,12 +121,14 @@ def can_replay(scheduler: Any) -> bool:
     return takes_count(scheduler) or (hasattr(scheduler, "last_epoch") and not needs_metric(scheduler))
 
 
-def scaler_settings(scaler: Any) -> dict[str, Setting]:
+def scaler_settings(scaler: Any) -> dict[str, Hyperparameter]:
     state = {} if scaler is None else scaler.state_dict()
-    found = {"loss scaling": Setting("on" if state else "off")}
+    found = {"loss scaling": Hyperparameter("on" if state else "off")}
     for key in sorted(state.keys() - _PROGRESS):
         name = "init_scale" if key == "scale" else key
-        found[f"{SCALER} {name}"] = Setting(repr(state[key]), state, key, key != "scale", key != "scale")
+        found[f"{SCALER} {name}"] = Hyperparameter(
+            repr(state[key]), state, key, key != "scale", key != "scale"
+        )
     return found
 
 
@@ -168,7 +172,7 @@ def _tidy(value: Any) -> Any:
     return float(value) if type(value) is int and value in (0, 1) else value
 
 
-def _settings(label: str, setting: Setting) -> dict[str, Setting]:
+def _settings(label: str, setting: Hyperparameter) -> dict[str, Hyperparameter]:
     """With its text filled in. Functions give a setting for each of their parts."""
     assert setting.holder is not None
     value = setting.holder[setting.key]
@@ -181,7 +185,7 @@ def _settings(label: str, setting: Setting) -> dict[str, Setting]:
         for name, part in parts_of_function(function):
             if (text := part if name.endswith(CODE) else text_of(part)) is not None:
                 place = f"{name} in {label}" + (f" {at + 1}" if at else "")
-                found[place] = Setting(text, is_trusted=False, of_schedule=setting.of_schedule)
+                found[place] = Hyperparameter(text, is_trusted=False, of_schedule=setting.of_schedule)
     return found
 
 

@@ -10,13 +10,13 @@ from samestep.runtime.objects.walk import reachable
 from samestep.runtime.promise import Promise
 from samestep.step.passes.attributes import can_travel
 from samestep.step.passes.buffers import BufferChanges, Buffers
-from samestep.step.passes.outside import PREFIX, Outside
+from samestep.step.passes.outside import PREFIX, OutsideModules
 
 
-class Remembered:
+class SavedPassState:
     """Modules' attributes, and the buffers of modules outside the model."""
 
-    def __init__(self, buffers: Buffers, outside: Outside) -> None:
+    def __init__(self, buffers: Buffers, outside: OutsideModules) -> None:
         self._buffers, self._outside = buffers, outside
         # What is left of a loaded state, until a step shows which modules the user's own loop reaches.
         self._attributes: dict[str, Any] = {}
@@ -70,7 +70,7 @@ class Remembered:
         buffers.apply(BufferChanges(values, frozenset(), attributes))
 
 
-class Together:
+class JoinedState:
     """The parts of a Step that each save some entries of one dict."""
 
     def __init__(self, *lists: Sequence[Any]) -> None:
