@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import samestep as ss
 from samestep.cli.main import app
 from samestep.shards import braces
-from samestep.shards.dataset import catalog_of, contents_mark, deep_mark
+from samestep.shards.dataset import catalog_of, deep_digest, head_digest
 from samestep.shards.errors import ShardError
 from samestep.shards.index import Index, Summary
 from support.limits import output_under_caps
@@ -198,23 +198,23 @@ def test_an_argument_of_the_wrong_kind_is_named(wrong):
         ss.TarShards(**{"urls": "s.tar", **wrong})
 
 
-def test_the_contents_mark_follows_the_data_and_not_its_wrapping(tmp_path):
+def test_the_head_digest_follows_the_data_and_not_its_wrapping(tmp_path):
     def mark(name, data, **options):
         members = [(f"{number}.x", data) for number in range(3)]
-        return contents_mark(ss.TarShards(write_tar(tmp_path / name, members, **options), counts=[3]))
+        return head_digest(ss.TarShards(write_tar(tmp_path / name, members, **options), counts=[3]))
 
     assert mark("a/s.tar", b"1") == mark("b/s.tgz", b"1", format=tarfile.PAX_FORMAT, mtime=1.5)
-    assert mark("a/s.tar", b"1") == contents_mark(ss.TarShards(tmp_path / "a")) != mark("c/s.tar", b"2")
+    assert mark("a/s.tar", b"1") == head_digest(ss.TarShards(tmp_path / "a")) != mark("c/s.tar", b"2")
     assert mark("d/s.tar", b"1" * 10**6) == mark("e/s.tgz", b"1" * 10**6) is not None
-    assert contents_mark(ss.TarShards(tmp_path / "absent.tar", counts=[3])) is None
+    assert head_digest(ss.TarShards(tmp_path / "absent.tar", counts=[3])) is None
 
 
-def test_the_deep_mark_sees_one_label_at_the_end_of_any_shard(tmp_path):
+def test_the_deep_digest_sees_one_label_at_the_end_of_any_shard(tmp_path):
     def marks(folder, label, suffix=".tar", **options):
         for shard in range(40):
             members = [(f"{n}.cls", label if (shard, n) == (4, 69) else b"0") for n in range(70)]
             write_tar(tmp_path / folder / f"{shard:02}{suffix}", members, **options)
-        return {deep_mark(ss.TarShards(tmp_path / folder, counts=counts)) for counts in ([70] * 40, None)}
+        return {deep_digest(ss.TarShards(tmp_path / folder, counts=counts)) for counts in ([70] * 40, None)}
 
     (mark,) = marks("a", b"0") | marks("b", b"0", ".tgz", format=tarfile.PAX_FORMAT, mtime=1.5)
     assert marks("a", b"1").isdisjoint([mark, None])

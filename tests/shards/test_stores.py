@@ -18,7 +18,7 @@ from samestep import hooks
 from samestep.checkpoint.convert.inspection import locate
 from samestep.checkpoint.store.folder import Folder
 from samestep.shards import disk, origin
-from samestep.shards.dataset import contents_mark
+from samestep.shards.dataset import head_digest
 from samestep.shards.errors import ShardError
 from samestep.urls import folder_of, public, shown, unsigned
 from support.processes import Job
@@ -94,11 +94,11 @@ def test_only_signatures_are_left_out_of_a_shards_identity():
 
 def test_a_remote_mark_is_the_local_one_and_stages_nothing(server, tmp_path):
     def mark(**options):
-        return contents_mark(ss.TarShards(f"{server.url}/{{00..01}}.tar", **options))
+        return head_digest(ss.TarShards(f"{server.url}/{{00..01}}.tar", **options))
 
     counted = mark(counts=[2, 4])
     assert not list(tmp_path.glob("cache/staged/*"))
-    assert counted == mark() == contents_mark(ss.TarShards(server.folder))
+    assert counted == mark() == head_digest(ss.TarShards(server.folder))
     write_shards(server.folder, [2, 4], size=65)
     assert mark(counts=[2, 4]) not in (counted, None)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import samestep as ss
-from samestep.shards.dataset import deep_mark
+from samestep.shards.dataset import deep_digest
 
 
 def test_windows_follow_the_stride_and_never_cross_files(tmp_path):
@@ -25,12 +25,12 @@ def test_a_huge_raw_file_is_mapped_and_not_pickled(tmp_path):
     assert len(pickle.dumps(windows)) < 1000
 
 
-def test_the_deep_mark_sees_one_token_among_ten_million(tmp_path):
+def test_the_deep_digest_sees_one_token_among_ten_million(tmp_path):
     tokens, marks = np.zeros(10**7, np.uint16), []
     for name, token in ("a", 0), ("moved", 0), ("a", 1):
         tokens[5_000_001] = token
         tokens.tofile(tmp_path / name)
-        marks.append(deep_mark(ss.TokenWindows(tmp_path / name, 8, dtype="uint16")))
+        marks.append(deep_digest(ss.TokenWindows(tmp_path / name, 8, dtype="uint16")))
     assert marks[0] == marks[1] != marks[2]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from samestep.order.seeds import fingerprint
-from samestep.shards.digests import GZIP_MAGIC, deep_mark_of, mark_of
+from samestep.shards.digests import GZIP_MAGIC, deep_digest_of, head_digest_of
 from samestep.shards.disk import Disk
 from samestep.shards.errors import RefusedError, ShardError
 from samestep.shards.headers import BUFFER_BYTES
@@ -161,8 +161,8 @@ class Cache:
                 indexed_at=time.time(),
                 compressed=compressed,
                 size=os.fstat(file.fileno()).st_size,
-                mark=mark_of(file) if is_remote(url) else None,
-                deep_mark=deep_mark_of(file, index),
+                head_digest=head_digest_of(file) if is_remote(url) else None,
+                deep_digest=deep_digest_of(file, index),
             )
             index.write(index_path, summary, mode)
             if staging:

@@ -9,7 +9,7 @@ import numpy as np
 
 from samestep.order.seeds import fingerprint
 from samestep.shards.cache import Cache
-from samestep.shards.digests import mark_of
+from samestep.shards.digests import head_digest_of
 from samestep.shards.errors import ShardError
 from samestep.shards.headers import BUFFER_BYTES
 from samestep.shards.index import Summary
@@ -18,8 +18,8 @@ from samestep.shards.origin import retried
 from samestep.shards.parallel import on_processes, on_threads
 from samestep.urls import is_remote, public, shown
 
-_MOST_MARKED = 32
-# Shards with counts are indexed for a mark's sake only if they are local, and this small in all.
+_MOST_DIGESTED = 32
+# Shards with counts are indexed for a digest's sake only if they are local, and this small in all.
 _MOST_INDEXED_BYTES = 2**28
 
 
@@ -88,34 +88,34 @@ class Catalog:
         return fingerprint(os.fsencode(names), np.array(self.counts, dtype="<i8").tobytes())
 
     @cached_property
-    def mark(self) -> str | None:
+    def head_digest(self) -> str | None:
         """Of the first members of shards from all over the list."""
-        spread = np.linspace(0, len(self.urls) - 1, min(len(self.urls), _MOST_MARKED)).astype(int)
-        marks = on_threads(self._mark_of, spread.tolist())
-        return fingerprint(repr(marks).encode()) if all(marks) else None
+        spread = np.linspace(0, len(self.urls) - 1, min(len(self.urls), _MOST_DIGESTED)).astype(int)
+        digests = on_threads(self._head_digest_of, spread.tolist())
+        return fingerprint(repr(digests).encode()) if all(digests) else None
 
     @cached_property
-    def deep_mark(self) -> str | None:
+    def deep_digest(self) -> str | None:
         """Of every shard, from the indexes, which later starts find in the cache."""
         summaries = self._summaries
         if not summaries and not any(map(is_remote, self.urls)):
             with suppress(OSError, ShardError):  # A host may hold only the shards that it reads.
                 if all(size <= _MOST_INDEXED_BYTES for size in accumulate(map(os.path.getsize, self.urls))):
                     summaries = list(map(self.cache.prepare, self.urls))
-        marks = [summary.deep_mark for summary in summaries]
-        return fingerprint(repr(marks).encode()) if marks else None
+        digests = [summary.deep_digest for summary in summaries]
+        return fingerprint(repr(digests).encode()) if digests else None
 
-    def _mark_of(self, shard: int) -> str | None:
+    def _head_digest_of(self, shard: int) -> str | None:
         url = self.urls[shard]
 
         def read() -> str | None:
             with self.cache.origin.open(url, BUFFER_BYTES) as file:
-                return mark_of(file)
+                return head_digest_of(file)
 
         try:
             known = is_remote(url) and (
                 self._summaries[shard] if self._summaries else self.cache.summary(url)
             )
-            return known.mark if known else retried(url, read)
+            return known.head_digest if known else retried(url, read)
         except ShardError:  # A host may hold only the shards that it reads.
             return None

@@ -17,7 +17,7 @@ from samestep.shards.errors import DecodeError, blames_sample
 from samestep.shards.listing import Counts, Location, list_shards
 from samestep.shards.reader import Reader
 from samestep.shards.sizes import byte_count
-from samestep.shards.tokens import TokenWindows, deep_mark_tokens
+from samestep.shards.tokens import TokenWindows, deep_digest_of_tokens
 from samestep.urls import shown
 
 # Well inside the usual limit of 1,024 open files.
@@ -145,13 +145,13 @@ def describe_shards(dataset: TarShards) -> str:
     return f"{shards}, window={dataset._window}, sticky={dataset._sticky}"
 
 
-def contents_mark(dataset: object) -> str | None:
+def head_digest(dataset: object) -> str | None:
     """Differs for other data, and not for moved or recompressed data. None if a shard is out of reach."""
-    return dataset._catalog.mark if isinstance(dataset, TarShards) else None
+    return dataset._catalog.head_digest if isinstance(dataset, TarShards) else None
 
 
-def deep_mark(dataset: object) -> str | None:
-    """Of far more of the data than `contents_mark` or `mark_tokens`, whose values checkpoints hold."""
+def deep_digest(dataset: object) -> str | None:
+    """Of far more of the data than `head_digest` or `digest_of_tokens`, whose values checkpoints hold."""
     if isinstance(dataset, TokenWindows):
-        return deep_mark_tokens(dataset)
-    return dataset._catalog.deep_mark if isinstance(dataset, TarShards) else None
+        return deep_digest_of_tokens(dataset)
+    return dataset._catalog.deep_digest if isinstance(dataset, TarShards) else None

@@ -19,11 +19,11 @@ _MEMBERS = 64
 _DATA_BYTES = 2**18
 # Holds that much data with any format's headers.
 _HEAD_BYTES = 2**19
-# A shard with up to this much data is marked by every byte, and a larger one by members spread over it.
+# A shard with up to this much data is digested by every byte, and a larger one by members spread over it.
 _WHOLE_BYTES, _SPREAD_MEMBERS, _MEMBER_BYTES = 16 * 2**20, 256, 2**14
 
 
-def mark_of(file: IO[bytes]) -> str | None:
+def head_digest_of(file: IO[bytes]) -> str | None:
     """Of the first members' names and data: times, owners, format and gzip do not show. None if damaged."""
     start = io.BytesIO()
     while start.tell() < 2 * _HEAD_BYTES and (more := file.read(2 * _HEAD_BYTES - start.tell())):
@@ -43,7 +43,7 @@ def mark_of(file: IO[bytes]) -> str | None:
     return None
 
 
-def deep_mark_of(file: IO[bytes], index: Index) -> str:
+def deep_digest_of(file: IO[bytes], index: Index) -> str:
     """Of every member's name and size, and of data from all over the uncompressed tar."""
     members = index.members.reshape(-1, 3)
     places, checksum, descriptor = members[:, 1:], 0, file.fileno()

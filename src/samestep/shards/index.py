@@ -39,9 +39,9 @@ class Summary(NamedTuple):
     # Of the uncompressed tar.
     size: int = 0
     # Only for a remote shard, since a local one is at hand.
-    mark: str | None = None
+    head_digest: str | None = None
     # Of all its samples.
-    deep_mark: str = ""
+    deep_digest: str = ""
 
     @classmethod
     def read(cls, path: Path) -> Self | None:

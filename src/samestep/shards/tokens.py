@@ -20,9 +20,9 @@ from samestep.text import printable
 from samestep.urls import shown
 
 _MOST_MAPPED = 256  # Each map holds a file descriptor.
-# Files of up to this size in all are marked by every byte, and larger ones by blocks spread over them.
-_MARKED_BYTES, _MARKED_BLOCKS, _BLOCK = 16 * 2**20, 256, 4096
-# The same for the deep mark.
+# Files of up to this size in all are digested by every byte, and larger ones by blocks spread over them.
+_DIGESTED_BYTES, _DIGESTED_BLOCKS, _BLOCK = 16 * 2**20, 256, 4096
+# The same for the deep digest.
 _DEEP_BYTES, _DEEP_BLOCK = 256 * 2**20, 2**18
 
 
@@ -76,9 +76,9 @@ class TokenWindows:
         return self._map(number)[start : start + self._length].astype(np.int64)
 
     @cached_property
-    def _mark(self) -> str:
+    def _digest(self) -> str:
         sizes = [file.tokens * file.dtype.itemsize for file in self._files]
-        whole, blocks = sum(sizes) <= _MARKED_BYTES, max(2, _MARKED_BLOCKS // len(sizes))
+        whole, blocks = sum(sizes) <= _DIGESTED_BYTES, max(2, _DIGESTED_BLOCKS // len(sizes))
         hashed = hashlib.blake2b(digest_size=8)
         for file, size in zip(self._files, sizes, strict=True):
             last = max(0, size - _BLOCK)
@@ -88,7 +88,7 @@ class TokenWindows:
         return hashed.hexdigest()
 
     @cached_property
-    def _deep_mark(self) -> str:
+    def _deep_digest(self) -> str:
         sizes = [file.tokens * file.dtype.itemsize for file in self._files]
         every, checksums = -(-sum(sizes) // _DEEP_BYTES), []
         for file, size in zip(self._files, sizes, strict=True):
@@ -155,10 +155,10 @@ def describe_tokens(dataset: TokenWindows) -> str:
     return dataset._describe()
 
 
-def mark_tokens(dataset: TokenWindows) -> str:
+def digest_of_tokens(dataset: TokenWindows) -> str:
     """A short name for the tokens, which is the same wherever the files lie and quick to work out."""
-    return dataset._mark
+    return dataset._digest
 
 
-def deep_mark_tokens(dataset: TokenWindows) -> str:
-    return dataset._deep_mark
+def deep_digest_of_tokens(dataset: TokenWindows) -> str:
+    return dataset._deep_digest

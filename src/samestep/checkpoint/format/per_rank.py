@@ -31,7 +31,7 @@ class RankStates:
         return self._digests
 
     def patches(self, states: Mapping[str, Any], of_main: Mapping[str, Any]) -> dict[str, Any]:
-        """After `mark`. `moved` says that the loop made the difference, so a new process would lack it."""
+        """After `digest`. `moved` says that the loop made the difference, so a new process would lack it."""
         assert self._as_opened is not None
         return {
             name: {

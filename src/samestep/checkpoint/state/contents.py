@@ -90,7 +90,7 @@ class Contents:
         # Training may resize a buffer, and the next run will again compare a model that is new.
         self._buffers_as_built = {name: _buffer_facts(step) for name, step in self.steps.items()}
         # Before anything is loaded or read.
-        self._marks = {name: fingerprints_of(loader) for name, loader in self.loaders.items()}
+        self._fingerprints = {name: fingerprints_of(loader) for name, loader in self.loaders.items()}
         self._schedulers = {name: item for name, item in self.objects.items() if is_scheduler(item)}
         self._optimizers = [
             optimizer
@@ -240,11 +240,11 @@ class Contents:
         if unlisted["schedulers"]["states"] is None:
             counts = {*(step.updates for step in self.steps.values()), manifest.step, epoch} - {0}
             changes.unplaced = self.unlisted_schedulers.catch_up(as_built, counts)
-        for name in filter(saved.__contains__, self._marks):
-            then, witness = (decode(saved[name].get(key, {}), read, device) for key in ("marks", "witness"))
+        for name in filter(saved.__contains__, self._fingerprints):
+            then, probes = (decode(saved[name].get(key, {}), read, device) for key in ("marks", "witness"))
             changes.of_data += [
-                f"{part} was {then[part]} and is now {self._marks[name][part]}"
-                for part in changed_data(self.loaders[name], then, witness)
+                f"{part} was {then[part]} and is now {self._fingerprints[name][part]}"
+                for part in changed_data(self.loaders[name], then, probes)
             ]
         # A new rank takes the last one's streams: rank 0 is the likeliest to have drawn alone.
         restore_global_states(
@@ -277,8 +277,8 @@ class Contents:
             return {"arguments": self._arguments[name]}
         if name not in self.loaders:
             return {}
-        witness = probes_of(self.loaders[name])
-        return {"marks": self._marks[name]} | ({"witness": witness} if witness else {})
+        probes = probes_of(self.loaders[name])
+        return {"marks": self._fingerprints[name]} | ({"witness": probes} if probes else {})
 
 
 def _at_start(entry: Mapping[str, Any]) -> dict[str, Any]:

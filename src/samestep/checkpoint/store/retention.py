@@ -30,8 +30,8 @@ class Retention:
         if self._keep is not None:
             older = self._steps[: max(0, bisect_right(self._steps, new.step) - self._keep)]
             # The first trouble's and the latest's, so that their number is bounded.
-            marks = [min(before_divergence), max(before_divergence)] if before_divergence else []
-            sound = {self._steps[max(0, bisect_right(self._steps, mark) - 1)] for mark in marks}
+            ends = [min(before_divergence), max(before_divergence)] if before_divergence else []
+            sound = {self._steps[max(0, bisect_right(self._steps, end) - 1)] for end in ends}
             outdated += [self._whole.pop(step) for step in older if step not in sound]
             self._steps[: len(older)] = saved = [step for step in older if step in sound]
             self._tell(saved)

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from samestep.loading.sources.members import attributes_of, is_from_datasets, members_of
 from samestep.order.seeds import fingerprint
-from samestep.shards.dataset import TarShards, contents_mark, deep_mark
-from samestep.shards.tokens import TokenWindows, mark_tokens
+from samestep.shards.dataset import TarShards, deep_digest, head_digest
+from samestep.shards.tokens import TokenWindows, digest_of_tokens
 
 # An array up to this size is read whole, and a larger one at places spread over it.
 _WHOLE_BYTES = 16 * 2**20
@@ -26,7 +26,7 @@ _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16
 
 def fingerprints_in(dataset: Any, name: str = "the dataset", depth: int = 0) -> Iterator[tuple[str, str]]:
     """Each under a phrase that names it, which checkpoints store. None of the user's code runs."""
-    if (deep := deep_mark(dataset)) is not None:
+    if (deep := deep_digest(dataset)) is not None:
         yield f"the samples of {name}", deep
     if (found := _of_data(dataset)) is not None:
         yield name, found
@@ -92,9 +92,9 @@ def _thinned(values: Any) -> Any:
 
 def _of_data(data: Any) -> str | None:
     if isinstance(data, TokenWindows):
-        return mark_tokens(data)
+        return digest_of_tokens(data)
     if isinstance(data, TarShards):
-        return contents_mark(data)
+        return head_digest(data)
     if isinstance(data, TensorDataset):
         return fingerprint(*(str(_of_data(tensor)).encode() for tensor in data.tensors))
     if isinstance(data, torch.Tensor):

@@ -23,7 +23,7 @@ class UnlistedLoaders:
         }
         self._names = {id(identity_of(loader)): name for name, loader in self._found.items()}
         # Before anything is read, and only where one of them is sure to be trained on.
-        self._marks = (
+        self._fingerprints = (
             {} if listed else {name: fingerprints_of(loader) for name, loader in self._found.items()}
         )
         self.restored: dict[str, Loader] = {}
@@ -43,7 +43,7 @@ class UnlistedLoaders:
             loader, ahead = self._found[name], counter.look()
             states[name] = {
                 "identity": dict(identity_of(loader)),
-                "marks": self._marks.get(name, {}),
+                "marks": self._fingerprints.get(name, {}),
                 "witness": probes_of(loader),
                 "lead": self._leads.get(name, 0),
                 "state": ahead[name] if name in ahead else loader.state_dict(),
@@ -66,8 +66,10 @@ class UnlistedLoaders:
                 if now.get(fact, then) != then and fact not in allowed:
                     yield f"{fact} was {then} and is now {now[fact]}"
             loader.load_state_dict(entry["state"])
-            for part in changed_data(loader, entry["marks"], entry["witness"]) if name in self._marks else ():
-                yield f"{part} was {entry['marks'][part]} and is now {self._marks[name][part]}"
+            for part in (
+                changed_data(loader, entry["marks"], entry["witness"]) if name in self._fingerprints else ()
+            ):
+                yield f"{part} was {entry['marks'][part]} and is now {self._fingerprints[name][part]}"
             self._leads[name], self._starts[name] = entry["lead"], history_of(loader).latest.order()
             self.restored[name] = loader
 
