@@ -24,15 +24,15 @@ NAMES = [
 ]
 
 
-def images(dtype=torch.float32):
-    return [(torch.randn(3, PIXELS, PIXELS, dtype=dtype), torch.randint(CLASSES, ())) for _ in range(32)]
+def images(dtype=torch.float32, pixels=PIXELS):
+    return [(torch.randn(3, pixels, pixels, dtype=dtype), torch.randint(CLASSES, ())) for _ in range(32)]
 
 
-def classifier(model, loss_fn):
-    """BatchNorm over two values, as in these models' last maps, magnifies fp32's rounding beyond 1e-5."""
+def classifier(model, loss_fn, pixels=PIXELS):
+    """BatchNorm over few values, as in these models' last maps, magnifies fp32's rounding beyond 1e-5."""
     has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
     dtype = torch.float64 if has_batch_norm else torch.float32
-    return Case(model.to(dtype), images(dtype), loss_fn)
+    return Case(model.to(dtype), images(dtype, pixels), loss_fn)
 
 
 def of_torchvision(name):
@@ -44,8 +44,10 @@ def of_torchvision(name):
         model = models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=CLASSES)
     else:
         model = models.get_model(name, num_classes=CLASSES)
+    # With last maps of one pixel, a plain loop in float64 ends 1e-3 from itself after a change of one bit.
+    pixels = 2 * PIXELS if name in ("efficientnet_b0", "shufflenet_v2_x0_5", "regnet_y_400mf") else PIXELS
     return classifier(
-        model, lambda model, rows: F.cross_entropy(model(rows[0]), rows[1], label_smoothing=0.1)
+        model, lambda model, rows: F.cross_entropy(model(rows[0]), rows[1], label_smoothing=0.1), pixels
     )
 
 
