@@ -82,3 +82,29 @@ def alone():
 def test_gradients_that_share_memory(hosts, exchange, sharded):
     env = {"SAMESTEP_EXCHANGE": exchange}
     assert agreed_on(len(hosts), train, hosts=hosts, env=env, shard_optimizer=sharded) == alone()
+
+
+def count_gradients_held(path):
+    """In a file, since a rerun's changes to a list are taken back."""
+    with ss.init(device="cpu"):
+        model = nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256, bias=False) for _ in range(8)))
+
+        def count(_):
+            with path.open("a") as file:
+                print(sum(p.grad is not None for p in model.parameters()), file=file)
+
+        def loss_fn(model, micro_batch):
+            hidden = model[0](micro_batch[0])
+            hidden.register_hook(count)
+            return model[1:](hidden).square().mean()
+
+        step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
+        course(step, ss.Loader(points(), batch_size=8, micro_batches=2), 3)
+
+
+def test_large_gradients_go_as_they_come_in_passes_and_in_their_reruns(tmp_path):
+    agreed_on(1, count_gradients_held, tmp_path / "held")
+    first, *later = map(int, (tmp_path / "held").read_text().split())
+    assert first == 8  # The one pass that looks for a backward inside backward.
+    assert later == [0] * len(later)
+    assert len(later) > 5

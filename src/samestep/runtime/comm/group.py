@@ -8,6 +8,7 @@ import pickle
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -94,10 +95,12 @@ class Group:
             self.alerts = sum(alerts)
             if len(set(calls)) > 1:
                 raise different_calls([name.rstrip(b"\0").decode(errors="replace") for name in calls])
-            if _HEADER.size + max(lengths) > capacity:
-                frames = self._all_gather(frame, _HEADER.size + max(lengths))()
-            bodies = (frame[_HEADER.size :] for frame in frames)
-            values: list[Any] = [pickle.loads(b) if n else None for b, n in zip(bodies, lengths, strict=True)]
+            values: list[Any] = [None] * self.size
+            if longest := max(lengths):
+                if _HEADER.size + longest > capacity:
+                    frames = self._all_gather(frame, _HEADER.size + longest)()
+                for rank in compress(range(self.size), lengths):
+                    values[rank] = pickle.loads(frames[rank][_HEADER.size :])
             return values
 
         return finish

@@ -83,13 +83,23 @@ class Accumulator:
 
     def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
         """Run a backward whose gradients only the listeners get. Call it outside the `with` block."""
-        if seed is not None and (seed.counts is None or seed.counts()):
-            self._listeners, self._multiplier = listeners, seed.multiplier
+        if seed is None or not (seed.counts is None or seed.counts()):
+            return
+        self._listeners, self._multiplier = listeners, seed.multiplier
+        with ExitStack() as hooks:
+            # Large gradients go as they come, or a rerun would set the run's peak of memory.
+            if self._eager and (graph := self._nesting.look(seed.values)).is_trusted:
+                for parameter in map(self.parameters.__getitem__, self._eager):
+                    if id(parameter) in graph.leaves:
+                        hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._show))
             seed.backward()
-            for parameter in self.parameters:
-                if (gradient := parameter.grad) is not None:
-                    parameter.grad = None
-                    self._prepare(parameter, gradient)
+        for parameter in self.parameters:
+            self._show(parameter)
+
+    def _show(self, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            parameter.grad = None
+            self._prepare(parameter, gradient)
 
     def _backward_with_early_folds(self, seed: Seed) -> None:
         leaves, self._may_hide, trusted = self._nesting.look(seed.values)
