@@ -26,12 +26,16 @@ def adapt(folder, steps, *, base_shift=0.0, thawed=(), edited=(), save_frozen=Fa
         return ss.digest(model)
 
 
-@pytest.mark.parametrize("loop", [{}, {"thawed": [2]}, {"edited": [2]}], ids=str)
-def test_resumes_to_the_same_bits(tmp_path, loop):
-    expected = agreed_on(1, adapt, tmp_path / "whole", 8, **loop, save_frozen=True)
+def adapt_in_each_loop(folder, steps, **options):
+    loops = {"plain": {}, "thawed": {"thawed": [2]}, "edited": {"edited": [2]}}
+    return {name: adapt(folder / name, steps, **loop, **options) for name, loop in loops.items()}
+
+
+def test_resumes_to_the_same_bits(tmp_path):
+    expected = agreed_on(1, adapt_in_each_loop, tmp_path / "whole", 8, save_frozen=True)
     for size, steps in [(2, 2), (3, 4), (1, 6)]:
-        agreed_on(size, adapt, tmp_path / "parts", steps, **loop)
-    assert agreed_on(2, adapt, tmp_path / "parts", 8, **loop, save_frozen=True) == expected
+        agreed_on(size, adapt_in_each_loop, tmp_path / "parts", steps)
+    assert agreed_on(2, adapt_in_each_loop, tmp_path / "parts", 8, save_frozen=True) == expected
 
 
 def test_the_base_is_left_out_and_must_not_change(tmp_path):
