@@ -1,5 +1,6 @@
 """A right run that 0.1.0 saved goes on as it would have, though a new one takes another course."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.data import TensorDataset
 import samestep as ss
 from samestep.checkpoint.format.manifest import Manifest
 from support.processes import agreed_on
+from support.workloads import build
 
 # Written at commit ef207b5: `train(folder, 2)`, and in parameters.json the result of `train(another, 6)`.
 RELEASED = Path(__file__).parents[1] / "data/checkpoint-v1-seeds"
@@ -49,3 +51,18 @@ def test_so_does_one_whose_step_has_only_the_first_entries(tmp_path):
     path.write_bytes(Manifest(**{key: document[key] for key in Manifest.__annotations__}).to_bytes())
     expected = json.loads((RELEASED / "parameters.json").read_text())
     assert train(tmp_path / "run", 6) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_step_takes_a_state_dict_with_only_the_first_entries(run):
+    (step, loader), (resumed, _) = build("mlp"), build("mlp")
+    batches = loader.repeat(steps=2)
+    step(next(batches))
+    state = copy.deepcopy(step.state_dict())
+    resumed.load_state_dict(
+        {key: state[key] for key in state.keys() - {"members", "optimizers", "attributes"}}
+    )
+    batch = next(batches)
+    twin = build("mlp")[1]
+    twin.load_state_dict({"step": 1})
+    assert step(batch).fingerprint == resumed(next(twin.repeat(steps=2))).fingerprint
+    assert ss.digest(step.model) == ss.digest(resumed.model)

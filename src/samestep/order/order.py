@@ -18,13 +18,13 @@ class Position(NamedTuple):
     epoch_step: int = 0
     epoch_samples: int = 0
     # Names what that epoch holds, where the seed alone does not decide it. Empty until the epoch is begun.
-    mark: str = ""
+    fingerprint: str = ""
     # Whatever else it takes to go on from here, which may differ between processes.
     detail: Any = None
 
     def saved(self) -> dict[str, Any]:
         counters = dict(zip(_COUNTERS, self, strict=False))
-        return {**counters, "mark": self.mark} if self.mark else counters
+        return {**counters, "mark": self.fingerprint} if self.fingerprint else counters
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> "Position":

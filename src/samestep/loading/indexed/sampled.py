@@ -15,7 +15,7 @@ from samestep.runtime.comm.errors import JobError, who_has_what
 
 
 class _Epoch(NamedTuple):
-    # Its first step, with its mark.
+    # Its first step, with its fingerprint.
     start: Position
     samples: Indices
     # Where each batch starts, and the last one ends.
@@ -54,7 +54,7 @@ class SampledOrder:
             epoch = self._open(position)
             self._agree(epoch.start)
             self._epoch = epoch
-        if position.mark not in ("", epoch.start.mark):
+        if position.fingerprint not in ("", epoch.start.fingerprint):
             sampling = self._sampling
             problem = (
                 f"The {sampling.name} ({sampling.kind}) gives other samples for epoch {position.epoch} than "
@@ -101,8 +101,8 @@ class SampledOrder:
         return position
 
     def _open(self, position: Position) -> _Epoch:
-        samples, ends, mark = self._sampling.epoch(position.epoch)
-        start = position._replace(step=position.epoch_step, mark=mark)
+        samples, ends, fingerprint = self._sampling.epoch(position.epoch)
+        start = position._replace(step=position.epoch_step, fingerprint=fingerprint)
         if ends is not None and self._sampling.is_cut:
             starts = np.concatenate([[0], ends[:-1]])[:: self._micro_batches]
             return _Epoch(start, samples, np.append(starts, ends[-1]), ends)
@@ -124,9 +124,9 @@ class SampledOrder:
 
     def _agree(self, start: Position) -> None:
         name = self._sampling.name
-        if len(set(marks := self._job.gather(f"drawing from the {name}", start.mark))) > 1:
+        if len(set(drawn := self._job.gather(f"drawing from the {name}", start.fingerprint))) > 1:
             raise JobError(
                 f"The {name} ({self._sampling.kind}) gave the processes different samples for epoch "
-                f"{start.epoch} ({who_has_what(marks)}). Each must draw the whole epoch alike: do not split "
+                f"{start.epoch} ({who_has_what(drawn)}). Each must draw the whole epoch alike: do not split "
                 "by rank, which the loader does itself, and give any generator that it owns one seed."
             )

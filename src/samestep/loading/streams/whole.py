@@ -25,7 +25,7 @@ class StepCheck(NamedTuple):
     # Of the step's samples, for the first step of a pass and the first after a seek.
     digest: str
     # Of the pass's first samples, after a name for the settings that chose them.
-    mark: str
+    fingerprint: str
     needs_worker: bool = False
 
 
@@ -66,18 +66,20 @@ class StreamSteps(IterableDataset[tuple[Delivery, StepCheck]]):
                     f"The {type(self.dataset).__name__} gave no batch in epoch {epoch}. It is empty, shorter "
                     "than batch_size with drop_last=True, or can be iterated only once."
                 )
-            mark = digest([self.recipe.seed, self.batch_size])[:8] + digest(samples, movable=True)
+            fingerprint = digest([self.recipe.seed, self.batch_size])[:8] + digest(samples, movable=True)
             while samples is not None:
                 # One batch ahead, to know whether this one ends the epoch.
                 with carried:
                     following = next(batches, None)
                 first, consumed = consumed - began[1], consumed + len(samples)
                 if step >= self.start.step:
-                    after = Position(step + 1, epoch, *began, mark)
+                    after = Position(step + 1, epoch, *began, fingerprint)
                     if following is None:
                         after = Position(step + 1, epoch + 1, step + 1, consumed, detail=carried.state())
                     # Before collation, which may change the samples that this process takes.
-                    found = StepCheck(digest(samples) if step in (began[0], self.start.step) else "", mark)
+                    found = StepCheck(
+                        digest(samples) if step in (began[0], self.start.step) else "", fingerprint
+                    )
                     info = self.infos.at(step, epoch, consumed)
                     places = cut(np.arange(len(samples)), self.batch_size, self.micro_batches)
                     parts = [
@@ -140,7 +142,11 @@ class StreamFeed(Feed):
             )
         if found.needs_worker:
             self._job.promise.refuse(*NEEDS_WORKER)
-        if position.mark and found.mark != position.mark and found.mark[:8] == position.mark[:8]:
+        if (
+            position.fingerprint
+            and found.fingerprint != position.fingerprint
+            and found.fingerprint[:8] == position.fingerprint[:8]
+        ):
             self._job.promise.refuse(
                 "changed-data",
                 f"The stream begins epoch {position.epoch} with other samples than it did before the resume "
