@@ -8,7 +8,6 @@ import threading
 
 import psutil
 import pytest
-import torch
 
 import samestep as ss
 from support.processes import PATIENCE
@@ -130,16 +129,13 @@ def test_an_error_that_cannot_be_copied_keeps_its_traceback():
         ss.spawn(fail, processes=1)
 
 
-def test_mistakes_are_refused_before_a_process_starts(monkeypatch):
+def test_mistakes_are_refused_before_a_process_starts():
     with pytest.raises(ValueError, match="processes"):
         ss.spawn(print, processes=0)
     with pytest.raises(TypeError, match="Pass train, not train"):
         ss.spawn(None, processes=1)
     with pytest.raises(TypeError, match="inside the function"):
         ss.spawn(print, threading.Lock(), processes=1)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    with pytest.raises(ss.LaunchError, match="Restart the notebook's kernel"):
-        ss.spawn(print, processes=1)
 
 
 @pytest.mark.slow

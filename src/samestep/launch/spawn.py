@@ -14,11 +14,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from samestep.arguments import whole_number
 from samestep.launch import spawned
-from samestep.launchers.placement import LOOPBACK, LaunchError
+from samestep.launchers.placement import LOOPBACK
 from samestep.runtime.comm.errors import JobError
 from samestep.runtime.join import network
 from samestep.runtime.join.rendezvous import serve_store
@@ -49,17 +47,10 @@ def spawn(function: Callable[..., T], /, *args: Any, processes: int, **kwargs: A
     Raises:
         Exception: Whatever the first process to fail raised, with its traceback as a note.
         JobError: A process died or exited with a failure, or its exception cannot be copied.
-        LaunchError: This process has already used CUDA.
     """
     size = whole_number("processes", processes, 1)
     if not callable(function):
         raise TypeError(f"spawn needs a function, not {type(function).__name__}. Pass train, not train().")
-    if torch.cuda.is_initialized():
-        raise LaunchError(
-            "CUDA is already initialised in this process. It holds memory that the new processes need, and "
-            "its tensors would reach them all on one GPU. Restart the notebook's kernel, and use CUDA only "
-            "inside the function that you give to spawn."
-        )
     with tempfile.TemporaryDirectory(prefix="samestep-spawn-") as name, ExitStack() as cleanup:
         folder = Path(name)
         spawned.write_call(folder, function, args, kwargs)
