@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     OMP_NUM_THREADS="1",
 )
+# A shell starts a background job with interrupts ignored, which every process of a test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

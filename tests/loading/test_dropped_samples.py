@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import samestep as ss
-from samestep.loading.batch import portion_of
+from samestep.loading.batch import local_batch_of
 from support.processes import agreed_on
 
 
@@ -74,7 +74,7 @@ def test_the_mean_and_the_gradient_are_over_the_samples_that_are_left():
 
 def made(samples, **options):
     loader = ss.Loader(samples, batch_size=len(samples), micro_batches=1, shuffle=False, **options)
-    (part,) = portion_of(next(iter(loader))).parts
+    (part,) = local_batch_of(next(iter(loader))).parts
     return part.count
 
 
@@ -178,7 +178,7 @@ def reward_step(lengths):
     (plain,) = torch.autograd.grad(reward_loss(model, chosen_then_rejected(pairs)), model.weight)
     batch = next(iter(loader))
     ss.Step(model, torch.optim.SGD(model.parameters(), lr=1), reward_loss)(batch)
-    return -model.weight.item(), plain.item(), [part.count for part in portion_of(batch).parts]
+    return -model.weight.item(), plain.item(), [part.count for part in local_batch_of(batch).parts]
 
 
 @pytest.mark.parametrize("lengths", [UNEQUAL, [(1, 2), (3, 1), (1, 5)]])

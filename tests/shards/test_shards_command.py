@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import samestep as ss
 from samestep.cli.main import app
-from samestep.loading.batch import portion_of
+from samestep.loading.batch import local_batch_of
 from support.servers import FileServer
 from support.shards import write_shards
 
@@ -66,7 +66,9 @@ def test_stage_fetches_what_a_host_will_read(tmp_path):
         order = "--batch-size 4 --micro-batches 2 --seed 3"
         assert "4 of 10 shards are ready" in shards(f"stage {url} --host 1 --hosts 2 {order}")
         loader = ss.Loader(ss.TarShards("served"), batch_size=4, micro_batches=2, seed=3, collate_fn=list)
-        second = [int(i) for batch in loader for part in portion_of(batch).parts[1:] for i in part.indices]
+        second = [
+            int(i) for batch in loader for part in local_batch_of(batch).parts[1:] for i in part.indices
+        ]
         assert set(server.downloads()) == {"/counts.json", *(f"/shard-{n:06d}.tar" for n in second)}
         assert "10 of 10 shards are ready" in shards(f"stage {url}")
         assert sum(server.downloads().values()) == 12

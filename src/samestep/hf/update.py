@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.world import alone
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.overrides import overriding
 from samestep.step.losses.loss import Loss
 from samestep.step.losses.result import StepResult
@@ -68,15 +68,15 @@ class Updates:
         self._model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
-        with alone(trainer.args, portion_of(batch).micro_batches):
-            own = {part.number: self._count(part.data) for part in portion_of(batch).parts}
+        with alone(trainer.args, local_batch_of(batch).micro_batches):
+            own = {part.number: self._count(part.data) for part in local_batch_of(batch).parts}
         counts = [count for each in group.gather("counting a batch", own) for count in each.values()]
         items = None
         if all(count.items is not None for count in counts):
             total = math.fsum(count.items or 0 for count in counts)
             items = torch.tensor(total, dtype=torch.float32, device=self._context.device)
         trainer.current_gradient_accumulation_steps = len(counts)
-        with alone(trainer.args, portion_of(batch).micro_batches):
+        with alone(trainer.args, local_batch_of(batch).micro_batches):
             _passes(trainer, self._step, self._model, batch, items, self._trl_metrics)
         self._check_clipping(batch)
         for _ in range(len(batch) - 1):
@@ -135,7 +135,7 @@ def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, trl_
         is_due = False
         step.backward(Loss(loss, share))
 
-    numbers = (part.number for part in portion_of(batch).parts)  # Turns beyond these are reruns.
+    numbers = (part.number for part in local_batch_of(batch).parts)  # Turns beyond these are reruns.
     with overriding(trainer.accelerator, backward=backward):
         for inputs in step.micro_batches(batch):
             is_due = True

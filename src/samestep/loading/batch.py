@@ -25,7 +25,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(slots=True, weakref_slot=True)
-class Portion:
+class LocalBatch:
     """This process's part of a batch, as samestep's own parts see it."""
 
     parts: list[MicroBatch]
@@ -61,16 +61,16 @@ class Batch:
     step: int
     epoch: int
     size: int
-    _portion: Portion = field(repr=False)
+    _local_batch: LocalBatch = field(repr=False)
     difficulties: dict[str, int] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Any]:
-        self._portion.on_open()
-        return (part.data for part in self._portion.parts)
+        self._local_batch.on_open()
+        return (part.data for part in self._local_batch.parts)
 
     def __len__(self) -> int:
-        return len(self._portion.parts)
+        return len(self._local_batch.parts)
 
 
-def portion_of(batch: Batch) -> Portion:
-    return batch._portion
+def local_batch_of(batch: Batch) -> LocalBatch:
+    return batch._local_batch

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from samestep.arguments import flag, one_of, whole_number
 from samestep.loading.agreement import Agreement
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.loading.feeds import Feeds
 from samestep.loading.fetch.fetch import Recipe
 from samestep.loading.indexed.orders import OrderSpec, indexed_by_order
@@ -224,11 +224,14 @@ class Loader:
         batch, after = self._reader.read(feeds.training, position, last_step, last_epoch)
         self._data_check.after_batch()
 
-        portion, thread = portion_of(batch), threading.get_ident() if self._borrows_generators else None
+        local_batch, thread = (
+            local_batch_of(batch),
+            threading.get_ident() if self._borrows_generators else None,
+        )
         checks = UseChecks(self._job.promise, self._history, step, thread, self._agreement, self._loop_fault)
-        portion.agree, portion.on_open = checks.before_step, checks.on_open
-        self.skipped += portion.skipped
-        portion.after = self._history.advance(portion, after, self.skipped)
+        local_batch.agree, local_batch.on_open = checks.before_step, checks.on_open
+        self.skipped += local_batch.skipped
+        local_batch.after = self._history.advance(local_batch, after, self.skipped)
         self._meter.samples += batch.size
         self._meter.waiting += time.perf_counter() - started
         return batch

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.loading.batch import Batch, MicroBatch, Portion
+from samestep.loading.batch import Batch, LocalBatch, MicroBatch
 from samestep.loading.feed import Feed
 from samestep.loading.feeds import Feeds
 from samestep.loading.transfer import Transfer
@@ -25,7 +25,7 @@ class BatchReader:
         device = self._job.device
         self._transfer = None if device.type == "cpu" else Transfer(device, pin=pins)
         # The batch whose notes no Step may have told yet.
-        self._noted: weakref.ref[Portion] | None = None
+        self._noted: weakref.ref[LocalBatch] | None = None
         self._lost_in_a_row = 0
 
     def read(
@@ -49,15 +49,15 @@ class BatchReader:
         activity.seconds_loading += time.perf_counter() - activity.seconds_waiting - started
 
         spec = feeds.spec
-        portion = Portion(
+        local_batch = LocalBatch(
             parts, spec.micro_batches, self.identity, batch_size=spec.batch_size, skipped=planned - size
         )
         for part in fetched:
             for cause, message in part.notes:
                 self._job.promise.note(cause, message)
-                self._noted = self._noted or weakref.ref(portion)
+                self._noted = self._noted or weakref.ref(local_batch)
         infos = feeds.training_infos if feed is feeds.training else feeds.evaluation_infos
-        return Batch(position.step, epoch, size, portion, infos.difficulties(position.step)), after
+        return Batch(position.step, epoch, size, local_batch, infos.difficulties(position.step)), after
 
     def evaluation_batches(self) -> Iterator[Batch]:
         """Every sample once, in the same way each time."""

@@ -13,7 +13,7 @@ from samestep.step import validation
 from samestep.step.dtensors import broadcast_unsharded
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.parts import StepParts
-from samestep.step.passes.passes import setting_for
+from samestep.step.passes.passes import setup_for
 from samestep.step.passes.saved_state import JoinedState, SavedPassState
 from samestep.step.preparation import SAME_SCRIPT
 from samestep.step.seed import StepSeed
@@ -55,10 +55,10 @@ def assemble(
         refusals.check_step(model, given, loss_fn, reduction, recheck_every, divided)
 
     optimizers = Optimizers(model, given, context.group, sharded=divided)
-    setting = setting_for(context, model, loss_fn, precision, scaled=scaler is not None)
-    pass_state, seed = SavedPassState(setting.buffers, setting.outside), StepSeed(context, setting.streams)
+    setup = setup_for(context, model, loss_fn, precision, scaled=scaler is not None)
+    pass_state, seed = SavedPassState(setup.buffers, setup.outside), StepSeed(context, setup.streams)
     observing = list(observers.for_every_step)
-    others = JoinedState([pass_state, setting.weighting, seed, skips], observing)
+    others = JoinedState([pass_state, setup.weighting, seed, skips], observing)
     parts = StepParts(
         context=context,
         number=next(_numbers),
@@ -67,7 +67,7 @@ def assemble(
         optimizers=optimizers,
         scaler=scaler,
         sharded=sharded,
-        setting=setting,
+        setup=setup,
         pass_state=pass_state,
         seed=seed,
         skips=skips,
@@ -85,7 +85,7 @@ def assemble(
     }
     context.group.agree("Step()", facts | parts.identity(), SAME_SCRIPT.format("model and Step"))
     broadcast_unsharded(context.group, "Step()", model)
-    setting.buffers.join_other_steps()
+    setup.buffers.join_other_steps()
     if reduction == "ddp":
         parts.use_ddp(ddp_options)
     return parts

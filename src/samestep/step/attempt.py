@@ -47,7 +47,7 @@ class Attempt:
         self.call, self.passes, self.reduction, self.trained = call, passes, reduction, trained
         self.frame, self.can_rerun, self.overlaps = frame, frame is None, True
         self.complete = self.left_early = self._in_turn = False
-        self._parts = passes.portion.parts
+        self._parts = passes.local_batch.parts
         # The turn's micro-batch, until its backward has run.
         self._waiting: MicroBatch | None = None
         self._rerun: Rerun | None = None
@@ -103,12 +103,12 @@ class Attempt:
     def backward(self, output: Any) -> None:
         """From what `loss_fn` returns."""
         passes, part = self.passes, self._take_turn()
-        samples, counts, weighting = part.count, self._rerun is None, passes.setting.weighting
+        samples, counts, weighting = part.count, self._rerun is None, passes.setup.weighting
         passes.end_forward()
         loss, metrics = read_output(output, samples)
         # Checkpoints run forward again in backward. What the body writes after it still counts.
         minds = self.frame is not None and (part.number == 0 or bool(self._of_passes))
-        written = passes.setting.buffers.snapshot() if minds else None
+        written = passes.setup.buffers.snapshot() if minds else None
         if counts:
             passes.see_forward(part)
             if self.frame is None:
@@ -124,7 +124,7 @@ class Attempt:
         else:
             self.rerun_backward(results, loss, passes.seed(weighed))
         if written is not None:
-            passes.setting.buffers.restore(written)
+            passes.setup.buffers.restore(written)
         if self.frame is not None:
             passes.resume_forward()
 
@@ -160,26 +160,26 @@ class Attempt:
         if self._summed is None:
             if not (self.complete or self.passes.dropped):
                 raise RuntimeError(mistakes.LEFT_EARLY)
-            setting = self.passes.setting
-            setting.context.group.activity.phase = "exchange"
-            setting.weighting.ask()
+            setup = self.passes.setup
+            setup.context.group.activity.phase = "exchange"
+            setup.weighting.ask()
             rows, norms = self.reduction.finish()
-            setting.statistics.end()
+            setup.statistics.end()
             observers = self._observers
             self._observers = self._of_passes = self._seeing = []  # They refer to this.
             for observer in observers:
                 observer.before_update()
-            setting.context.promise.settle()
+            setup.context.promise.settle()
             rows = sorted(rows, key=_NUMBER)
             self._summed = Summed(
-                rows, *setting.weighting.conclude(rows, is_whole=not self.passes.dropped), norms
+                rows, *setup.weighting.conclude(rows, is_whole=not self.passes.dropped), norms
             )
         return self._summed
 
     def apply(self, factor: float, optimizers: Optimizers) -> None:
         """Update with the sum times `factor`, and keep what the passes wrote to buffers. A joint call."""
-        passes, streams = self.passes, self.passes.setting.streams
-        passes.setting.context.group.activity.phase = "update"
+        passes, streams = self.passes, self.passes.setup.streams
+        passes.setup.context.group.activity.phase = "update"
         may_draw = optimizers.has_step_hooks or not optimizers.sharded  # Other people's code runs.
         with torch.set_grad_enabled(False), streams if may_draw else NOTHING:
             if may_draw:
@@ -213,9 +213,9 @@ class Attempt:
         return self._waiting is None and part is self._parts[-1] and not self.passes.dropped
 
     def _ask(self, part: MicroBatch, means: Any = None) -> None:
-        if self.passes.setting.weighting.asks:
+        if self.passes.setup.weighting.asks:
             self.reduction.pause()
-            self.passes.setting.weighting.ask(part, means)
+            self.passes.setup.weighting.ask(part, means)
 
     def _take_turn(self) -> MicroBatch:
         if (part := self._waiting) is None:

@@ -72,8 +72,8 @@ def _explain_overflow(parts: StepParts, attempt: Attempt, summed: Summed, loss_f
 def _search(parts: StepParts, attempt: Attempt, loss_fn: Any) -> list[tuple[int, str]]:
     """Runs the passes again, which is cheaper than checking every gradient always."""
     first, search = attempt.passes, _Search()
-    parts.setting.weighting.begin(attempt.call, asks=False)
-    passes = Passes(parts.setting, first.batch, first.use, first.scale)
+    parts.setup.weighting.begin(attempt.call, asks=False)
+    passes = Passes(parts.setup, first.batch, first.use, first.scale)
     repeated = Attempt(attempt.call, passes, attempt.reduction, attempt.trained, [search])
     with ExitStack() as unseen:
         for observer in parts.observers:

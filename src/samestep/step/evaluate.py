@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
 from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.generators import OwnGenerators
@@ -75,7 +75,7 @@ class Evaluation:
     def outputs(self, batch: Batch, fn: Callable[[Any, Any], Any]) -> list[tuple[MicroBatch, Any]]:
         """`fn` of each of this process's micro-batches."""
         self._group.activity.phase = "evaluate"
-        parts = portion_of(batch).parts
+        parts = local_batch_of(batch).parts
         outputs = self._run(fn, batch, [(part.number, part.data) for part in parts], "evaluate")
         return list(zip(parts, outputs, strict=True))
 

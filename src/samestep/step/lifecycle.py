@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.runtime.devices.hints import explain
 from samestep.runtime.heap import Heap
 from samestep.step import mistakes, validation
@@ -59,34 +59,34 @@ class Lifecycle:
 
     def begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
         """`frame` runs the user's own loop. A joint call."""
-        parts, setting = self._parts, self._parts.setting
+        parts, setup = self._parts, self._parts.setup
         if not isinstance(batch, Batch):
             raise TypeError(_NOT_A_BATCH.format(type(batch).__name__))
         make_way(self._context)
         if parts.ddp is not None:  # A hook may have turned it on.
             validation.check_fits_ddp(parts.loss_fn if frame is None else None, parts.recheck_every)
-        portion, self._activity.step = portion_of(batch), batch.step
+        local_batch, self._activity.step = local_batch_of(batch), batch.step
         call = f"step {batch.step} of Step {parts.number + 1}" if parts.number else f"step {batch.step}"
-        self._prepared.prepare(portion)
+        self._prepared.prepare(local_batch)
         parts.state.begin(batch.epoch)
         parts.seed.begin()
         self._started = time.perf_counter() - self._activity.seconds_waiting
         if parts.sharded is not None:
-            self._dealt.enter_context(dealt_in_rounds(self._context, call, portion))
+            self._dealt.enter_context(dealt_in_rounds(self._context, call, local_batch))
         for observer in parts.observers:
             observer.before_step(self._step, batch)
         with self:
-            parts.pass_state.settle(setting.outside.begin(frame), self._context.promise)
-            setting.weighting.begin(call, asks=frame is not None or not isinstance(parts.loss_fn, BatchLoss))
+            parts.pass_state.settle(setup.outside.begin(frame), self._context.promise)
+            setup.weighting.begin(call, asks=frame is not None or not isinstance(parts.loss_fn, BatchLoss))
             passes = Passes(
-                setting, batch, portion.uses, 1.0 if parts.scaler is None else parts.scaler.get_scale()
+                setup, batch, local_batch.uses, 1.0 if parts.scaler is None else parts.scaler.get_scale()
             )
-            if parts.ddp is None and (name := setting.statistics.synced()) is not None:
+            if parts.ddp is None and (name := setup.statistics.synced()) is not None:
                 self._context.promise.refuse("collective", _SYNCED.format(name))
             self.attempt = Attempt(
                 call, passes, self._prepared.reduction, self._prepared.trained, parts.observers, frame
             )
-        portion.uses += 1
+        local_batch.uses += 1
         return self.attempt
 
     def open_loop(self, attempt: Attempt) -> Iterator[Any]:
@@ -117,7 +117,7 @@ class Lifecycle:
             self._give_up()
             raise RuntimeError(mistakes.NO_UPDATE)
         attempt.drop()
-        attempt.passes.portion.uses -= attempt.passes.batch is following
+        attempt.passes.local_batch.uses -= attempt.passes.batch is following
 
     def finish(self, attempt: Attempt) -> Summed:
         """A joint call."""
@@ -168,8 +168,8 @@ class Lifecycle:
     def _give_up(self) -> None:
         """Nothing of the attempt has reached the weights."""
         attempt, self.attempt = self.attempt, None
-        if attempt is not None and attempt.passes.portion.uses == attempt.passes.use + 1:
-            attempt.passes.portion.uses -= 1
+        if attempt is not None and attempt.passes.local_batch.uses == attempt.passes.use + 1:
+            attempt.passes.local_batch.uses -= 1
         self._close_loop()
         self._dealt.close()
         for parameter in self._prepared.trained:

@@ -10,7 +10,7 @@ from samestep.observers import Observer
 from samestep.runtime.run import Context
 from samestep.step import validation
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.passes.passes import Setting
+from samestep.step.passes.passes import PassSetup
 from samestep.step.passes.precision import Precision
 from samestep.step.passes.saved_state import SavedPassState
 from samestep.step.reduce.ddp import DdpReduction
@@ -30,7 +30,7 @@ class StepParts:
     optimizers: Optimizers
     scaler: Any
     sharded: Sharded | None
-    setting: Setting
+    setup: PassSetup
     pass_state: SavedPassState
     seed: StepSeed
     skips: Skips
@@ -41,7 +41,7 @@ class StepParts:
 
     @property
     def precision(self) -> Precision:
-        return self.setting.precision
+        return self.setup.precision
 
     def identity(self) -> dict[str, object]:
         """What a saved state must have in common with this step."""

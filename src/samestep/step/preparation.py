@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from samestep.loading.batch import Portion
+from samestep.loading.batch import LocalBatch
 from samestep.runtime.hardware import require_alike
 from samestep.step import validation
 from samestep.step.parts import StepParts
@@ -31,19 +31,21 @@ class Preparation:
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
 
-    def prepare(self, portion: Portion) -> None:
+    def prepare(self, local_batch: LocalBatch) -> None:
         group, optimizers = self._group, self._parts.optimizers
-        if portion.identity != self._agreed_loader:
-            group.agree("a loader's first step", portion.identity, SAME_SCRIPT.format("dataset and Loader"))
-            self._agreed_loader = portion.identity
-        portion.agree()
+        if local_batch.identity != self._agreed_loader:
+            group.agree(
+                "a loader's first step", local_batch.identity, SAME_SCRIPT.format("dataset and Loader")
+            )
+            self._agreed_loader = local_batch.identity
+        local_batch.agree()
         if not self._prepared_for:  # A script may have changed a setting since init.
             require_alike(self._parts.context, self._parts.precision.dtype)
         optimizers.refresh()
-        if self._prepared_for != (wanted := (optimizers.pieces, portion.micro_batches)):
+        if self._prepared_for != (wanted := (optimizers.pieces, local_batch.micro_batches)):
             facts = validation.trained_parameters(optimizers)
             group.agree("choosing what trains", facts, "Freeze the same parameters on every process.")
-            self.reduction = self._parts.ddp or self._exact_reduction(portion.micro_batches)
+            self.reduction = self._parts.ddp or self._exact_reduction(local_batch.micro_batches)
             self.trained = {piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces}
             self._prepared_for = wanted
 

@@ -37,7 +37,7 @@ class Skips:
         if not (result.skipped or left_out):
             return False
         self._total += is_fault or bool(left_out)
-        own = {part.number: part.indices[:_SAMPLES_SHOWN].tolist() for part in passes.portion.parts}
+        own = {part.number: part.indices[:_SAMPLES_SHOWN].tolist() for part in passes.local_batch.parts}
         parts = {n: each for held in self._context.group.gather("a skip", own) for n, each in held.items()}
         faulty = [n for n, loss in losses_of(result).items() if loss.count and not math.isfinite(loss.value)]
         if left_out and not is_fault:

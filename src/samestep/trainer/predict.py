@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.batch import portion_of
+from samestep.loading.batch import local_batch_of
 from samestep.loading.loader import Loader, skips_samples
 from samestep.nested import map_tensors, with_children
 from samestep.runtime.run import require_context
@@ -36,7 +36,7 @@ def predict(
     evaluation = Evaluation(model, loader, precision)
     own, skipped = [], 0
     for batch in evaluation.batches():
-        skipped += portion_of(batch).skipped
+        skipped += local_batch_of(batch).skipped
         for part, output in evaluation.outputs(batch, fn):
             own.append(((batch.step, part.number), part.indices, _detached(output)))
     everyone = sorted((entry for part in group.gather("predict", own) for entry in part), key=lambda e: e[0])

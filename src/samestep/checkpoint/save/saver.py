@@ -25,7 +25,7 @@ from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
 from samestep.errors import CheckpointError
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.observers import Observer
 from samestep.runtime.monitor.deadlines import enforcing
 from samestep.runtime.run import Run, context_of
@@ -122,7 +122,7 @@ class Saver(Observer):
         self._contents.unlisted_loaders.after_step(batch)
         self._safe_points.end_step(step, batch.step)
         if self._group.rank == 0:
-            name, use = self._names[step], portion_of(batch).uses - 1
+            name, use = self._names[step], local_batch_of(batch).uses - 1
             if result.count:
                 self._divergence.add(name, math.nan if result.skipped else result.loss, self._newest)
             try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.loading.loader import Loader, epoch_loop_of, history_of
 from samestep.runtime.promise import Promise
 
@@ -39,7 +39,7 @@ class SchedulerLag:
             self._late = late
         if batch.epoch != self._epoch:
             self._epoch, self._at_epoch_start = batch.epoch, now
-        after = portion_of(batch).after
+        after = local_batch_of(batch).after
         self._ends_epoch = after is not None and after.position.epoch > batch.epoch
 
     def must_wait(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from samestep.checkpoint.state.lazy import LazyMapping
 from samestep.checkpoint.state.repeated_epochs import RepeatedEpochs
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.loading.loader import Loader, changes_of, epoch_loop_of, history_of, identity_of, state_at
 from samestep.loading.position import Bookmark
 from samestep.loading.resume.bytecode import RATE
@@ -41,9 +41,9 @@ class StepCounter:
         self._repeated_epochs = RepeatedEpochs(returning, objects or {}) if returning else None
 
     def trained_on(self, batch: Batch) -> None:
-        portion = portion_of(batch)
+        local_batch = local_batch_of(batch)
         for name, loader in self._loaders.items():
-            if portion.identity is identity_of(loader) and (after := portion.after) is not None:
+            if local_batch.identity is identity_of(loader) and (after := local_batch.after) is not None:
                 last = self._trained.get(name, after)
                 if after.seeks == last.seeks and after.position.step > last.position.step:
                     self._gaps[name] = [*self._gaps[name][-1:], batch.step - last.position.step]

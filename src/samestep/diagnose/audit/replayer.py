@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.checkpoint.save.step_record import read_record
 from samestep.checkpoint.store.options import Options
 from samestep.diagnose.audit.observer import AuditObserver
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.step.exchange.layout import as_real
 from samestep.step.losses.loss import mean
 from samestep.step.losses.result import StepResult, losses_of
@@ -44,7 +44,7 @@ class Replayer(AuditObserver):
     def after_step(self, step: Step, batch: Batch, result: StepResult) -> None:
         if step not in self._names:
             return
-        recorded = self._recorded.pop((batch.step, self._names[step], portion_of(batch).uses - 1), None)
+        recorded = self._recorded.pop((batch.step, self._names[step], local_batch_of(batch).uses - 1), None)
         self.emit(
             "step",
             step=batch.step,
@@ -87,7 +87,7 @@ class Replayer(AuditObserver):
         """Each micro-batch's own mean loss, and the norm of that loss's gradient."""
         losses = losses_of(result)
         described: list[dict[str, object]] = []
-        for part in portion_of(batch).parts:
+        for part in local_batch_of(batch).parts:
             loss, norms = losses[part.number], self._norms.get(part.number, {})
             weight = loss.count / batch.size if loss.is_mean else loss.count
             # Of several that are not finite, the last is nearest to where backward met the fault.

@@ -18,7 +18,7 @@ from samestep.checkpoint import redirect
 from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.options import Options
 from samestep.diagnose.audit.observer import AuditObserver
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.nested import children, is_container
 from samestep.step.digest import digest_tensors
 from samestep.step.losses.loss import Term
@@ -63,7 +63,7 @@ class Tracer(AuditObserver):
             device = parts_of(step).context.device
             self.emit(
                 "start",
-                micro_batches=portion_of(batch).micro_batches,
+                micro_batches=local_batch_of(batch).micro_batches,
                 devices=None if device.type == "cpu" else torch.accelerator.device_count(),
                 ddp=parts_of(step).ddp is not None,
                 deterministic=parts_of(step).context.settings.deterministic,
@@ -73,7 +73,7 @@ class Tracer(AuditObserver):
         self._before = _weights(step) | _settings(step)
         self._parts: dict[int, dict[str, Any]] = {
             part.number: {"samples": part.indices.tolist(), "data": _hash(part.data), "gradients": {}}
-            for part in portion_of(batch).parts
+            for part in local_batch_of(batch).parts
         }
 
     def after_forward(self, part: MicroBatch, loss: Term) -> None:

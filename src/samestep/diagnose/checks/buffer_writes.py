@@ -44,7 +44,7 @@ class BufferWrites:
     def __init__(self, attempt: Attempt, violations: Violations) -> None:
         self._passes, self._buffers, self._violations = (
             attempt.passes,
-            attempt.passes.setting.buffers,
+            attempt.passes.setup.buffers,
             violations,
         )
         self._written: dict[int, dict[Place, int]] = {}

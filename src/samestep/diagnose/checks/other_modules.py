@@ -26,7 +26,7 @@ class OutsideModuleChecks(Observer):
     """Lives as long as its Step."""
 
     def __init__(self, step: Step) -> None:
-        self._outside, self._promise = parts_of(step).setting.outside, parts_of(step).context.promise
+        self._outside, self._promise = parts_of(step).setup.outside, parts_of(step).context.promise
         self._reached: dict[str, Family] = {}
         self._used: dict[str, Family] = {}
         # By name: the checksum at first use and, from a load until the next step, as it was saved.

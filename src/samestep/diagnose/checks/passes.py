@@ -15,7 +15,7 @@ from samestep.diagnose.checks.recheck import Rechecks
 from samestep.diagnose.checks.reruns import History, Reruns
 from samestep.diagnose.checks.undo import snapshot_of
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch, local_batch_of
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.collectives import collectives_so_far, noticing_collectives
 from samestep.runtime.objects.walk import reachable
@@ -45,7 +45,7 @@ class PassChecks(Observer):
     """Lives as long as its Step."""
 
     def __init__(self, step: Step, others: OutsideModuleChecks) -> None:
-        self.setting, self.others = parts_of(step).setting, others
+        self.setup, self.others = parts_of(step).setup, others
         self.history, self.compiled_means = History(), CompiledMeans()
         # The parameters that passes were seen to write, all in the same way.
         self.written: dict[str, Tensor] = {}
@@ -55,11 +55,11 @@ class PassChecks(Observer):
         self._collectives: int | None = None
         self._steps += 1
         if isinstance(attempt.reduction, DdpReduction):
-            is_partial = portion_of(attempt.passes.batch).micro_batches != self.setting.context.group.size
-            is_eager = not self.setting.outside.is_compiled
+            is_partial = local_batch_of(attempt.passes.batch).micro_batches != self.setup.context.group.size
+            is_eager = not self.setup.outside.is_compiled
             return PartialBatch(attempt) if is_partial and is_eager and self._steps <= 2 else None
         self._collectives = collectives_so_far()
-        self._is_short = attempt.passes.batch.size < 2 * portion_of(attempt.passes.batch).micro_batches
+        self._is_short = attempt.passes.batch.size < 2 * local_batch_of(attempt.passes.batch).micro_batches
         step, is_first = attempt.passes.batch.step, self._steps <= 2
         ends_check = _starts_check(step - 1)
         if is_first or ends_check or _starts_check(step):
@@ -72,14 +72,14 @@ class PassChecks(Observer):
     def after_passes(self) -> None:
         if self._collectives is not None and collectives_so_far() != self._collectives:
             self.has_collectives = True
-            self.setting.context.promise.note("collective", _COLLECTIVE.format("on the default group"))
+            self.setup.context.promise.note("collective", _COLLECTIVE.format("on the default group"))
 
     def before_update(self) -> None:
         if self.written and self._is_short:
-            written_alike(self.setting.context, self.written)
+            written_alike(self.setup.context, self.written)
 
     def around_repeat(self, attempt: Attempt) -> AbstractContextManager[object]:
-        return snapshot_of(reachable(self.setting.outside.roots(None)))
+        return snapshot_of(reachable(self.setup.outside.roots(None)))
 
     def on_abandon(self, step: Step) -> None:
         self.history = History()
@@ -92,10 +92,10 @@ class _CheckedStep(Observer):
     """For one step."""
 
     def __init__(self, checks: PassChecks, attempt: Attempt, *, reruns: bool, is_last: bool) -> None:
-        self._checks, self._attempt, self._setting = checks, attempt, checks.setting
-        self._context, self._may_rerun, self._is_last = checks.setting.context, reruns, is_last
+        self._checks, self._attempt, self._setup = checks, attempt, checks.setup
+        self._context, self._may_rerun, self._is_last = checks.setup.context, reruns, is_last
         self._violations = violations = Violations(self._context)
-        everything = reachable(self._setting.outside.roots(attempt.frame), services=True)
+        everything = reachable(self._setup.outside.roots(attempt.frame), services=True)
         checks.others.begin_step(everything)
         self._parameters = ParameterWrites(attempt, everything, violations)
         self._reruns = Reruns(attempt, checks.history, violations, self._parameters)
@@ -104,7 +104,7 @@ class _CheckedStep(Observer):
 
     @contextmanager
     def around_pass(self, part: MicroBatch | None) -> Iterator[None]:
-        is_compiled = self._setting.outside.is_compiled
+        is_compiled = self._setup.outside.is_compiled
         with ExitStack() as watching:
             self._reruns.before_pass(part)
             watching.enter_context(self._parameters.around(part))

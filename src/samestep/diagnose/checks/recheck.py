@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep.diagnose.checks.checksums import Checksums
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch, local_batch_of
 from samestep.nested import map_tensors
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.joint_work import all_or_none
@@ -45,9 +45,9 @@ class _Recheck(Observer):
 
     def __init__(self, attempt: Attempt, turn: int) -> None:
         """`turn` counts the rechecks, so that each of a process's micro-batches gets one in time."""
-        self._context, batch, attempt.overlaps = attempt.passes.setting.context, attempt.passes.batch, False
+        self._context, batch, attempt.overlaps = attempt.passes.setup.context, attempt.passes.batch, False
         self._group, self._step, self._names = self._context.group, batch.step, list(attempt.trained.values())
-        parts = portion_of(batch).parts
+        parts = local_batch_of(batch).parts
         self._lent = parts[turn % len(parts)] if parts else None
         self._own = Checksums()
         # Before the pass, which may change its data in place.

@@ -15,7 +15,7 @@ from samestep.diagnose.checks.checksums import Checksums
 from samestep.diagnose.checks.parameters import ParameterWrites
 from samestep.diagnose.checks.undo import but_activations, snapshot_of
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, portion_of
+from samestep.loading.batch import MicroBatch, local_batch_of
 from samestep.nested import tensors_in
 from samestep.observers import GradientListener, Rerun, Results
 from samestep.runtime.objects.members import locals_of
@@ -83,9 +83,9 @@ class Reruns:
     def __init__(
         self, attempt: Attempt, history: History, violations: Violations, parameters: ParameterWrites
     ) -> None:
-        self._attempt, self._setting, self._history = attempt, attempt.passes.setting, history
+        self._attempt, self._setup, self._history = attempt, attempt.passes.setup, history
         self._violations, self._parameters = violations, parameters
-        self.part = next(reversed(portion_of(attempt.passes.batch).parts), None)
+        self.part = next(reversed(local_batch_of(attempt.passes.batch).parts), None)
         self._objects: dict[str, Any] = {}
         self._start: Snapshot | None = None
         self._before: Snapshot | None = None
@@ -141,7 +141,7 @@ class Reruns:
                 self._violations.add("pass-state", _LATER, [count.name for count in counts])
             return True
         if (yield from self.differences(partial(undo, as_it_was))) != []:
-            if self._setting.context.settings.deterministic:
+            if self._setup.context.settings.deterministic:
                 self._violations.add("not-repeatable", _UNREPEATABLE, differing[:1])
             return False
         names = []
@@ -200,11 +200,11 @@ class Reruns:
 
     def _counts_far_ahead(self) -> list[Change]:
         """Those of modules that follow no rule, since they change more than numbers."""
-        tables = {id(vars(module)) for module in self._setting.buffers.modules.values()}
+        tables = {id(vars(module)) for module in self._setup.buffers.modules.values()}
         return [
             change._replace(then=change.now + _FAR_AHEAD)
             for change in (
-                self._changed if self._attempt.frame is None and self._setting.outside.is_first else ()
+                self._changed if self._attempt.frame is None and self._setup.outside.is_first else ()
             )
             if change.place[0] in tables and type(change.then) is type(change.now) is int
             if change.now - change.then == len(self._attempt.passes.batch)
@@ -212,11 +212,9 @@ class Reruns:
 
     def _find_new_objects(self) -> None:
         """Keyed generators follow a rule of their own."""
-        own = self._setting.streams.own
+        own = self._setup.streams.own
         known = set(map(id, (*self._objects.values(), *(own.generators.values() if own else ()))))
-        for path, value in reachable(
-            but_activations(self._setting.outside.roots(self._attempt.frame))
-        ).items():
+        for path, value in reachable(but_activations(self._setup.outside.roots(self._attempt.frame))).items():
             if id(value) not in known:
                 while path in self._objects:
                     path += "'"

@@ -20,7 +20,7 @@ class OwnLoop:
     ) -> None:
         """`giving_up` drops the step on an error. `broke_off` hears of a loop that was left too early."""
         self._attempt, self._giving_up, self._broke_off = attempt, giving_up, broke_off
-        self._context = attempt.passes.setting.context
+        self._context = attempt.passes.setup.context
         self._guard = ExitStack()
         self._has_made_way = False
         _open_loops.add(self)
@@ -66,7 +66,7 @@ class OwnLoop:
                 raise
             attempt.finish()  # Now, so that the script may make joint calls of its own before the update.
         activity.phase = "user code"
-        if attempt.passes.setting.outside.is_first:
+        if attempt.passes.setup.outside.is_first:
             self._guard.enter_context(mistakes.guarding_gradients(attempt.trained))
 
 

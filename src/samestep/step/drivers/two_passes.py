@@ -22,8 +22,8 @@ class TwoPasses:
     def __init__(self, batch_loss: BatchLoss, attempt: Attempt) -> None:
         assert isinstance(attempt.reduction, ExactReduction)
         self._functions, self._attempt, self._reduction = batch_loss, attempt, attempt.reduction
-        self._passes, self._buffers = attempt.passes, attempt.passes.setting.buffers
-        self._parts = attempt.passes.portion.parts
+        self._passes, self._buffers = attempt.passes, attempt.passes.setup.buffers
+        self._parts = attempt.passes.local_batch.parts
         # The first micro-batch's graph, and its buffers as that graph knows them.
         self._held: tuple[Encoded, BufferChanges] | None = None
 
@@ -62,7 +62,7 @@ class TwoPasses:
             return encoded._replace(tensors=plain)
 
     def _gather(self, own: list[Encoded]) -> WholeBatch:
-        context, passes = self._passes.setting.context, self._passes
+        context, passes = self._passes.setup.context, self._passes
         context.group.activity.phase = "exchange"
         whole = WholeBatch(context.group, context.device, self._attempt.call, own, passes.note())
         passes.learn(whole.notes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samestep.loading.batch import Batch, MicroBatch, portion_of
+from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
 from samestep.step.exchange.small_sums import Holdings
@@ -25,7 +25,7 @@ from samestep.step.passes.statistics import Statistics
 _NOTHING: AbstractContextManager[object] = nullcontext()
 
 
-class Setting(NamedTuple):
+class PassSetup(NamedTuple):
     """What all of a Step's passes run under."""
 
     context: Context
@@ -40,13 +40,13 @@ class Setting(NamedTuple):
     narrow: bool
 
 
-def setting_for(
+def setup_for(
     context: Context, model: nn.Module, loss_fn: object, precision: str, *, scaled: bool
-) -> Setting:
+) -> PassSetup:
     streams, buffers = Streams(context.settings.seed, context.device), Buffers(model)
     outside = OutsideModules(model, loss_fn, buffers, streams)
     outside.is_compiled = context.settings.mode == "graph" and loss_fn is not None
-    return Setting(
+    return PassSetup(
         context,
         Precision(precision, context.device),
         streams,
@@ -81,31 +81,31 @@ class Passes:
         left_out: The micro-batches that a loop went past without a backward. After `learn`, everywhere.
     """
 
-    def __init__(self, setting: Setting, batch: Batch, use: int, scale: float) -> None:
-        self.setting, self.batch, self.use, self.scale = setting, batch, use, scale
-        self.portion, self._activity = portion_of(batch), setting.context.group.activity
-        self.start, self.kept = setting.buffers.snapshot(), NO_CHANGES
+    def __init__(self, setup: PassSetup, batch: Batch, use: int, scale: float) -> None:
+        self.setup, self.batch, self.use, self.scale = setup, batch, use, scale
+        self.local_batch, self._activity = local_batch_of(batch), setup.context.group.activity
+        self.start, self.kept = setup.buffers.snapshot(), NO_CHANGES
         self.dropped = self._kept_everywhere = False
         self._outcomes: list[Outcome] = []
         self.left_out: list[int] = []
         self._changed: frozenset[str] = frozenset()
         self._autocast: AbstractContextManager[object] | None = None
-        setting.statistics.begin(self.portion.micro_batches, self.start.values)
+        setup.statistics.begin(self.local_batch.micro_batches, self.start.values)
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
         """A block in which the global generators are the step's, and gradients are on."""
-        setting = self.setting
-        following = self._following() if setting.statistics.has_layers else _NOTHING
-        compiling = compiling_each_shape(setting.context.promise) if setting.outside.is_compiled else _NOTHING
-        with setting.streams, torch.set_grad_enabled(True), setting.hooks, following, compiling:
+        setup = self.setup
+        following = self._following() if setup.statistics.has_layers else _NOTHING
+        compiling = compiling_each_shape(setup.context.promise) if setup.outside.is_compiled else _NOTHING
+        with setup.streams, torch.set_grad_enabled(True), setup.hooks, following, compiling:
             yield
 
     def enter(self, part: MicroBatch | None) -> None:
         """With None, for a loss over the whole batch."""
         self._activity.phase = "forward"
         self._samples = self.batch.size if part is None else part.count
-        self.setting.statistics.begin_pass()
+        self.setup.statistics.begin_pass()
         if part is None:
             self.key("batch loss", 0)
         else:
@@ -113,11 +113,11 @@ class Passes:
         self.resume_forward()
 
     def key(self, purpose: str, number: int) -> None:
-        self.setting.streams.key(purpose, self.batch.step, number, self.use)
+        self.setup.streams.key(purpose, self.batch.step, number, self.use)
 
     def resume_forward(self) -> None:
-        if self.setting.precision.dtype is not None:
-            self._autocast = self.setting.precision.autocast()
+        if self.setup.precision.dtype is not None:
+            self._autocast = self.setup.precision.autocast()
             self._autocast.__enter__()
 
     def end_forward(self) -> None:
@@ -127,13 +127,13 @@ class Passes:
 
     def leave(self) -> None:
         self._end_autocast()
-        self.setting.buffers.restore(self.start)
+        self.setup.buffers.restore(self.start)
 
     def see_forward(self, part: MicroBatch) -> None:
         """Call it before backward, which may run checkpointed layers again."""
         self._share_changed()
-        if self.setting.statistics.has_layers and any(part is own for own in self.portion.parts):
-            self.setting.statistics.add(part.number, part.count)
+        if self.setup.statistics.has_layers and any(part is own for own in self.local_batch.parts):
+            self.setup.statistics.add(part.number, part.count)
 
     def see_buffers(self, part: MicroBatch | None) -> None:
         """Call it once a pass has written all that it will."""
@@ -143,11 +143,11 @@ class Passes:
 
     def note(self) -> tuple[object, ...] | None:
         """For every process's `learn`, before `adopt`. A `Note` as a plain tuple, which pickles faster."""
-        setting, layout = self.setting, None
-        if setting.context.group.rank == 0 and not self._kept_everywhere:
+        setup, layout = self.setup, None
+        if setup.context.group.rank == 0 and not self._kept_everywhere:
             self.kept = self.changes() if self.kept is NO_CHANGES else self.kept
-            layout = setting.buffers.new_layout(self.kept)
-        note = layout, setting.statistics.holdings(), self._changed, self.dropped, self.left_out
+            layout = setup.buffers.new_layout(self.kept)
+        note = layout, setup.statistics.holdings(), self._changed, self.dropped, self.left_out
         return note if any(note) else None
 
     def learn(self, notes: Sequence[tuple[object, ...] | None]) -> None:
@@ -155,52 +155,52 @@ class Passes:
         if not any(notes):
             return
         read = [Note(*note) if note else Note(None, {}, frozenset(), False, []) for note in notes]  # type: ignore[arg-type]
-        buffers, self.dropped = self.setting.buffers, any(note.dropped for note in read)
+        buffers, self.dropped = self.setup.buffers, any(note.dropped for note in read)
         self.left_out = sorted(number for note in read for number in note.left_out)
         buffers.learn(read[0].buffers)
         buffers.shared.update(name for note in read for name in note.changed if name in buffers.modules)
         if any(note.statistics for note in read):
-            whole = self.setting.statistics.combined([note.statistics for note in read], self.kept.values)
+            whole = self.setup.statistics.combined([note.statistics for note in read], self.kept.values)
             self.kept = self.kept._replace(values=self.kept.values | whole)
 
     def adopt(self, *, for_now: bool = False) -> None:
         """Give every process the kept buffers: for good, or until the pass ends. A joint call."""
-        context, buffers = self.setting.context, self.setting.buffers
+        context, buffers = self.setup.context, self.setup.buffers
         if self._kept_everywhere:
             buffers.apply(self.kept)
         else:
             buffers.adopt(context.group, context.device, self.kept, self.start if for_now else None)
 
     def changes(self) -> BufferChanges:
-        return self.setting.buffers.changes(self.start)
+        return self.setup.buffers.changes(self.start)
 
     def record(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
 
     def seed(self, loss: Term) -> Seed | None:
-        sizes = self._samples, self.batch.size, self.portion.micro_batches
-        return seed_for(loss, self.scale, *sizes, narrow=self.setting.narrow)
+        sizes = self._samples, self.batch.size, self.local_batch.micro_batches
+        return seed_for(loss, self.scale, *sizes, narrow=self.setup.narrow)
 
     def take_rows(self, norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
         """This process's outcomes and `norms` as Python numbers: the step's one wait for the device."""
         outcomes, self._outcomes = self._outcomes, []
-        if self.setting.context.device.type != "cpu":
+        if self.setup.context.device.type != "cpu":
             return read_outcomes(outcomes, norms)
         return [outcome.as_row(float) for outcome in outcomes], list(map(float, norms))
 
     def _share_changed(self) -> None:
-        if self.setting.outside.is_first:
-            self._changed |= self.setting.buffers.share_changed(self.start)
+        if self.setup.outside.is_first:
+            self._changed |= self.setup.buffers.share_changed(self.start)
 
     def _following(self) -> AbstractContextManager[object]:
-        portion = self.portion
+        local_batch = self.local_batch
         # Where full batches have micro-batches of one too, BatchNorm's own error is the right answer.
-        is_rare = portion.batch_size is None or portion.batch_size >= 2 * portion.micro_batches
+        is_rare = local_batch.batch_size is None or local_batch.batch_size >= 2 * local_batch.micro_batches
         # Alike on all processes where the batch is short, since one may compute another's micro-batch.
-        has_single = self.batch.size < 2 * portion.micro_batches or any(
-            part.count == 1 for part in portion.parts
+        has_single = self.batch.size < 2 * local_batch.micro_batches or any(
+            part.count == 1 for part in local_batch.parts
         )
-        return self.setting.statistics.following(spares_single=is_rare and has_single)
+        return self.setup.statistics.following(spares_single=is_rare and has_single)
 
     def _end_autocast(self) -> None:
         if (autocast := self._autocast) is not None:

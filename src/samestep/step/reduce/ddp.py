@@ -49,7 +49,7 @@ class DdpReduction(Reduction):
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         self._call, self._passes = call, passes
-        parts = passes.portion.parts
+        parts = passes.local_batch.parts
         turns = self._even_turns(call, parts)
         self.model.zero_grad()
         self._token_unit = None
@@ -94,7 +94,7 @@ class DdpReduction(Reduction):
         if not loss.is_mean and self._token_unit is None:
             # An estimate of the global count, equal everywhere, keeps a total from overflowing fp16.
             largest = max(self._group.gather(self._call, float(loss.count)))
-            self._token_unit = max(largest, 1.0) * passes.portion.micro_batches
+            self._token_unit = max(largest, 1.0) * passes.local_batch.micro_batches
         if self._repeated:
             return 0.0
         if self._token_unit is None:

@@ -54,7 +54,7 @@ class ExactReduction(Reduction):
         self._unused: set[Tensor] = set()
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
-        parts = {part.number: part for part in passes.portion.parts}
+        parts = {part.number: part for part in passes.local_batch.parts}
         last = max(self._moves) if overlap else None
         self._call, self._passes = call, passes
         self._exchange.begin(call)
@@ -64,7 +64,7 @@ class ExactReduction(Reduction):
                 if number in parts:
                     yield parts[number]
                 else:
-                    passes.setting.weighting.ask()
+                    passes.setup.weighting.ask()
                     self.add(None, ())
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:

@@ -46,22 +46,22 @@ class ShardedReduction(Reduction):
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         refusals.check_divided(self._optimizers)
-        group, portion = self._group, passes.portion
-        parts = {part.number: part for part in portion.parts}
+        group, local_batch = self._group, passes.local_batch
+        parts = {part.number: part for part in local_batch.parts}
         self._call, self._passes = call, passes
         self._totals: dict[Piece, Tensor] = {}
         self._sums.clear()
         with self._sharded.running(call):
-            for first in range(0, portion.micro_batches, group.size):
+            for first in range(0, local_batch.micro_batches, group.size):
                 self._sums.begin_round(first)
                 if first + group.position in parts:
                     yield parts[first + group.position]
                     self._sharded.refuse_stray_gradients()
                 else:
                     group.activity.phase = "exchange"
-                    if passes.setting.weighting.asks:
+                    if passes.setup.weighting.asks:
                         self.pause()
-                        passes.setting.weighting.ask()
+                        passes.setup.weighting.ask()
                     self._lockstep.serve(self._send)
                 self._sharded.end_pass()
                 self._sums.settle()

@@ -6,21 +6,21 @@ from contextlib import contextmanager
 
 import torch
 
-from samestep.loading.batch import MicroBatch, Portion
+from samestep.loading.batch import LocalBatch, MicroBatch
 from samestep.nested import map_tensors
 from samestep.runtime.run import Context
 
 
 @contextmanager
-def dealt_in_rounds(context: Context, call: str, portion: Portion) -> Iterator[None]:
+def dealt_in_rounds(context: Context, call: str, local_batch: LocalBatch) -> Iterator[None]:
     """In this block, the process at position p has the micro-batches p, p + W and so on. A joint call."""
-    loaded = portion.parts
-    if 1 < context.group.size < portion.micro_batches:
-        portion.parts = _exchange(context, call, loaded)
+    loaded = local_batch.parts
+    if 1 < context.group.size < local_batch.micro_batches:
+        local_batch.parts = _exchange(context, call, loaded)
     try:
         yield
     finally:
-        portion.parts = loaded
+        local_batch.parts = loaded
 
 
 def _exchange(context: Context, call: str, parts: list[MicroBatch]) -> list[MicroBatch]:

@@ -218,4 +218,5 @@ def _schedulers(schedulers: Any) -> Iterator[Any]:
     """With those inside SequentialLR and ChainedScheduler."""
     for scheduler in as_list(schedulers):
         yield scheduler
-        yield from _schedulers(getattr(scheduler, "_schedulers", None))
+        if isinstance(scheduler, lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler):
+            yield from _schedulers(list(scheduler._schedulers))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from samestep.checkpoint.state.position import StepCounter
-from samestep.loading.batch import Batch, portion_of
+from samestep.loading.batch import Batch, local_batch_of
 from samestep.loading.loader import Loader, changed_data, fingerprints_of, history_of, identity_of, probes_of
 from samestep.runtime.promise import Promise
 
@@ -84,13 +84,13 @@ class UnlistedLoaders:
             counter.look(in_loop=True)
 
     def before_step(self, batch: Batch, promise: Promise) -> None:
-        portion = portion_of(batch)
-        if id(portion.identity) in self._listed or portion.after is None:
+        local_batch = local_batch_of(batch)
+        if id(local_batch.identity) in self._listed or local_batch.after is None:
             return
-        name = self._names.get(id(portion.identity))
+        name = self._names.get(id(local_batch.identity))
         if name in self._starts:
             seeks, start = self._starts.pop(name)
-            passed = batch.step - start if portion.after.seeks == seeks else 0
+            passed = batch.step - start if local_batch.after.seeks == seeks else 0
             if passed > self._leads.setdefault(name, passed):
                 promise.refuse(
                     "lost-state",
@@ -99,21 +99,21 @@ class UnlistedLoaders:
                 )
         if name not in self._used:
             for identity, step in self._behind:
-                if identity in (None, portion.identity) and batch.step < step:
+                if identity in (None, local_batch.identity) and batch.step < step:
                     promise.refuse(
                         "lost-state",
                         f"The resumed run starts its data again, at the batch of step {batch.step}, since "
                         f"its Loader is not in the checkpoint. {_WAY_OUT}",
                     )
-            self._behind = [entry for entry in self._behind if entry[0] not in (None, portion.identity)]
+            self._behind = [entry for entry in self._behind if entry[0] not in (None, local_batch.identity)]
 
     def after_step(self, batch: Batch) -> None:
-        portion = portion_of(batch)
-        if id(portion.identity) in self._listed or portion.after is None:
+        local_batch = local_batch_of(batch)
+        if id(local_batch.identity) in self._listed or local_batch.after is None:
             return
-        if (name := self._names.get(id(portion.identity))) is None:
-            first = [entry for entry in self._later[:1] if entry[0] != portion.identity]
-            self._later = [*first, (portion.identity, batch.step + 1)]
+        if (name := self._names.get(id(local_batch.identity))) is None:
+            first = [entry for entry in self._later[:1] if entry[0] != local_batch.identity]
+            self._later = [*first, (local_batch.identity, batch.step + 1)]
             return
         if name not in self._used:
             self._used[name] = StepCounter({name: self._found[name]}, None, has_step=True)
