@@ -42,8 +42,12 @@ def test_any_processes_workers_and_exchange(size, env, workers):
 
 
 @cache
-def large_alone():
-    return agreed_on(1, train, "large", steps=3)
+def large_alone(dtype=None):
+    return agreed_on(1, train_large, dtype)
+
+
+def train_large(dtype=None):
+    return train("large", steps=2, micro_batches=5, dtype=dtype)
 
 
 @pytest.mark.parametrize("env", [{}, STRICT], ids=["shared memory", "strict"])
@@ -53,18 +57,12 @@ def large_alone():
 )
 def test_any_hosts_and_several_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
-    assert agreed_on(len(hosts), train, "large", steps=3, hosts=hosts, env=env) == large_alone()
+    assert agreed_on(len(hosts), train_large, hosts=hosts, env=env) == large_alone()
 
 
 @pytest.mark.parametrize(("hosts", "env"), [("abc", {}), ("aab", STRICT)])
 def test_half_weights_that_travel_alone_or_gathered(hosts, env):
-    found = agreed_on(3, train, "large", steps=2, dtype=torch.bfloat16, hosts=hosts, env=env)
-    assert found == half_alone()
-
-
-@cache
-def half_alone():
-    return agreed_on(1, train, "large", steps=2, dtype=torch.bfloat16)
+    assert agreed_on(3, train_large, torch.bfloat16, hosts=hosts, env=env) == large_alone(torch.bfloat16)
 
 
 def test_buffers_and_tied_weights_across_hosts():

@@ -103,10 +103,13 @@ class Large(nn.Module):
         self.convolution, self.head = nn.Conv2d(512, 4096, 1), nn.Linear(4096, 4)
 
     def forward(self, inputs):
-        hidden = self.down(self.up(self.first(inputs.to(self.first.weight.dtype)).tanh()).tanh())
+        def through(layer, hidden):  # In fp32, since many CPUs are slow in half precision.
+            return F.linear(hidden.tanh(), layer.weight.float().flatten(1), layer.bias.float())
+
+        hidden = through(self.down, through(self.up, through(self.first, inputs)))
         if self.training and random.random() < 0.3:
-            hidden = hidden + self.rare(hidden)
-        return self.head(self.convolution(hidden[..., None, None]).flatten(1).tanh())
+            hidden = hidden + through(self.rare, hidden)
+        return through(self.head, through(self.convolution, hidden))
 
 
 WORKLOADS = {
