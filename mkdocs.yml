@@ -49,6 +49,7 @@ nav:
       - api.md
       - commands.md
       - limits.md
+      - compatibility.md
       - security.md
       - process.md
       - checkpoint-format.md
