@@ -1,8 +1,8 @@
-"""How what earlier versions stored is read. The rest of the package knows only today's form.
+"""How what earlier versions stored is read.
 
 The stored form has grown by new entries, all within format version 1. Each function here supplies entries
 that a checkpoint or a `state_dict` lacks, and leaves one that has them as it is. None stands for what was not
-recorded and cannot be worked out.
+recorded and cannot be worked out. An entry whose absence means "nothing yet" needs no function here.
 """
 
 import copy

@@ -23,6 +23,10 @@ class Net(torch.nn.Sequential):
 
 data = torch.linspace(-1, 1, 256).view(64, 4)
 
+@ss.register_hook
+class FromACell(ss.Hook):
+    pass
+
 def train(steps, folder=None, fails=None):
     with ss.init(seed=1, device="cpu") as run:
         model = Net()
@@ -30,6 +34,7 @@ def train(steps, folder=None, fails=None):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
         step = ss.Step(model, optimizer, lambda model, x: model(x).square().mean(), scheduler=scheduler)
         loader = ss.Loader(data, batch_size=16, micro_batches=4)
+        ss.Trainer(step, loader, hooks=[{"type": "FromACell"}])
         with ss.Checkpoints(folder or f"runs/{run.world_size}", step, loader) as checkpoints:
             for batch in loader.repeat(steps=steps):
                 step(batch)

@@ -19,7 +19,13 @@ from support.processes import run_on
 from support.workloads import build
 
 # The heartbeat's threads hold their latest message, whose size swings by kilobytes.
-HEARTBEAT = "*/runtime/watch/*", "*/runtime/comm/activity.py", "*/json/*", "*/threading.py", "*/concurrent/*"
+HEARTBEAT = (
+    "*/runtime/monitor/*",
+    "*/runtime/comm/activity.py",
+    "*/json/*",
+    "*/threading.py",
+    "*/concurrent/*",
+)
 
 
 def bytes_kept_a_step():

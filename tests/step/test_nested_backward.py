@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
 from support.processes import agreed_on
@@ -14,7 +15,8 @@ from support.workloads import course, points
 class Rerun(torch.autograd.Function):
     @staticmethod
     def forward(context, hidden, block, nests):
-        context.hidden, context.block, context.nests = hidden.detach(), block, nests
+        # In a list, so that nothing shows it to be a checkpoint.
+        context.hidden, context.blocks, context.nests = hidden.detach(), [block], nests
         return block(hidden)
 
     @staticmethod
@@ -22,7 +24,7 @@ class Rerun(torch.autograd.Function):
         if not context.nests:
             return gradient, None, None
         with torch.enable_grad():
-            context.block(context.hidden.requires_grad_()).backward(gradient)
+            context.blocks[0](context.hidden.requires_grad_()).backward(gradient)
         return context.hidden.grad, None, None
 
 
@@ -89,3 +91,29 @@ def test_nesting_that_starts_late_trains_what_it_hides():
 def test_late_nesting_into_a_summed_gradient_is_refused_and_then_waited_for():
     alone = agreed_on(1, start_late, 256, True, 5)
     assert agreed_on(2, start_late, 256, True, 5) == alone
+
+
+def checkpoint_a_weight_late():
+    def loss_fn(model, micro_batch):
+        hidden = model(micro_batch[0].repeat(1, 32))
+        return checkpoint(model if is_late else torch.tanh, hidden, use_reentrant=True).square().mean()
+
+    with ss.init(device="cpu"):
+        model, data = nn.Linear(256, 256), points(16)
+        twin = copy.deepcopy(model)
+        step, optimizer = (
+            ss.Step(model, optim.SGD(model.parameters(), 0.1), loss_fn),
+            optim.SGD(twin.parameters(), 0.1),
+        )
+        for batch in ss.Loader(data, batch_size=16, micro_batches=4).repeat(steps=8):
+            is_late = batch.step >= 5
+            step(batch)
+            optimizer.zero_grad()
+            loss_fn(twin, data.tensors).backward()
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+        return ss.digest(model)
+
+
+def test_a_reentrant_checkpoint_may_reach_any_weight_at_any_step():
+    assert agreed_on(2, checkpoint_a_weight_late, hosts="ab") == agreed_on(1, checkpoint_a_weight_late)

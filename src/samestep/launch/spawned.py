@@ -16,6 +16,7 @@ import cloudpickle
 import torch
 
 from samestep.runtime.comm.errors import JobError
+from samestep.trainer.registry import register_hook, registered_by
 
 
 def write_call(folder: Path, function: Callable[..., object], args: object, kwargs: object) -> None:
@@ -23,7 +24,8 @@ def write_call(folder: Path, function: Callable[..., object], args: object, kwar
     cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
     try:
         with (folder / "call").open("wb") as file:
-            _CallPickler(file).dump((function, args, kwargs, cells))
+            # The processes do not run the cells that registered hooks.
+            _CallPickler(file).dump((function, args, kwargs, cells, registered_by("__main__")))
     except Exception as error:
         error.add_note(
             "spawn copies the function, its arguments and the variables that it names to each process. "
@@ -36,8 +38,10 @@ def main() -> None:
     folder, rank = Path(sys.argv.pop()), int(os.environ["RANK"])
     try:
         with (folder / "call").open("rb") as file:
-            function, args, kwargs, cells = cloudpickle.load(file)
+            function, args, kwargs, cells, hooks = cloudpickle.load(file)
         linecache.cache.update(cells)
+        for name, kind in hooks.items():
+            register_hook(name, force=True)(kind)
         result = function(*args, **kwargs)
         if rank == 0:
             _save(result, folder / "result")

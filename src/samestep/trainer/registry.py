@@ -60,6 +60,10 @@ def register_hook(name: Any = None, *, force: bool = False) -> Any:
     return _register(name, name=None, force=force)
 
 
+def registered_by(module: str) -> dict[str, type[Hook]]:
+    return {name: kind for name, kind in _registered.items() if kind.__module__ == module}
+
+
 def build_hooks(hooks: Hooks) -> list[Hook]:
     if isinstance(hooks, Hook):
         return [hooks]

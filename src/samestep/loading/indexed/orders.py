@@ -2,7 +2,7 @@
 
 To add an order, write a `Plan` in `samestep.order` that overrides `_samples`, or an `Order` if the step alone
 does not decide its samples. Then, here, add a maker to `_MAKERS`, and put what decides the order into
-`OrderSpec.identity`. Sharing out, workers and resuming follow from that.
+`OrderSpec.identity`, only where it is set: earlier checkpoints lack it. Workers and resuming follow.
 """
 
 from collections.abc import Callable

@@ -89,12 +89,6 @@ def global_states(device: torch.device) -> dict[str, Any]:
     return streams if generator is None else streams | {device.type: generator.get_state()}
 
 
-def generator_states(device: torch.device) -> bytes:
-    """Changes whenever torch draws, on the CPU or on the device."""
-    generators = filter(None, (torch.default_generator, _default_generator(device)))
-    return b"".join(generator.get_state().numpy().tobytes() for generator in generators)
-
-
 def restore_global_states(streams: Mapping[str, Any], device: torch.device) -> None:
     version, words, gauss = streams["python"]
     random.setstate((version, tuple(words.tolist()), gauss))

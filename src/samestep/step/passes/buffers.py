@@ -287,11 +287,6 @@ class _Travelling:
         return self.tensor if self.was_on_cpu else self.tensor.to(device)
 
 
-def modules_of_steps() -> set[int]:
-    """Their ids."""
-    return {id(module) for buffers in _of_steps for module in buffers.own.values()}
-
-
 def is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
 

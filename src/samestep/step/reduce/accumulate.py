@@ -21,8 +21,8 @@ EAGER_FROM = 2**15
 ABSENT = -0.0
 _NESTED = (
     "A custom autograd function or a hook has begun to run backward inside backward, which it did not at "
-    "first. It reached a parameter whose gradient had already been summed, so this step was not applied. Use "
-    "torch.utils.checkpoint with use_reentrant=False, or run the step again, which now waits for it."
+    "first. It reached a parameter whose gradient had already been summed, so this step was not applied. "
+    "Keep the code that the function runs as an attribute of its ctx, or run the step again, which now waits."
 )
 
 Send = Callable[[int], None]

@@ -37,6 +37,7 @@ class Nesting:
     def look(self, roots: Iterable[Tensor]) -> Graph:
         leaves: set[int] = set()
         kinds: set[type] = {_ANYTHING}
+        reruns_code = False
         stack: list[Any] = [get_gradient_edge(root).node for root in roots]
         seen = {None, *stack}
         while stack:
@@ -45,12 +46,14 @@ class Nesting:
                 leaves.add(id(node.variable))
             elif issubclass(kind, BackwardCFunction):
                 kinds.add(kind)
+                # A checkpoint keeps the code that it will run again, which may reach anything in any pass.
+                reruns_code |= any(map(callable, vars(node).values()))
             for child, _ in node.next_functions:
                 if child not in seen:
                     seen.add(child)
                     stack.append(child)
         self._on_trial = kinds - self._trusted
-        return Graph(leaves, len(kinds) > 1, not (self._nests or self._on_trial))
+        return Graph(leaves, len(kinds) > 1, not (self._nests or reruns_code or self._on_trial))
 
     def learn(self, *, nested: bool) -> None:
         """After a pass that showed whether it nests."""
