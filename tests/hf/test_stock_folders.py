@@ -46,8 +46,10 @@ def one_after_another(folder):
     from support.hf_cases import build
     from support.warned import refusal_of
 
-    trainers = [build("causal", folder, arguments={"learning_rate": rate}) for rate in (1e-2, 1e-2, 1e-3)]
-    trainers.append(build("causal", folder, arguments={"learning_rate": 1e-2, "bf16": True}))
+    changes = {}, {}, {"learning_rate": 1e-3}, {"bf16": True}
+    trainers = [
+        build("causal", folder, arguments={"learning_rate": 1e-2, "use_cpu": True} | c) for c in changes
+    ]
     return [refusal_of(trainer.train) for trainer in trainers]
 
 

@@ -80,15 +80,18 @@ def test_a_stall_between_two_blocks_is_reported():
 
 class OnlyCompiled(nn.Linear):
     def forward(self, hidden):
-        assert torch.compiler.is_compiling()
-        return hidden + nn.functional.dropout(super().forward(hidden).tanh())
+        # No assert, since a check runs one micro-batch eagerly, and drops its result.
+        factor = 1.0 if torch.compiler.is_compiling() else float("nan")
+        return factor * hidden + nn.functional.dropout(super().forward(hidden).tanh())
 
 
 def compiled():
     with ss.init(device="cpu", mode="graph", strict=True):
         model = ss.shard(nn.Sequential(*(OnlyCompiled(8, 8) for _ in range(4))))
         step = ss.Step(model, adamw(model), classification_loss)
-        return course(step, ss.Loader(points(), batch_size=15, micro_batches=3), 3)
+        found = course(step, ss.Loader(points(), batch_size=15, micro_batches=3), 3)
+        assert step.updates == 3
+        return found
 
 
 @pytest.mark.slow

@@ -129,6 +129,6 @@ def check(runs, refused=None):
     if refused is not None:
         assert all(f"[{refused}]" in (found.refusal or "") for found in everyone), everyone
         return
-    assert [(found.refusal, found.complaints) for found in everyone] == [(None, ())] * len(everyone)
+    assert [(found.refusal, found.complaints) for found in everyone] == [(None, ())] * len(everyone), everyone
     assert {found.digest for found in after} == {alone.digest}
     assert alone.distance < 1e-5, alone.distance

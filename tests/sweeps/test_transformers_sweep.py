@@ -1,4 +1,4 @@
-"""transformers' models: each is right and quiet, or refused. docs/promise.md has the counts."""
+"""transformers' models: each is right and quiet, or refused. docs/compatibility.md has the counts."""
 
 import pytest
 import torch

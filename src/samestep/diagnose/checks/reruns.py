@@ -145,7 +145,8 @@ class Reruns:
                 self._violations.add("not-repeatable", _UNREPEATABLE, differing[:1])
             return False
         names = []
-        for change in self._changed[:_MOST_TRIED]:
+        # With one change undone, the code may raise, which a sharded model's pass does not survive.
+        for change in self._changed[:_MOST_TRIED] if self._attempt.reduction.can_break_off else ():
             if (yield from self.differences(partial(undo, [*as_it_was, change]))):
                 names.append(change.name.rstrip("'"))
         self._violations.add("pass-state", _CARRIED, names or [change.name for change in self._changed])
