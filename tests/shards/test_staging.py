@@ -1,5 +1,6 @@
 import os
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -37,7 +38,11 @@ def keys_of(batches):
 
 
 def staged_bytes(cache):
-    return sum(path.stat().st_size for path in cache.glob("staged/*"))
+    total = 0
+    for path in cache.glob("staged/*"):
+        with suppress(FileNotFoundError):  # A download that gives up removes its file without the lock.
+            total += path.stat().st_size
+    return total
 
 
 def wait_for(condition):
