@@ -47,9 +47,10 @@ def one_after_another(folder):
     from support.warned import refusal_of
 
     changes = {}, {}, {"learning_rate": 1e-3}, {"bf16": True}
-    trainers = [
+    # Each is built as its turn comes, since accelerate keeps one precision for the whole process.
+    trainers = (
         build("causal", folder, arguments={"learning_rate": 1e-2, "use_cpu": True} | c) for c in changes
-    ]
+    )
     return [refusal_of(trainer.train) for trainer in trainers]
 
 

@@ -42,7 +42,12 @@ def lost_from(
         is_input = parameter is first and isinstance(layer, nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d)
         return is_input or (is_plain and parameter in in_body and "pooler" not in name)
 
-    return [name for parameter, name in lacking.items() if is_lost(parameter, name)]
+    # transformers leaves out what it computes, such as sinusoidal positions.
+    unsaved = getattr(inner, "_keys_to_ignore_on_save", None) or ()
+    computed = {parameter for name, parameter in inner.named_parameters() if name in unsaved}
+    return [
+        name for parameter, name in lacking.items() if parameter not in computed and is_lost(parameter, name)
+    ]
 
 
 def _role(name: str) -> str:
