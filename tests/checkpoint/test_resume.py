@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from support.marks import slow
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, mlp, points
 
@@ -138,9 +140,10 @@ def joined(legs, name):
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_resumes_on_other_sizes_to_the_same_bits(courses, name):
-    legs = courses(tuple(EXACT), (2, 3), (3, 5), (1, 6), (4, 9))
-    assert [list(leg[name][0]) for leg in legs] == [[0, 1, 2], [3, 4], [5], [6, 7, 8]]
+@pytest.mark.parametrize("ends", [{2: 3, 3: 5, 1: 9}, slow({2: 3, 3: 5, 1: 6, 4: 9})], ids=str)
+def test_resumes_on_other_sizes_to_the_same_bits(courses, name, ends):
+    legs = courses(tuple(EXACT), *ends.items())
+    assert [list(leg[name][0]) for leg in legs] == [[*range(*leg)] for leg in pairwise([0, *ends.values()])]
     assert joined(legs, name) == joined(courses(tuple(EXACT), (1, 9)), name)
 
 

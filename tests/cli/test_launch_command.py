@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from samestep.checkpoint.store.folder import Folder
+from support.marks import slow
 from support.processes import ROOT, free_port, outcomes_on, samestep
 
 ENDLESS = Path(__file__).with_name("endless.py")
@@ -76,7 +77,7 @@ def test_restarts_after_a_lost_process(tmp_path):
     assert output.split()[-1] == unbroken_digest(tmp_path)
 
 
-@pytest.mark.parametrize("to", ["the launcher", "one process"])
+@pytest.mark.parametrize("to", ["the launcher", slow("one process")])
 def test_a_requested_stop_is_no_failure_and_no_reason_to_restart(tmp_path, to):
     with started(*LAUNCH, "-n", 2, "--max-restarts", 3, ENDLESS, tmp_path) as job:
         pids = training(tmp_path, 2, job)

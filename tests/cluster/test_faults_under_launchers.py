@@ -4,10 +4,12 @@ import pytest
 
 from support import faults
 from support.cluster import FAULTS, Launch, output_of
+from support.marks import slow
 
 pytestmark = pytest.mark.cluster
 
 TIMEOUT = 3
+DIED, FELL_SILENT = "died at step 5, in phase 'forward'", "fell silent at step 5, in phase 'forward'"
 
 
 def assert_nothing_is_left(output):
@@ -19,16 +21,12 @@ def assert_nothing_is_left(output):
 @pytest.mark.parametrize(
     ("name", "fault", "words"),
     [
-        *(
-            (name, "kill", "died at step 5, in phase 'forward'")
-            for name in ("torchrun", "slurm", "openmpi", "mpich")
-        ),
-        *(
-            (name, "stop", "fell silent at step 5, in phase 'forward'")
-            for name in ("torchrun", "slurm", "mpich")
-        ),
-        *((name, "raise", "raised an exception at step 5") for name in ("torchrun", "mpich")),
-        ("openmpi", "stall", "in a_long_nap"),
+        ("torchrun", "kill", DIED),
+        *(slow(name, "kill", DIED) for name in ("slurm", "openmpi", "mpich")),
+        ("slurm", "stop", FELL_SILENT),
+        *(slow(name, "stop", FELL_SILENT) for name in ("torchrun", "mpich")),
+        *(slow(name, "raise", "raised an exception at step 5") for name in ("torchrun", "mpich")),
+        slow("openmpi", "stall", "in a_long_nap"),
     ],
     ids=lambda value: value.split()[0],
 )
@@ -45,6 +43,7 @@ def test_the_healthy_rank_reports_and_the_job_ends(launcher, name, fault, words)
     assert_nothing_is_left(output)
 
 
+@pytest.mark.slow
 def test_a_cut_link_is_reported_on_both_sides(hosts):
     script = [*FAULTS, "none", 1, TIMEOUT]
     link = ["ip", "-n", hosts.names[1], "link", "set", "veth0"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.cluster import DIGITS, Launch, digest_in, output_of, until
+from support.marks import slow
 from support.processes import ROOT
 
 pytestmark = pytest.mark.cluster
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.cluster
 AS_HOSTS = ["sh", "-c", 'SAMESTEP_HOST=$SLURMD_NODENAME exec "$@"', "sh"]
 
 
-@pytest.mark.parametrize("name", ["openmpi", "mpich"])
+@pytest.mark.parametrize("name", [slow("openmpi"), "mpich"])
 def test_mpi_on_one_host_needs_no_mpi4py(launcher, digest, tmp_path, name):
     (tmp_path / "mpi4py.py").write_text("raise ImportError")
     hide = ["sh", "-c", f'PYTHONPATH={tmp_path}:$PYTHONPATH exec "$@"', "sh"]
@@ -29,6 +30,7 @@ def test_srun_with_cyclic_placement(launcher, digest):
     assert digest_in(output) == digest
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts(hosts, digest):
     with Launch(*hosts.torchrun(0, 1), *DIGITS) as first, Launch(*hosts.torchrun(1, 2), *DIGITS) as second:
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
@@ -53,6 +55,7 @@ def test_open_mpi_on_two_hosts_meets_through_mpi4py(hosts, ssh, digest):
     assert digest_in(output) == digest
 
 
+@pytest.mark.slow
 def test_doctor_under_mpich_on_two_hosts_shows_the_chosen_interface(hosts, ssh, tmp_path):
     # Debian gives MPICH's library another name than mpi4py's wheel looks for.
     [library] = Path("/usr/lib").glob("*/libmpich.so.12")

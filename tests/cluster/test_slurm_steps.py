@@ -53,6 +53,7 @@ def test_a_heterogeneous_job_names_rank_0s_node(slurm, tmp_path):
     assert found_in(output) == ["slurm 0 3 1 node2", "slurm 1 3 2 node2", "slurm 2 3 2 node2"]
 
 
+@pytest.mark.slow
 def test_rank_0_is_found_where_no_variable_names_its_node(slurm, tmp_path):
     output = output_of(*slurm, "salloc", "-N2", "-n8", "srun", *components(python(JOIN, tmp_path)))
     assert "joined [('node2', 1), ('node1', 2), ('node1', 2)]" in output

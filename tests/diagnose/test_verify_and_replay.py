@@ -142,6 +142,7 @@ def test_without_an_overlay_a_write_fails(project, monkeypatch):
     assert contents(project) == before
 
 
+@pytest.mark.slow
 def test_the_real_command_finds_an_order_taken_from_a_set(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     done = samestep("verify", "-n", 1, SCRIPT, "set order")
@@ -150,6 +151,7 @@ def test_the_real_command_finds_an_order_taken_from_a_set(monkeypatch):
     assert "Sort sets" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_is_shown_as_text():
     done = samestep("verify", "-n", 2, SCRIPT, "crash")
     assert done.returncode == 1

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import samestep as ss
+from support.marks import slow
 from support.processes import PATIENCE
 
 CELL = """
@@ -52,13 +53,19 @@ def notebook(code, folder):
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def test_it_returns_the_bits_of_one_process_and_works_again_after_an_error(tmp_path):
-    code = """
-alone = train(6)  # So autograd has run here, which a fork would not survive.
+FAILING = """
 try:
     ss.spawn(train, 6, processes=2, fails=1)
 except KeyError as error:
     print(*error.__notes__)
+"""
+
+
+@pytest.mark.parametrize("after_an_error", [False, slow(True)])
+def test_it_returns_the_bits_of_one_process(tmp_path, after_an_error):
+    code = f"""
+alone = train(6)  # So autograd has run here, which a fork would not survive.
+{FAILING if after_an_error else ""}
 model = ss.spawn(train, 6, processes=2)
 assert type(model) is Net and ss.digest(model) == ss.digest(alone)
 WIDTH = 3
@@ -67,11 +74,12 @@ assert Net()[0].out_features == 3, "the class no longer sees the notebook's vari
     with notebook(code, tmp_path) as process:
         out, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, out + err
-    assert out.count("rank 1 trains") == 2
-    assert "On rank 1:\nTraceback" in out and "no such label" in out
+    assert out.count("rank 1 trains") == 1 + after_an_error
+    assert ("On rank 1:\nTraceback" in out and "no such label" in out) == after_an_error
     assert "2 processes, device cpu" in err
 
 
+@pytest.mark.slow
 def test_an_interrupt_saves_and_ends_the_processes(tmp_path):
     with notebook("ss.spawn(train, 10**9, 'run', processes=2)", tmp_path) as process:
         try:

@@ -1,5 +1,6 @@
 """Every source and order trains to the same bits on any number of processes, and across a resume."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.utils.data import WeightedRandomSampler, default_collate
 import samestep as ss
 from samestep.loading.loader import identity_of
 from support import workloads
+from support.marks import slow
 from support.processes import agreed_on
 from support.samplers import TokenBudget
 from support.shards import write_shards
@@ -113,12 +115,14 @@ def test_any_number_of_processes_hosts_and_workers(folder, alone, tmp_path, host
     assert agreed_on(len(hosts), train, folder, tmp_path, num_workers=workers, hosts=hosts) == alone
 
 
-def test_a_resume_on_another_number_of_processes_hosts_and_workers(folder, alone, tmp_path):
-    assert agreed_on(2, train, folder, tmp_path, steps=CUT, num_workers=2) != alone
-    assert agreed_on(3, train, folder, tmp_path, start=CUT, hosts="aba") == alone
+@pytest.mark.parametrize(("size", "hosts"), [(1, "ab"), slow(2, "aba")])
+def test_a_resume_on_another_number_of_processes_hosts_and_workers(folder, alone, tmp_path, size, hosts):
+    assert agreed_on(size, train, folder, tmp_path, steps=CUT, num_workers=2) != alone
+    assert agreed_on(len(hosts), train, folder, tmp_path, start=CUT, hosts=hosts) == alone
 
 
 def test_workers_that_get_the_dataset_by_pickle(folder):
+    multiprocessing.set_forkserver_preload(["torch", "pytest"])  # Or each worker imports them.
     for name in sources(folder):
         starts = {}, {"num_workers": 1, "multiprocessing_context": "forkserver"}
         made = [(*sources(folder)[name], start) for start in starts]

@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 import samestep as ss
+from support.marks import slow
 from support.processes import agreed_on
 from support.sharded import Decoder, adamw, build, trained
 from support.strict import strictly
@@ -90,13 +91,16 @@ def unsharded():
     return found
 
 
-@pytest.mark.parametrize("processes", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4))])
+@pytest.mark.parametrize("processes", [2, slow(1), slow(3), slow(4)])
 def test_sharded_runs_have_the_unsharded_bits(unsharded, processes):
     for name, found in agreed_on(processes, courses, True).items():
         assert found == unsharded[name], name
 
 
-def test_hosts_sum_their_own_first_under_the_rules_of_nccl(unsharded):
-    names = ["plain", "bf16 weights", "passes that count nothing"]
-    for name, found in agreed_on(4, strictly, courses, True, names, hosts="abab").items():
+@pytest.mark.parametrize(
+    ("hosts", "names"),
+    [("aba", ["plain"]), slow("abab", ["plain", "bf16 weights", "passes that count nothing"])],
+)
+def test_hosts_sum_their_own_first_under_the_rules_of_nccl(unsharded, hosts, names):
+    for name, found in agreed_on(len(hosts), strictly, courses, True, names, hosts=hosts).items():
         assert found == unsharded[name], name

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from support.marks import slow
 from support.processes import agreed_on
 from support.workloads import classification_loss, course, points
 
@@ -72,10 +73,10 @@ def alone():
     ("hosts", "exchange", "sharded"),
     [
         ("a", "auto", True),
-        ("aa", "auto", True),
+        slow("aa", "auto", True),
         ("aaa", "backend", True),
         ("aab", "auto", True),
-        ("ab", "auto", False),
+        slow("ab", "auto", False),
         ("aa", "auto", False),
     ],
 )

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from support.marks import slow
 from support.processes import run_on
 from support.workloads import build
 
@@ -44,7 +45,7 @@ def bytes_kept_a_step():
         return min(after - before for before, after in pairwise(map(kept_after, (10, 70, 130, 190)))) / 60
 
 
-@pytest.mark.parametrize("exchange", ["auto", "backend"])
+@pytest.mark.parametrize("exchange", ["auto", slow("backend")])
 def test_steps_keep_nothing(exchange):
     assert max(run_on(2, bytes_kept_a_step, env={"SAMESTEP_EXCHANGE": exchange})) < 8
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import optim
 
 import samestep as ss
+from support.marks import slow
 from support.processes import agreed_on, run_on
 from support.workloads import build, classification_loss, course, mlp, points, train
 
@@ -93,7 +94,7 @@ def all_faults(folder):
     }
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, 3, slow(4)])
 def test_every_process_names_the_fault(size, tmp_path):
     first, *others = run_on(size, all_faults, tmp_path)
     assert all(other == first for other in others)

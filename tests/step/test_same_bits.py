@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import samestep as ss
+from support.marks import slow
 from support.processes import STRICT, agreed_on
 from support.workloads import build, course, train
 
@@ -20,21 +21,8 @@ def alone(**options):
 @pytest.mark.parametrize(
     ("size", "env", "workers"),
     [
-        *[
-            (1, {}, 2),
-            (1, BACKEND, 0),
-            (2, {}, 0),
-            (2, BACKEND, 2),
-            (3, {}, 2),
-            (3, BACKEND, 0),
-            (4, {}, 0),
-            (4, BACKEND, 0),
-        ],
-        *(
-            pytest.param(8, env, workers, marks=pytest.mark.slow)
-            for env in ({}, BACKEND)
-            for workers in (0, 2)
-        ),
+        *[(1, {}, 2), (1, BACKEND, 0), (2, {}, 0), (2, BACKEND, 2), (3, {}, 2), (3, BACKEND, 0)],
+        *(slow(size, env, workers) for size in (4, 8) for env in ({}, BACKEND) for workers in (0, 2)),
     ],
 )
 def test_any_processes_workers_and_exchange(size, env, workers):
@@ -51,16 +39,13 @@ def train_large(dtype=None):
 
 
 @pytest.mark.parametrize("env", [{}, STRICT], ids=["shared memory", "strict"])
-@pytest.mark.parametrize(
-    "hosts",
-    ["ab", "abab", "aaa", *(pytest.param(each, marks=pytest.mark.slow) for each in ("aabb", "abbca"))],
-)
+@pytest.mark.parametrize("hosts", ["aba", *map(slow, ["ab", "abab", "aaa", "aabb", "abbca"])])
 def test_any_hosts_and_several_buckets(hosts, env):
     """Buckets leave during backward here, while processes take different branches."""
     assert agreed_on(len(hosts), train_large, hosts=hosts, env=env) == large_alone()
 
 
-@pytest.mark.parametrize(("hosts", "env"), [("abc", {}), ("aab", STRICT)])
+@pytest.mark.parametrize(("hosts", "env"), [slow("abc", {}), ("aab", STRICT)])
 def test_half_weights_that_travel_alone_or_gathered(hosts, env):
     assert agreed_on(3, train_large, torch.bfloat16, hosts=hosts, env=env) == large_alone(torch.bfloat16)
 

@@ -18,6 +18,7 @@ from torch.distributed import all_reduce
 from torch.nn import functional as F
 
 import samestep as ss
+from support.marks import slow
 from support.processes import agreed_on, run_on
 from support.warned import promise_warnings, refusal_of
 from support.workloads import Vision, classification_loss, mlp, points
@@ -335,7 +336,7 @@ def refusals_on(size):
     return run_on(size, in_one_job, refusal, list(REFUSED))
 
 
-@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("size", [2, slow(1), slow(4)])
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_is_refused_on_every_process_within_two_steps(name, size):
     for found in refusals_on(size):
@@ -350,11 +351,12 @@ def right(name, steps=5, folder=None, own_loop=False):
     return found
 
 
-def test_what_can_be_right_is_right_and_quiet(tmp_path):
+@pytest.mark.parametrize(("first", "second"), [(1, 2), slow(3, 4)])
+def test_what_can_be_right_is_right_and_quiet(tmp_path, first, second):
     alone = run_on(1, in_one_job, right, list(RIGHT))[0]
     assert alone["teacher's statistics"][1][1] == 5
-    run_on(3, in_one_job, right, list(RIGHT), 2, tmp_path)
-    assert agreed_on(4, in_one_job, right, list(RIGHT), 5, tmp_path) == alone
+    run_on(first, in_one_job, right, list(RIGHT), 2, tmp_path)
+    assert agreed_on(second, in_one_job, right, list(RIGHT), 5, tmp_path) == alone
 
 
 def test_an_own_loop_follows_the_same_rules(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 import torch
 
 import samestep as ss
@@ -81,6 +82,7 @@ def finish(folder):
     return train(folder), logged(folder) if os.environ["RANK"] == "0" else None
 
 
+@pytest.mark.slow
 def test_one_run_has_every_step_once_through_a_kill(tmp_path):
     (killed,) = outcomes_on(1, train, tmp_path, 137, env=QUIET)
     assert killed.status == -signal.SIGKILL, killed.output

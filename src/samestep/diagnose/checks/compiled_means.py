@@ -7,7 +7,7 @@ import torch
 
 from samestep.diagnose.checks.reruns import Reruns
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, local_batch_of
+from samestep.loading.batch import MicroBatch
 from samestep.observers import Rerun, Results
 from samestep.step.attempt import Attempt
 from samestep.step.losses.loss import Term
@@ -28,7 +28,7 @@ class CompiledMeans:
 
     def begin_step(self, attempt: Attempt, violations: Violations) -> "CompiledMeans":
         self._violations, self._is_compiled = violations, attempt.passes.setup.outside.is_compiled
-        self._parts = local_batch_of(attempt.passes.batch).parts if self._is_compiled else []
+        self._parts = attempt.passes.local_batch.parts if self._is_compiled else []
         self._shares: list[float] = []
         return self
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, local_batch_of
+from samestep.loading.batch import MicroBatch
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.objects.members import named_globals, own_variables
 from samestep.runtime.run import Context
@@ -48,7 +48,7 @@ class ParameterWrites:
     def __init__(self, attempt: Attempt, objects: Mapping[str, Any], violations: Violations) -> None:
         self._attempt, self._violations, self._sharded = attempt, violations, sharded_of(objects["model"])
         self._model: nn.Module = objects["model"]
-        self._is_alone = local_batch_of(attempt.passes.batch).micro_batches == 1
+        self._is_alone = attempt.passes.local_batch.micro_batches == 1
         roots = attempt.passes.setup.outside.roots(attempt.frame)
         functions = [value for value in objects.values() if type(value) is FunctionType]
         loose = chain(roots.items(), *((named_globals(f) | own_variables(f)).items() for f in functions))

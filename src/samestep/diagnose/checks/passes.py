@@ -15,7 +15,7 @@ from samestep.diagnose.checks.recheck import Rechecks
 from samestep.diagnose.checks.reruns import History, Reruns
 from samestep.diagnose.checks.undo import snapshot_of
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, local_batch_of
+from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Observer, Rerun, Results
 from samestep.runtime.comm.collectives import collectives_so_far, noticing_collectives
 from samestep.runtime.objects.walk import reachable
@@ -55,11 +55,11 @@ class PassChecks(Observer):
         self._collectives: int | None = None
         self._steps += 1
         if isinstance(attempt.reduction, DdpReduction):
-            is_partial = local_batch_of(attempt.passes.batch).micro_batches != self.setup.context.group.size
+            is_partial = attempt.passes.local_batch.micro_batches != self.setup.context.group.size
             is_eager = not self.setup.outside.is_compiled
             return PartialBatch(attempt) if is_partial and is_eager and self._steps <= 2 else None
         self._collectives = collectives_so_far()
-        self._is_short = attempt.passes.batch.size < 2 * local_batch_of(attempt.passes.batch).micro_batches
+        self._is_short = attempt.passes.batch.size < 2 * attempt.passes.local_batch.micro_batches
         step, is_first = attempt.passes.batch.step, self._steps <= 2
         ends_check = _starts_check(step - 1)
         if is_first or ends_check or _starts_check(step):

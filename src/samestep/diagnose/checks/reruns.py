@@ -15,7 +15,7 @@ from samestep.diagnose.checks.checksums import Checksums
 from samestep.diagnose.checks.parameters import ParameterWrites
 from samestep.diagnose.checks.undo import but_activations, snapshot_of
 from samestep.diagnose.checks.violations import Violations
-from samestep.loading.batch import MicroBatch, local_batch_of
+from samestep.loading.batch import MicroBatch
 from samestep.nested import tensors_in
 from samestep.observers import GradientListener, Rerun, Results
 from samestep.runtime.objects.members import locals_of
@@ -85,7 +85,7 @@ class Reruns:
     ) -> None:
         self._attempt, self._setup, self._history = attempt, attempt.passes.setup, history
         self._violations, self._parameters = violations, parameters
-        self.part = next(reversed(local_batch_of(attempt.passes.batch).parts), None)
+        self.part = next(reversed(attempt.passes.local_batch.parts), None)
         self._objects: dict[str, Any] = {}
         self._start: Snapshot | None = None
         self._before: Snapshot | None = None
