@@ -26,7 +26,7 @@ test-slow: $(VENV)/.dev $(VENV)/.timm
 # Needs root, on Debian or Ubuntu. QUICK=1 leaves out the long ones.
 test-cluster: $(VENV)/.dev
 	tests/cluster/install
-	$(BIN)/pytest -m 'cluster$(if $(QUICK), and not slow)'
+	$(BIN)/pytest $(if $(QUICK),-m 'cluster and not slow' tests/cluster,-m cluster)
 
 test-vendor: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(PYTHON) tests/launchers/install-vendors

@@ -41,7 +41,7 @@ _HOMES = {
     "evaluate": "step.evaluate",
     "import_checkpoint": "checkpoint.convert.importing",
     "init": "runtime.start",
-    "predict": "trainer.predict",
+    "predict": "step.predict",
     "register_hook": "trainer.registry",
     "seed_everything": "runtime.rng.seeding",
     "shard": "step.shard",
@@ -82,11 +82,11 @@ if TYPE_CHECKING:
     from samestep.step.losses.batch_loss import BatchLoss as BatchLoss
     from samestep.step.losses.loss import Loss as Loss
     from samestep.step.losses.result import StepResult as StepResult
+    from samestep.step.predict import predict as predict
     from samestep.step.shard import shard as shard
     from samestep.step.step import Step as Step
     from samestep.trainer.hook import Hook as Hook
     from samestep.trainer.hook import Priority as Priority
-    from samestep.trainer.predict import predict as predict
     from samestep.trainer.registry import register_hook as register_hook
     from samestep.trainer.trainer import Trainer as Trainer
 else:

@@ -69,6 +69,30 @@ def test_refused(run, message):
         REFUSED[message]()
 
 
+def test_an_assignment_that_would_not_take_effect_is_refused(run):
+    step = ss.Step(model := mlp(), optim.SGD(model.parameters()), classification_loss)
+    for name in "model", "optimizer", "loss_fn", "scheduler", "scaler":
+        with pytest.raises(AttributeError, match=f"{name} is fixed"):
+            setattr(step, name, object())
+    with pytest.raises(ValueError, match="clip_norm must be positive"):
+        step.clip_norm = -1
+    step.model = model.train()
+
+
+def after_another_init():
+    run = ss.init(device="cpu")
+    step, batches = ss.Step(model := mlp(), optim.SGD(model.parameters()), classification_loss), loader()
+    course(step, batches, 1)
+    with ss.init(device="cpu"):
+        for call in run.barrier, lambda: course(step, batches, 2):
+            with pytest.raises(RuntimeError, match="This run is closed"):
+                call()
+
+
+def test_a_joint_call_in_a_closed_run_says_so():
+    agreed_on(2, after_another_init)
+
+
 def with_frozen_norm(kind):
     with ss.init(device="cpu"):
         model = nn.Sequential(kind(8), mlp())

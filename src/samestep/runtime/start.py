@@ -52,7 +52,7 @@ def init(
 ) -> Run:
     """Find the launcher, pick the device, join the other processes and seed. Call it before all else.
 
-    A process group that the script has already made is adopted.
+    A process group that the script has already made is adopted. A run that is still open is closed first.
 
     Args:
         seed: Decides the initial weights, the sample order and all randomness in a step. The default is

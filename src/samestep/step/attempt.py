@@ -13,7 +13,7 @@ from torch import Tensor
 from samestep.loading.batch import MicroBatch
 from samestep.observers import NOTHING, GradientListener, Observer, Rerun, Results
 from samestep.step import mistakes
-from samestep.step.losses.loss import Seed, Term, detached, read_output
+from samestep.step.losses.loss import Roots, Term, detached, read_output
 from samestep.step.losses.means import means_in
 from samestep.step.losses.result import Outcome, Summed
 from samestep.step.optim.optimizers import Optimizers
@@ -107,8 +107,8 @@ class Attempt:
         passes.end_forward()
         loss, metrics = read_output(output, samples)
         # Checkpoints run forward again in backward. What the body writes after it still counts.
-        minds = self.frame is not None and (part.number == 0 or bool(self._of_passes))
-        written = passes.setup.buffers.snapshot() if minds else None
+        keeps_writes = self.frame is not None and (part.number == 0 or bool(self._of_passes))
+        written = passes.setup.buffers.snapshot() if keeps_writes else None
         if counts:
             passes.see_forward(part)
             if self.frame is None:
@@ -122,7 +122,7 @@ class Attempt:
             self.record(part, Outcome(part.number, samples, detached(weighed), metrics, means))
             self.reduction.backward(weighed, self.listeners(part, results))
         else:
-            self.rerun_backward(results, loss, passes.seed(weighed))
+            self.rerun_backward(results, loss, passes.roots(weighed))
         if written is not None:
             passes.setup.buffers.restore(written)
         if self.frame is not None:
@@ -140,10 +140,10 @@ class Attempt:
         listeners = [partial(each.on_gradient, part) for each in self._seeing]
         return [*listeners, *filter(None, (each.before_backward(part, results) for each in self._of_passes))]
 
-    def rerun_backward(self, results: Results, loss: Term | None, seed: Seed | None) -> None:
+    def rerun_backward(self, results: Results, loss: Term | None, roots: Roots | None) -> None:
         assert self._rerun is not None
         if (listener := self._rerun.see(results, loss)) is not None:
-            self.reduction.inspect(seed, [listener])
+            self.reduction.inspect(roots, [listener])
 
     def end_turn(self) -> None:
         """For a driver that has run the turn's backward itself."""

@@ -16,7 +16,7 @@ from samestep.step import mistakes, validation
 from samestep.step.attempt import Attempt
 from samestep.step.decision import BROKE_OFF
 from samestep.step.digest import digest_tensors
-from samestep.step.drivers.own_loop import OwnLoop, make_way
+from samestep.step.drivers.own_loop import OwnLoop, finish_open_loops
 from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.losses.result import StepResult, Summed
 from samestep.step.parts import StepParts
@@ -62,7 +62,7 @@ class Lifecycle:
         parts, setup = self._parts, self._parts.setup
         if not isinstance(batch, Batch):
             raise TypeError(_NOT_A_BATCH.format(type(batch).__name__))
-        make_way(self._context)
+        finish_open_loops(self._context)
         if parts.ddp is not None:  # A hook may have turned it on.
             validation.check_fits_ddp(parts.loss_fn if frame is None else None, parts.recheck_every)
         local_batch, self._activity.step = local_batch_of(batch), batch.step

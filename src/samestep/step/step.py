@@ -4,13 +4,13 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn, optim
 
 from samestep import migrations, observers
 from samestep.loading.batch import Batch
-from samestep.step import mistakes
+from samestep.step import mistakes, validation
 from samestep.step.assembly import assemble
 from samestep.step.attempt import Attempt
 from samestep.step.decision import decide
@@ -21,12 +21,15 @@ from samestep.step.losses.result import StepResult
 from samestep.step.parts import StepParts
 from samestep.step.passes.graph import LossFunction
 
+_FIXED = ("model", "optimizer", "loss_fn", "scheduler", "scaler")
+
 
 class Step:
     """Trains a model on a `Loader`'s batches, to the same bits on any number of processes.
 
     Every process builds it and calls it. The model moves to the run's device, takes rank 0's weights and
-    stays unwrapped.
+    stays unwrapped. `model`, `optimizer`, `loss_fn`, `scheduler`, `scaler` and `clip_norm` are attributes
+    too. Only `clip_norm` can be assigned.
 
     Args:
         model: Holds every parameter that the optimizers have.
@@ -149,6 +152,15 @@ class Step:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`, taken on any number of processes."""
         self._parts.state.load(migrations.step_state(state), state["optimizer_state"])
+
+    if not TYPE_CHECKING:  # Or a checker would accept any name.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "clip_norm":
+                validation.check_clip_norm(value)
+            elif name in _FIXED and vars(self).get(name, value) is not value:
+                raise AttributeError(f"A Step's {name} is fixed. Build another Step with the new one.")
+            super().__setattr__(name, value)
 
     def _begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
         if (unfinished := self._lifecycle.attempt) is not None:

@@ -103,6 +103,13 @@ def model_shape(model: nn.Module) -> dict[str, str]:
     }
 
 
+def check_clip_norm(clip_norm: Any) -> None:
+    if not isinstance(clip_norm, Real | torch.Tensor | None):
+        raise TypeError(f"clip_norm must be a number, not {clip_norm!r}. Pass None for no clipping.")
+    if clip_norm is not None and not clip_norm > 0:
+        raise ValueError(f"clip_norm must be positive, not {clip_norm!r}. Pass None for no clipping.")
+
+
 def check_options(
     loss_fn: object,
     clip_norm: float | None,
@@ -118,10 +125,7 @@ def check_options(
         )
     if reduction == "ddp":
         check_fits_ddp(loss_fn, recheck_every)
-    if not isinstance(clip_norm, Real | torch.Tensor | None):
-        raise TypeError(f"clip_norm must be a number, not {clip_norm!r}. Pass None for no clipping.")
-    if clip_norm is not None and not clip_norm > 0:
-        raise ValueError(f"clip_norm must be positive, not {clip_norm!r}. Pass None for no clipping.")
+    check_clip_norm(clip_norm)
     for name in ddp_options:
         if name not in inspect.signature(DistributedDataParallel).parameters:
             raise TypeError(f"Step has no argument {name!r}. {suggest(name, _OPTIONS)}")

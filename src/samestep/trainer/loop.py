@@ -17,10 +17,10 @@ from samestep.step.evaluate import Evaluation
 from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.losses.loss import split_output
 from samestep.step.losses.result import StepResult
+from samestep.step.predict import predict
 from samestep.step.step import Step, parts_of
 from samestep.step.validation import as_list
 from samestep.trainer.hook import Hook
-from samestep.trainer.predict import predict
 from samestep.trainer.stages import BETWEEN_STEPS, HookRunner
 
 T = TypeVar("T")

@@ -32,6 +32,11 @@ _HEADER = struct.Struct("<52sIQ")
 _BACKEND_FRAME = 1024
 _SHARED_FRAME = 64 * 1024
 
+_CLOSED = (
+    "This run is closed, by the end of its `with` block, close() or a later init(), so its processes can no "
+    "longer talk. Make the call while the run is open, or build the Step and Loader again for the new run."
+)
+
 _log = logging.getLogger("samestep")
 
 
@@ -82,6 +87,8 @@ class Group:
 
     def begin_gather(self, call: str, value: T = None) -> Callable[[], list[T]]:  # type: ignore[assignment]
         """Start a `gather`. Call the result, before any other joint call, to finish it."""
+        if self.size > 1 and not self._backends:
+            raise RuntimeError(_CLOSED)
         self.activity.call = call
         self.activity.calls += 1
         body = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

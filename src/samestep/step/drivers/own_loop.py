@@ -22,7 +22,7 @@ class OwnLoop:
         self._attempt, self._giving_up, self._broke_off = attempt, giving_up, broke_off
         self._context = attempt.passes.setup.context
         self._guard = ExitStack()
-        self._has_made_way = False
+        self._finished_early = False
         _open_loops.add(self)
 
     def turns(self) -> Iterator[Any]:
@@ -39,18 +39,18 @@ class OwnLoop:
 
     def check_gradients(self) -> None:
         """Before the update."""
-        if not (self._has_made_way or self._attempt.passes.dropped):
+        if not (self._finished_early or self._attempt.passes.dropped):
             mistakes.refuse_stray_gradients(self._attempt.trained)
         for parameter in self._attempt.trained:
             parameter.grad = None
 
-    def _make_way(self) -> None:
-        if self._attempt.complete and not self._has_made_way:
+    def _finish_early(self) -> None:
+        if self._attempt.complete and not self._finished_early:
             with self._giving_up:
                 self._guard.close()
                 self._attempt.finish()
                 self.check_gradients()
-            self._has_made_way = True
+            self._finished_early = True
 
     def _run(self) -> Generator[Any, None, None]:
         attempt, activity = self._attempt, self._context.group.activity
@@ -70,10 +70,10 @@ class OwnLoop:
             self._guard.enter_context(mistakes.guarding_gradients(attempt.trained))
 
 
-def make_way(context: Context) -> None:
+def finish_open_loops(context: Context) -> None:
     """For a Step that begins before another's update. Its backward may reach the other's parameters."""
     for loop in [loop for loop in _open_loops if loop._context is context] if _open_loops else ():
-        loop._make_way()
+        loop._finish_early()
 
 
 class _Turns:

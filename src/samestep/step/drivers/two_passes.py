@@ -10,7 +10,7 @@ from samestep.loading.batch import MicroBatch
 from samestep.nested import map_tensors
 from samestep.step.attempt import Attempt
 from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
-from samestep.step.losses.loss import Seed, Term, counts_nothing, detached, read_output
+from samestep.step.losses.loss import Roots, Term, counts_nothing, detached, read_output
 from samestep.step.losses.result import Outcome
 from samestep.step.passes.buffers import BufferChanges
 from samestep.step.reduce.exact import ExactReduction
@@ -80,8 +80,8 @@ class TwoPasses:
             passes.see_buffers(None)
             counted = not counts_nothing(loss)
             self._loss = loss.value if loss.is_mean or not counted else loss.value / loss.count
-            if (seed := passes.seed(Term(self._loss, whole.size * counted, True))) is not None:
-                seed.backward()
+            if (roots := passes.roots(Term(self._loss, whole.size * counted, True))) is not None:
+                roots.backward()
         finally:
             passes.leave()
         # The gradients of parameters that the loss itself uses enter the sum with the first micro-batch.
@@ -111,13 +111,13 @@ class TwoPasses:
         ]
         if part.number == min(whole.rows):
             pairs += [(parameter, gradient.clone()) for parameter, gradient in self._direct.items()]
-        seed = Seed([value for value, _ in pairs], [gradient for _, gradient in pairs]) if pairs else None
+        roots = Roots([value for value, _ in pairs], [gradient for _, gradient in pairs]) if pairs else None
         results = {"the loss": torch.as_tensor(self._loss), **_results(encoded.tensors)}
         attempt.end_turn()
         if attempt.counts:
-            self._reduction.add(seed, attempt.listeners(part, results))
+            self._reduction.add(roots, attempt.listeners(part, results))
         else:
-            attempt.rerun_backward(results, None, seed)
+            attempt.rerun_backward(results, None, roots)
 
 
 def _results(outputs: list[Tensor]) -> dict[str, Tensor]:

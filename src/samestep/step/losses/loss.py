@@ -23,7 +23,7 @@ class Loss(NamedTuple):
     count: Scalar  # type: ignore[assignment]
 
 
-class Seed(NamedTuple):
+class Roots(NamedTuple):
     """Starts a backward pass. The resulting gradients are multiplied by `multiplier`, if any.
 
     If `counts()` is false they are dropped, since a mean of nothing makes them NaN. It waits for the device's

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from samestep.step.losses.loss import Scalar
@@ -238,7 +239,7 @@ def _is_of_weights(node: Any) -> bool:
         if (name := _name(node)) == "AccumulateGrad":
             continue
         inputs = [(child, place) for child, place in node.next_functions if child is not None]
-        if depth > _LONGEST_CHAIN or name.startswith(_TAKE_DATA) or hasattr(node, "apply"):
+        if depth > _LONGEST_CHAIN or name.startswith(_TAKE_DATA) or isinstance(node, BackwardCFunction):
             return False
         if len(inputs) < len(node.next_functions):
             if name not in _ELEMENTWISE and name not in _ELEMENT_LOSSES:

@@ -11,7 +11,7 @@ from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
 from samestep.step.exchange.small_sums import Holdings
-from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Outcome, Row, read_outcomes
 from samestep.step.losses.weighting import Weighting
 from samestep.step.passes.buffers import NO_CHANGES, BufferChanges, BufferLayout, Buffers
@@ -19,7 +19,7 @@ from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
 from samestep.step.passes.outside import OutsideModules
 from samestep.step.passes.packed_rows import keeping_documents_apart
-from samestep.step.passes.precision import Precision, seed_for
+from samestep.step.passes.precision import Precision, roots_for
 from samestep.step.passes.statistics import Statistics
 
 _NOTHING: AbstractContextManager[object] = nullcontext()
@@ -177,9 +177,9 @@ class Passes:
     def record(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
 
-    def seed(self, loss: Term) -> Seed | None:
+    def roots(self, loss: Term) -> Roots | None:
         sizes = self._samples, self.batch.size, self.local_batch.micro_batches
-        return seed_for(loss, self.scale, *sizes, narrow=self.setup.narrow)
+        return roots_for(loss, self.scale, *sizes, narrow=self.setup.narrow)
 
     def take_rows(self, norms: Sequence[Tensor]) -> tuple[list[Row], list[float]]:
         """This process's outcomes and `norms` as Python numbers: the step's one wait for the device."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import one_of
-from samestep.step.losses.loss import Seed, Term, counts_nothing, read_later
+from samestep.step.losses.loss import Roots, Term, counts_nothing, read_later
 from samestep.step.pieces import sum_dtype
 
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,9 +21,9 @@ class Precision:
         return nullcontext() if self.dtype is None else torch.autocast(self._device.type, self.dtype)
 
 
-def seed_for(
+def roots_for(
     loss: Term, scale: float, own_samples: int, samples: int, micro_batches: int, *, narrow: bool
-) -> Seed | None:
+) -> Roots | None:
     """Means are weighted by their count over the batch's `samples`. Totals wait for the global count.
 
     With `narrow` (fp16), a total, or a mean's weight in tokens, would overflow where a mean would not, so
@@ -39,15 +39,15 @@ def seed_for(
     value = loss.value if loss.value.dtype == torch.float32 else loss.value.to(sum_dtype(loss.value.dtype))
     if loss.is_mean and narrow and (on_device or loss.count != own_samples):
         share = torch.as_tensor(loss.count / own_samples, dtype=value.dtype)
-        return Seed([value], [torch.full_like(value, scale * own_samples / samples)], share, counts)
+        return Roots([value], [torch.full_like(value, scale * own_samples / samples)], share, counts)
     if loss.is_mean and isinstance(loss.count, Tensor):
-        return Seed([value], [(scale * loss.count / samples).to(value)], None, counts)
+        return Roots([value], [(scale * loss.count / samples).to(value)], None, counts)
     if loss.is_mean:
-        return Seed([value], [torch.full_like(value, scale * loss.count / samples)])
+        return Roots([value], [torch.full_like(value, scale * loss.count / samples)])
     if not narrow:
-        return Seed([value], [torch.full_like(value, scale)], None, counts)
+        return Roots([value], [torch.full_like(value, scale)], None, counts)
     count = (
         loss.count.detach().to(value.dtype) if isinstance(loss.count, Tensor) else torch.tensor(loss.count)
     )
     multiplier = torch.where(count > 0, count, 1) * micro_batches
-    return Seed([value], [torch.full_like(value, scale) / multiplier], multiplier, counts)
+    return Roots([value], [torch.full_like(value, scale) / multiplier], multiplier, counts)

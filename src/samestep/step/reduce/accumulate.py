@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samestep.observers import GradientListener
 from samestep.step.exchange.layout import SumBuffers, as_real
-from samestep.step.losses.loss import Seed
+from samestep.step.losses.loss import Roots
 from samestep.step.pieces import CHUNK, Piece, sum_dtype
 from samestep.step.reduce.nested import Nesting
 from samestep.step.tree import AT_HAND, Move, parked_after
@@ -64,35 +64,39 @@ class Accumulator:
             hook.remove()
 
     def add(
-        self, move: Move, seed: Seed | None, listeners: Sequence[GradientListener], send: Send | None
+        self,
+        move: Move,
+        roots: Roots | None,
+        listeners: Sequence[GradientListener],
+        send: Send | None,
     ) -> None:
-        """Run one micro-batch's backward. One with no seed has no gradient, but still takes its move.
+        """Run one micro-batch's backward. One with no roots has no gradient, but still takes its move.
 
         `send(bucket)` is called, in order, as this backward completes each.
         """
         self._move, self._listeners, self._send = move, listeners, send
-        self._multiplier, self._counts = (seed.multiplier, seed.counts) if seed else (None, None)
+        self._multiplier, self._counts = (roots.multiplier, roots.counts) if roots else (None, None)
         self._waiting = set(range(len(self.parameters)))
-        if seed is not None and self._eager:
-            self._backward_with_early_folds(seed)
-        elif seed is not None:
-            seed.backward()
+        if roots is not None and self._eager:
+            self._backward_with_early_folds(roots)
+        elif roots is not None:
+            roots.backward()
         self._fold(list(self._waiting))
         if self._parking:
             self._parked = parked_after([move], self._parked)
 
-    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+    def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         """Run a backward whose gradients only the listeners get. Call it outside the `with` block."""
-        if seed is None or not (seed.counts is None or seed.counts()):
+        if roots is None or not (roots.counts is None or roots.counts()):
             return
-        self._listeners, self._multiplier = listeners, seed.multiplier
+        self._listeners, self._multiplier = listeners, roots.multiplier
         with ExitStack() as hooks:
             # Large gradients go as they come, or a rerun would set the run's peak of memory.
-            if self._eager and (graph := self._nesting.look(seed.values)).is_trusted:
+            if self._eager and (graph := self._nesting.look(roots.values)).is_trusted:
                 for parameter in map(self.parameters.__getitem__, self._eager):
                     if id(parameter) in graph.leaves:
                         hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._show))
-            seed.backward()
+            roots.backward()
         for parameter in self.parameters:
             self._show(parameter)
 
@@ -101,19 +105,19 @@ class Accumulator:
             parameter.grad = None
             self._prepare(parameter, gradient)
 
-    def _backward_with_early_folds(self, seed: Seed) -> None:
-        leaves, self._may_hide, trusted = self._nesting.look(seed.values)
+    def _backward_with_early_folds(self, roots: Roots) -> None:
+        leaves, self._may_hide, trusted = self._nesting.look(roots.values)
         reached = {self._index[leaf] for leaf in leaves if leaf in self._index}
         if not trusted:
             arrivals: list[int] = []
             with ExitStack() as hooks:
                 for index, parameter in enumerate(self.parameters):
                     hooks.enter_context(parameter.register_hook(partial(_note, arrivals, index)))
-                seed.backward()
+                roots.backward()
             self._nesting.learn(nested=len(arrivals) > len(reached.intersection(arrivals)))
             return
         self._reached = reached
-        seed.backward()
+        roots.backward()
         self._reached = None
         if any(p.grad is not None and index not in self._waiting for index, p in enumerate(self.parameters)):
             self._nesting.learn(nested=True)

@@ -14,7 +14,7 @@ from samestep.step.exchange.collective import CollectiveExchange
 from samestep.step.exchange.direct import DirectExchange
 from samestep.step.exchange.layout import as_real
 from samestep.step.exchange.wiring import Wiring
-from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
@@ -68,17 +68,17 @@ class ExactReduction(Reduction):
                     self.add(None, ())
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
-        self.add(self._passes.seed(loss), listeners)
+        self.add(self._passes.roots(loss), listeners)
 
-    def add(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
-        """As `backward`, from any seed."""
+    def add(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
+        """As `backward`, from any roots."""
         if self._may_send:
             self._exchange.announce()
         send = self._exchange.send if self._may_send and self._exchange.overlaps else None
-        self._accumulator.add(self._move, seed, listeners, send)
+        self._accumulator.add(self._move, roots, listeners, send)
 
-    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
-        self._accumulator.inspect(seed, listeners)
+    def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
+        self._accumulator.inspect(roots, listeners)
 
     def finish(self) -> tuple[Iterable[Row], list[float]]:
         self._exchange.finish_sums()

@@ -7,7 +7,7 @@ from torch import nn
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
-from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
 from samestep.step.passes.passes import Passes
 
@@ -32,7 +32,7 @@ class Reduction(Protocol):
         """After the turns, those for passes that do not count. Processes may have unequal numbers."""
         yield from reruns
 
-    def inspect(self, seed: Seed | None, listeners: Sequence[GradientListener]) -> None:
+    def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         """In a spare turn, run a backward whose gradients only the listeners get, if it can."""
         return
 

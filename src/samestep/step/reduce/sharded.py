@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
 from samestep.step.dtensors import Request, fetch, put_back
-from samestep.step.losses.loss import Seed, Term
+from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
@@ -68,8 +68,8 @@ class ShardedReduction(Reduction):
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
         self._sharded.refuse_stray_gradients()
-        if (seed := self._passes.seed(loss)) is not None:
-            self._sharded.backward(seed.backward, lambda unit: self._give(unit, seed, listeners))
+        if (roots := self._passes.roots(loss)) is not None:
+            self._sharded.backward(roots.backward, lambda unit: self._give(unit, roots, listeners))
         self._lockstep.serve(self._send)
 
     def pause(self) -> None:
@@ -130,7 +130,7 @@ class ShardedReduction(Reduction):
         return list(portions.values())
 
     @torch.no_grad()
-    def _give(self, unit: Unit, seed: Seed, listeners: Sequence[GradientListener]) -> None:
+    def _give(self, unit: Unit, roots: Roots, listeners: Sequence[GradientListener]) -> None:
         """Take a unit's gradients off its parameters, and send them."""
         own: dict[Tensor, Tensor] = {}
         present = 0
@@ -138,18 +138,18 @@ class ShardedReduction(Reduction):
             name = self._optimizers.names[parameter]
             holder = unit.gathered.get(name, parameter)
             gradient, holder.grad = holder.grad, None
-            if gradient is None or (seed.counts is not None and not seed.counts()):
+            if gradient is None or (roots.counts is not None and not roots.counts()):
                 continue
             if gradient.is_sparse:
                 gradient = densify(gradient)
-            if seed.multiplier is not None:
-                gradient = gradient.to(sum_dtype(gradient.dtype)) * seed.multiplier
+            if roots.multiplier is not None:
+                gradient = gradient.to(sum_dtype(gradient.dtype)) * roots.multiplier
             for listener in listeners:
                 listener(name, gradient)
             own[parameter], present = gradient.contiguous(), present | 1 << at
         unit.drop_gradients()
         if unit in self._pieces:
-            details = self._lockstep.ask("gradients", unit, (present, seed.multiplier is not None))
+            details = self._lockstep.ask("gradients", unit, (present, roots.multiplier is not None))
             self._send(unit, details, own)
 
     def _send(self, unit: Unit, details: list[Any], own: dict[Tensor, Tensor] | None = None) -> None:
