@@ -2,9 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet
+KIT := .gpu-kit
+DEVICE ?= cuda
+REPORT ?= reports
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-slow test-cluster test-vendor test-vision test-gpu soak bench bench-gpu docs
+.PHONY: demo test lint test-slow test-cluster test-vendor test-vision test-oldest test-gpu gpu-kit soak bench bench-gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -36,8 +40,19 @@ test-vendor: $(VENV)/.dev $(VENV)/.bench
 test-vision: $(VENV)-vision/.ready
 	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py tests/examples/test_vision_examples.py
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/pytest -m gpu -rs tests/gpu
+# On the lowest version of each dependency that pyproject.toml allows.
+test-oldest: $(VENV)-oldest/.ready
+	PATH=$(abspath $(VENV)-oldest/bin):$$PATH pytest -n 2 --dist loadfile
+
+# These two use $(PYTHON) as it is, and need no network once gpu-kit has run. See docs/gpus.md.
+test-gpu bench-gpu: | $(KIT)/.ready
+	PYTHON=$(PYTHON) tests/gpu/run $(@:-gpu=) $(DEVICE) $(REPORT)
+
+gpu-kit $(KIT)/.ready:
+	rm -rf $(KIT)
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(KIT) --only-binary :all: \
+		--platform any --python-version 3.11 --requirement tests/gpu/kit.txt
+	touch $(KIT)/.ready
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
@@ -60,9 +75,6 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/links.py
 endif
 
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/gpu.py
-
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
@@ -82,6 +94,15 @@ $(VENV)-vision/.ready: pyproject.toml
 	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 hypothesis pytest pytest-timeout --editable .
 	touch $@
 
+# With uv, since this PyTorch comes with gigabytes of CUDA.
+$(VENV)-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	sed -n '/^dependencies/,/^docs/p' $< | grep -oE '[A-Za-z0-9.-]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/oldest.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/oldest.txt --editable ".[test]"
+	$(@D)/bin/uv pip install --quiet --python $(@D) --no-deps timm==1.0.32
+	touch $@
+
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

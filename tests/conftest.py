@@ -1,8 +1,8 @@
 import os
 import signal
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
 os.environ.update(
     MASTER_ADDR="127.0.0.1",
@@ -12,8 +12,11 @@ os.environ.update(
 )
 # A shell starts a background job with interrupts ignored, which every process of a test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # The GPU tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ The names below are the public API. Every submodule but `hooks` and `hf` is priv
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 # Loaded on first use, so that the command and the data order start without torch.
 _HOMES = {
     "Batch": "loading.batch",

@@ -1,5 +1,6 @@
-"""Attributes that hold for the length of a block."""
+"""Attributes and variables that hold for the length of a block."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,3 +15,16 @@ def overriding(holder: object, **values: object) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(holder, name, value)
+
+
+@contextmanager
+def with_variables(**values: str) -> Iterator[None]:
+    """Of the environment."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import nn, optim
 from torch.nn import functional as F
-from torch.utils.data import WeightedRandomSampler
+from torch.utils.data import TensorDataset, WeightedRandomSampler
 
 import samestep as ss
 from support import sharded
-from support.workloads import Language, build, classification_loss, course, mlp, points, sentences
+from support.workloads import Augmented, Language, build, classification_loss, course, mlp, points, sentences
 
 STEPS = 3
 
@@ -134,8 +134,63 @@ def part_of_points(part, parts):
     return (data[index] for index in range(part, len(data), parts))
 
 
-def stream(run):
-    return course(step_of(mlp(), classification_loss), loader_of(ss.SplitStream(part_of_points)), STEPS)
+def stream(run, **options):
+    loader = loader_of(ss.SplitStream(part_of_points), **options)
+    return course(step_of(mlp(), classification_loss), loader, STEPS)
+
+
+def workers_beside_the_device(run):
+    """A forked worker has these, and must not look at them."""
+    data = Augmented()
+    data.class_weights = torch.ones(4).to(run.device)
+    data.generator = torch.Generator(run.device if run.device.type == "cuda" else "cpu")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(108, 4))
+    return course(step_of(model, classification_loss), loader_of(data, num_workers=1), STEPS)
+
+
+def edited_batch(run):
+    """Each use of a batch sees what the script and earlier passes did to it, as on the CPU."""
+
+    def loss_fn(model, micro_batch):
+        seen.append(float(micro_batch[0].detach().mul_(2).mean()))
+        micro_batch.append(None)
+        return classification_loss(model, micro_batch[:2])[0] * len(micro_batch)
+
+    step, seen = step_of(mlp(), loss_fn), []
+    for batch in loader_of(TensorDataset(torch.ones(20, 8), torch.arange(20) % 4)).repeat(steps=6):
+        seen.clear()
+        for micro_batch in list(batch) if batch.step % 2 else ():
+            micro_batch[0] = micro_batch[0] + 2
+        results, start = [step(batch), step(batch)], 1 + batch.step % 2 * 2
+        assert batch.step < 2 or seen == [2 * start] * len(batch) + [4 * start] * len(batch), seen
+    return ss.digest(step.model), results
+
+
+def changing_lengths(run):
+    """Every sample has as many tokens as the others of its step."""
+
+    def loss_fn(model, micro_batch):
+        tokens = micro_batch[0][:, : lengths[len(results)]]
+        return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
+    step, lengths, results = step_of(Language(), loss_fn), (7, 7, 3, 3, 5), []
+    for batch in loader_of(sentences(100)).repeat(steps=len(lengths)):
+        results.append(step(batch))
+    assert [result.count for result in results] == [20] * len(lengths)
+    return ss.digest(step.model), results
+
+
+def segmentation(run):
+    def loss_fn(model, micro_batch):
+        return F.cross_entropy(model(micro_batch[0]), (micro_batch[0][:, 0] > 0).long())
+
+    layers = (
+        nn.Conv2d(3, 2, 3),
+        nn.AdaptiveAvgPool2d(3),
+        nn.AdaptiveMaxPool2d(2),
+        nn.Upsample(6, mode="bicubic"),
+    )
+    return course(step_of(nn.Sequential(*layers), loss_fn), loader_of(Augmented()), STEPS)
 
 
 def evaluation(run):
@@ -147,6 +202,8 @@ def evaluation(run):
 
 FEATURES = {
     "vision": partial(workload, "vision"),
+    "vision, with workers": partial(workload, "vision", workers=2),
+    "stream, with workers": partial(stream, num_workers=2),
     "language": partial(workload, "language"),
     "token mean": partial(empty_micro_batches, loss_fn=token_mean),
     "deep tree": partial(workload, "mlp", micro_batches=29),
@@ -154,20 +211,29 @@ FEATURES = {
     "replicated optimizer": partial(workload, "mlp", shard_optimizer=False),
     **{each.__name__: each for each in (own_loop, batch_loss, empty_micro_batches, mixed_parameters)},
     **{each.__name__: each for each in (cpu_buffer, device_draws, sampler, packing, stream, evaluation)},
+    **{each.__name__: each for each in (workers_beside_the_device, edited_batch, changing_lengths)},
 }
-# These need autocast or FSDP2, which a device registered from Python lacks.
+# These need autocast, FSDP2 or kernels, which a device registered from Python lacks.
 NATIVE_FEATURES = {
     "bf16": partial(workload, "language", precision="bf16"),
+    "segmentation": segmentation,
     "fp16": partial(workload, "vision", precision="fp16"),
     "sharded": lambda run: sharded.trained(True, STEPS),
     "sharded, with empty micro-batches": lambda run: sharded.trained(True, STEPS, loss_fn=mean_times_count),
 }
 
 
-def courses(device, names=tuple(FEATURES), **options):
+def each_course(device, names, **options):
+    """None depends on those before it."""
     with ss.init(seed=5, device=device, **options) as run, warnings.catch_warnings():
         warnings.simplefilter("error", ss.PromiseWarning)
-        return {name: (FEATURES | NATIVE_FEATURES)[name](run) for name in names}
+        for name in names:
+            ss.seed_everything(5)
+            yield run, name, (FEATURES | NATIVE_FEATURES)[name](run)
+
+
+def courses(device, names=tuple(FEATURES), **options):
+    return {name: found for _, name, found in each_course(device, names, **options)}
 
 
 def train_until(device, steps, folder, **options):

@@ -1,22 +1,34 @@
 """The accelerator's path, on a device registered from Python and under NCCL's rules."""
 
+import gc
+import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from costs import (
+    WAITING,
+    copies_held,
+    large_model,
+    micro_batches_held,
+    square,
+    waits_in_a_step,
+    workers_at_exit,
+)
 from features import FEATURES, courses, empty_micro_batches, mean_times_count, step_of, train_until
-from torch import nn
+from torch.nn import functional as F
 
 import samestep as ss
 from samestep.step.exchange import layout
-from support import faults, second_device, strict
+from support import faults, strict
 from support.processes import agreed_on, outcomes_on, run_on
 from support.second_device import NAME, on_second_device
-from support.workloads import course, points
+from support.workloads import Language, course, points, sentences
 
 
 def mix_ups():
@@ -70,35 +82,67 @@ def test_a_count_of_zero_on_the_device_trains_as_on_the_cpu():
     assert on_device == on_cpu
 
 
-def large_model():
-    return nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(4)))
+def test_workers_change_no_bit(alone):
+    assert all(alone[0][f"{name}, with workers"] == alone[0][name] for name in ("vision", "stream"))
 
 
-def square(model, micro_batch):
-    return model(micro_batch[0]).square().mean()
+def digests_and_copies(*rooms):
+    """In one job, since starting one takes longer."""
+    found = []
+    for room in rooms:
+        gc.collect()
+        torch.get_device_module(NAME).reset_peak_memory_stats()
+        found.append(copies_held(NAME, *room, 16))
+    return *zip(*found, strict=True), set(strict.calls)
 
 
-def copies_held(micro_batches):
-    """On the device between steps, in copies of the gradients. A bucket is a sixteenth of one."""
-    pytest.MonkeyPatch().setattr(layout, "BUCKET_BYTES", 2**16)
+def test_waiting_sums_stay_on_the_device_as_far_as_they_fit():
+    digests, copies, _ = agreed_on(1, on_second_device, digests_and_copies, (1, None), (3, None), (9, 0))
+    assert digests[0] == digests[1]
+    assert [[round(each, 1) for each in run] for run in copies] == [[2, 2, 2], [2, 3, 3], [2, 4, 3]]
+    for (found,), (held,), calls in run_on(3, on_second_device, unequal_rooms):
+        assert found == digests[0]
+        assert 2 <= held[0] < 2.05 + 3 / 16
+        assert {"all_to_all", "all_gather"} <= calls
+
+
+def unequal_rooms():
+    return digests_and_copies((9 if os.environ["RANK"] == "0" else 0, None))
+
+
+def test_the_device_holds_two_micro_batches_at_most():
+    assert max(agreed_on(1, on_second_device, micro_batches_held, NAME)) < 2.5
+
+
+def waits():
+    """With no streams, its copies to the device wait, and so does the look at a count in backward."""
+    found = [waits_in_a_step(NAME, name) for name in WAITING]
+    return [[file for file in files if file not in ("transfer.py", "accumulate.py")] for files in found]
+
+
+def test_a_step_drains_the_devices_queue_once():
+    assert agreed_on(2, on_second_device, waits) == [["loss.py"]] * len(WAITING)
+
+
+def test_workers_that_pin_end_by_themselves_at_exit():
+    assert agreed_on(1, on_second_device, workers_at_exit, NAME) == [0, 0]
+
+
+def resumed_on_another_length(folder, steps):
+    def loss_fn(model, micro_batch):
+        tokens = micro_batch[0][:, : 7 if step.updates < 2 else 3]
+        return F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
     with ss.init(device=NAME):
-        model = large_model().to(NAME)
-        step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), square)
-        before, size = sum(second_device.allocations.values()), sum(p.nbytes for p in model.parameters())
-        digest = course(step, ss.Loader(points(), batch_size=64, micro_batches=micro_batches), 1)[0]
-        return digest, (sum(second_device.allocations.values()) - before) / size, set(strict.calls)
+        step, loader = step_of(Language(), loss_fn), ss.Loader(sentences(), batch_size=8, micro_batches=2)
+        with ss.Checkpoints(folder, step, loader):
+            return course(step, loader, steps)[0]
 
 
-@pytest.mark.parametrize("size", [3, pytest.param(7, marks=pytest.mark.slow)])
-def test_two_copies_and_a_few_buckets_stay_on_the_device(size):
-    env = {"SAMESTEP_WAITING_SUMS": "device"}
-    digest, copies, _ = agreed_on(1, on_second_device, copies_held, 64, env=env)
-    assert round(copies, 1) == 6
-    for processes, most in (1, 2.05), (size, 2.05 + 3 / 16):
-        for found, copies, calls in run_on(processes, on_second_device, copies_held, 64):
-            assert found == digest
-            assert 2 <= copies < most
-            assert processes == 1 or {"all_to_all", "all_gather"} <= calls
+def test_the_last_steps_unit_survives_a_resume(tmp_path):
+    train = partial(agreed_on, 1, on_second_device, resumed_on_another_length)
+    train(tmp_path / "cut", 2)
+    assert train(tmp_path / "cut", 3) == train(tmp_path / "whole", 3)
 
 
 def in_backward(fault):

@@ -94,7 +94,7 @@ def smoothed_and_grouped(dropout):
 
 
 def adapter(dropout):
-    parts = language(dropout, activation_checkpointing=True)
+    parts = language(dropout, gradient_checkpointing=True)
     return parts | {"model": peft.get_peft_model(parts["model"], lora(dropout))}
 
 

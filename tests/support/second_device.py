@@ -2,14 +2,18 @@
 
 Its tensors are plain ones whose memory is the CPU's, and the CPU's kernels compute them. As on a GPU, an
 operation that mixes them with CPU tensors raises, so does `numpy()`, backward runs on autograd's own thread,
-and there is a generator of its own. It has no streams, autocast or compiler.
+a forked process cannot touch them, and there is a generator of its own. It counts its memory and the waits
+for it, as `torch.cuda` does. It has no streams, autocast or compiler.
 
 PyTorch's registration is experimental and private, and cannot be undone, so call this in a new process.
 """
 
 import os
+import sys
+import warnings
 import weakref
 from functools import partial, partialmethod
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -23,9 +27,10 @@ aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These change what a tensor's memory means, and touch none of it.
 _VIEWS = "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"
+_WAITS = "_local_scalar_dense", "equal", "nonzero", "masked_select"
+_TOTAL = 2**40
 _kept = []
-# By address, the bytes of each allocation that is alive.
-allocations = {}
+_state = SimpleNamespace(pid=None, allocated=0, peak=0, fraction=1.0, warns=False)
 
 
 class _Module(_DummyBackendModule):
@@ -49,6 +54,32 @@ class _Module(_DummyBackendModule):
     def set_rng_state(self, state, device=None):
         self.default_generators[0].set_state(state)
 
+    def memory_allocated(self, device=None):
+        return _state.allocated
+
+    memory_reserved = memory_allocated
+
+    def max_memory_allocated(self, device=None):
+        return _state.peak
+
+    def reset_peak_memory_stats(self):
+        _state.peak = self.memory_allocated()
+
+    def mem_get_info(self, device=None):
+        return _TOTAL - self.memory_allocated(), _TOTAL
+
+    def get_device_properties(self, device=None):
+        return SimpleNamespace(name=NAME, total_memory=_TOTAL)
+
+    def get_per_process_memory_fraction(self, device=None):
+        return _state.fraction
+
+    def set_per_process_memory_fraction(self, fraction):
+        _state.fraction = fraction
+
+    def set_sync_debug_mode(self, mode):
+        _state.warns = mode == "warn"
+
 
 def on_second_device(function, *args, **kwargs):
     """Under the strict backend. `init(device=NAME)` takes the device, and so does "auto"."""
@@ -65,6 +96,10 @@ def on_second_device(function, *args, **kwargs):
     torch.Tensor.__deepcopy__ = partialmethod(_deep_copy, torch.Tensor.__deepcopy__)
     os.environ["NCCL_HOSTID"] = os.environ["RANK"]  # So that processes may share the device.
     _defer_errors_in_hooks()
+    _state.pid = os.getpid()
+    torch.Tensor.pin_memory = lambda self: torch.empty_strided(
+        self.shape, self.stride(), dtype=self.dtype
+    ).copy_(self)
     torch.__future__.set_swap_module_params_on_conversion(True)  # As on a GPU, `to` keeps the parameters.
     torch.accelerator.set_device_index = torch.accelerator.synchronize = lambda *_: None
     torch.distributed.get_default_backend_for_device = lambda device: "gloo"
@@ -128,12 +163,29 @@ def _to_cpu(value):
 def _to_device(tensor):
     found = _alias(tensor, torch.device(NAME, 0))
     storage = found.untyped_storage()
-    allocations[storage.data_ptr()] = storage.nbytes()
-    weakref.finalize(storage.source, allocations.pop, storage.data_ptr(), None)
+    _allocate(storage.nbytes())
+    weakref.finalize(storage.source, _allocate, -storage.nbytes())
     return found
 
 
+def _allocate(size):
+    _state.allocated += size
+    _state.peak = max(_state.peak, _state.allocated)
+
+
+def _use(*, waits):
+    if os.getpid() != _state.pid:
+        raise RuntimeError(f"Cannot re-initialize {NAME} in forked subprocess.")
+    if waits and _state.warns:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals["__name__"].startswith((__name__, "torch.")):
+            frame = frame.f_back
+        message = "called a synchronizing operation"
+        warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)
+
+
 def _copy(source, target, non_blocking=False):
+    _use(waits=source.is_cpu != target.is_cpu and not non_blocking)
     _to_cpu(target).copy_(_to_cpu(source))
     return target
 
@@ -159,6 +211,7 @@ def _compute(operation, *args, **kwargs):
     indexes = "index.Tensor" in operation.name() or "index_put" in operation.name()
     if any(tensor.is_cpu and tensor.dim() for tensor in (tensors[:1] if indexes else tensors)):
         raise RuntimeError(f"Expected all tensors of {operation} to be on {NAME}:0, but found one on the cpu")
+    _use(waits=operation.overloadpacket.__name__ in _WAITS or (indexes and any(t.is_cpu for t in tensors)))
     originals = {}
 
     def lend(value):

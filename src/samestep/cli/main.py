@@ -1,11 +1,12 @@
 """Assembles the command from the modules in `commands`."""
 
 import pkgutil
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
+from samestep import __version__
 from samestep.cli import commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"samestep {metadata.version('samestep')}")
+        typer.echo(f"samestep {__version__}")
         raise typer.Exit
 
 

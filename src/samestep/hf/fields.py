@@ -60,7 +60,7 @@ REFUSED = {
     "fsdp_config": Refusal(
         _asks_more_than_sharding,
         "samestep shards over all processes, on their devices: no offload, hybrid_shard, no_shard, xla or "
-        "cpu_ram_efficient_loading. Set activation_checkpointing in TrainingArguments instead.",
+        "cpu_ram_efficient_loading. Set gradient_checkpointing in TrainingArguments instead.",
     ),
     "parallelism_config": Refusal(
         lambda config: config is not None, "samestep is data-parallel only. Remove it."

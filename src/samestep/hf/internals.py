@@ -36,7 +36,7 @@ METHODS = {
 _ATTRIBUTES = {
     transformers.Trainer: (
         *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_created_lr_scheduler"),
-        *("_initial_global_step", "_initial_num_input_tokens_seen"),
+        "_initial_num_input_tokens_seen",
     ),
     transformers.Seq2SeqTrainer: ("_gen_kwargs",),
 }

@@ -125,7 +125,7 @@ class Trainer(transformers.Trainer):
 
     def end(self) -> None:
         world.leave()
-        super().end()
+        getattr(super(), "end", self.accelerator.end_training)()  # transformers 5.17 has none.
 
     def _inner_training_loop(  # type: ignore[override]
         self, *, resume_from_checkpoint: str | None, trial: Any, ignore_keys_for_eval: Any, **_: Any

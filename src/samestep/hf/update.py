@@ -74,7 +74,7 @@ class Updates:
         items = None
         if all(count.items is not None for count in counts):
             total = math.fsum(count.items or 0 for count in counts)
-            items = torch.tensor(total, dtype=torch.float32, device=self._context.device)
+            items = torch.full((), total, dtype=torch.float32, device=self._context.device)
         trainer.current_gradient_accumulation_steps = len(counts)
         with alone(trainer.args, local_batch_of(batch).micro_batches):
             _passes(trainer, self._step, self._model, batch, items, self._trl_metrics)
@@ -110,8 +110,9 @@ class Updates:
             )
 
     def _count(self, inputs: Any) -> _Count:
+        """From the data on the host, so that nothing waits for the device."""
         trainer = self._trainer
-        _, items = trainer.get_batch_samples(iter([inputs]), 1, self._context.device)
+        _, items = trainer.get_batch_samples(iter([inputs]), 1, torch.device("cpu"))
         with overriding(trainer.state, num_input_tokens_seen=0):
             trainer._track_num_input_tokens(inputs)
             tokens = trainer.state.num_input_tokens_seen

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from samestep.arguments import one_of
-from samestep.launchers import ascend, mpi, msrun, paddle, pals, slurm, torchrun, unknown
+from samestep.launchers import ascend, mpi, msrun, paddle, pals, sagemaker, slurm, torchrun, unknown
 from samestep.launchers.placement import LaunchError, Placement
 from samestep.launchers.variables import Variables
 
@@ -21,6 +21,7 @@ _READERS = {
     "mpich": (mpi.mpich_started, mpi.read_mpich),
     "slurm": (slurm.started, slurm.read),
     "pals": (pals.started, pals.read),
+    "sagemaker": (sagemaker.started, sagemaker.read),
 }
 _OUTER_RANKS = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -35,8 +36,8 @@ def detect(env: Mapping[str, str], launcher: str = "auto") -> Placement:
     Args:
         env: Such as `os.environ`. Nothing else is read, but for the files of a rank table or of PALS that it
             names, and under `srun --pty`, this process's parents.
-        launcher: Forces "torchrun", "slurm", "openmpi", "mpich", "pals", "paddle", "msrun", "ascend" or
-            "none". "pytorch" means torchrun, and "mpi" whichever of the three mpiexecs is found.
+        launcher: Forces "torchrun", "slurm", "openmpi", "mpich", "pals", "paddle", "msrun", "ascend",
+            "sagemaker" or "none". "pytorch" means torchrun, and "mpi" whichever mpiexec is found.
     """
     one_of("launcher", launcher, ("auto", "none", "pytorch", "mpi", *_READERS))
     variables = Variables(env)

@@ -24,6 +24,7 @@ OTHER_THREAD = (
 )
 
 _hides_worker = True
+_is_forked = False
 
 
 def isolated(seed: int, device: torch.device = CPU) -> AbstractContextManager[Streams]:
@@ -60,6 +61,18 @@ def as_worker(info: worker.WorkerInfo | None) -> Iterator[None]:
         yield
     finally:
         worker._worker_info = before
+
+
+def note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+def is_out_of_reach(value: object) -> bool:
+    """A forked worker inherits a device's tensors and generators, and fails at the first look at one."""
+    if not (_is_forked and issubclass(type(value), torch.Tensor | torch.Generator)):
+        return False
+    return bool(value.device.type != "cpu")  # type: ignore[attr-defined]
 
 
 def misses_worker(error: BaseException) -> bool:

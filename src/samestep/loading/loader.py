@@ -120,8 +120,7 @@ class Loader:
             pin_memory=pins,
             multiprocessing_context=multiprocessing_context,
         )
-        device, pinned = (CPU, pins) if workers else (job.device, False)
-        recipe = Recipe(seed, collate_fn, post_process, skips, device, pinned)
+        recipe = Recipe(seed, collate_fn, post_process, skips, CPU if workers else job.device)
         self._borrows_generators = not workers and recipe.runs_code(dataset)
 
         # Which samples each step takes.

@@ -1,4 +1,4 @@
-"""From a feed's micro-batches to a `Batch` on the device."""
+"""From a feed's micro-batches to a `Batch`."""
 
 import math
 import time
@@ -41,8 +41,6 @@ class BatchReader:
             feeds.changes.refresh(feed)
             fetched, planned, epoch, after = feed.load(position, last_step, last_epoch)
         parts = [part for part in fetched if part.count]
-        if self._transfer is not None:
-            parts = [part._replace(data=self._transfer(part.data)) for part in parts]
         size = self._count_kept(fetched, planned) if self._skips and not alone else planned
         activity.phase = "user code"
         activity.micro_batches += len(parts)
@@ -50,7 +48,12 @@ class BatchReader:
 
         spec = feeds.spec
         local_batch = LocalBatch(
-            parts, spec.micro_batches, self.identity, batch_size=spec.batch_size, skipped=planned - size
+            parts,
+            spec.micro_batches,
+            self.identity,
+            batch_size=spec.batch_size,
+            skipped=planned - size,
+            transfer=self._transfer,
         )
         for part in fetched:
             for cause, message in part.notes:

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from samestep.arguments import flag, one_of, whole_number
 from samestep.launchers.detect import detect
 from samestep.launchers.placement import LaunchError, Placement
+from samestep.overrides import with_variables
 from samestep.runtime.comm.backends import Backends, clear_abandoned
 from samestep.runtime.comm.group import Group
 from samestep.runtime.devices.choice import device_kind, select_device
-from samestep.runtime.devices.determinism import make_deterministic
+from samestep.runtime.devices.determinism import deterministic_mode
 from samestep.runtime.hardware import require_alike
 from samestep.runtime.join import network
 from samestep.runtime.join.rendezvous import Rendezvous, own_address
@@ -112,7 +113,7 @@ def init(
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
         if settings.deterministic:
-            cleanup.callback(make_deterministic(kind, settings.threads))
+            cleanup.enter_context(deterministic_mode(kind, settings.threads))
         native = "gloo" if backend == "gloo" else dist.get_default_backend_for_device(kind)
         cleanup.callback((backends := Backends()).close)
         backends.failed = True  # Until the run says how it ends.
@@ -124,9 +125,9 @@ def init(
                 store = Rendezvous(placement, timeout, warn_after).meet()
                 address = own_address(store, placement.world_size)
         with _bounded(placement, "connecting to the others", timeout):
+            if joins or adopted:  # A script's NCCL group has not shown that gloo finds the other hosts.
+                cleanup.enter_context(with_variables(**network.choose_interfaces(address)))
             if joins:
-                for name, interface in network.choose_interfaces(address).items():
-                    _set_variable(name, interface, cleanup)
                 _join(placement, store, address, backends, f"cpu:gloo,{kind.type}:{native}", timeout)
             share_memory = exchange == "auto"
             group = Group(backends, timeout, warn_after, threads=settings.threads, share_memory=share_memory)
@@ -170,19 +171,10 @@ def _bounded(placement: Placement, doing: str, timeout: float) -> AbstractContex
     return bounded(placement.rank, doing, timeout) if placement.world_size > 1 else nullcontext()
 
 
-def _set_variable(name: str, value: str, cleanup: ExitStack) -> None:
-    if (earlier := os.environ.get(name)) is None:
-        cleanup.callback(os.environ.pop, name, None)
-    else:
-        cleanup.callback(os.environ.__setitem__, name, earlier)
-    os.environ[name] = value
-
-
 def _start_debugging(cleanup: ExitStack) -> None:
     if torch.cuda.is_initialized() and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
         warnings.warn("CUDA started before init(debug=True), so its calls stay asynchronous.", stacklevel=3)
-    for name in ("CUDA_LAUNCH_BLOCKING", "ASCEND_LAUNCH_BLOCKING"):
-        _set_variable(name, "1", cleanup)
+    cleanup.enter_context(with_variables(CUDA_LAUNCH_BLOCKING="1", ASCEND_LAUNCH_BLOCKING="1"))
     cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
 
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.loading.loader import Loader, evaluation_batches, identity_of
+from samestep.runtime.devices.hints import explain
 from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.seeding import current_seed
@@ -76,7 +78,7 @@ class Evaluation:
         """`fn` of each of this process's micro-batches."""
         self._group.activity.phase = "evaluate"
         parts = local_batch_of(batch).parts
-        outputs = self._run(fn, batch, [(part.number, part.data) for part in parts], "evaluate")
+        outputs = self._run(fn, batch, parts, "evaluate")
         return list(zip(parts, outputs, strict=True))
 
     def count(self, batch: Batch, fn: Callable[[Any, Any], Any] | BatchLoss) -> None:
@@ -97,14 +99,15 @@ class Evaluation:
         own = [Encoded.read(part, output) for part, output in self.outputs(batch, fn.encode)]
         whole = WholeBatch(self._group, self._context.device, "evaluate", own)
         if whole.size:
-            (output,) = self._run(fn.loss, batch, [(0, whole.outputs())], "evaluate batch loss")
+            joined = MicroBatch(0, np.arange(whole.size), whole.outputs())
+            (output,) = self._run(fn.loss, batch, [joined], "evaluate batch loss")
             loss, given = split_output(output)
             metrics = read_metrics(loss if isinstance(loss, Mapping) else {"loss": loss, **given}, whole.size)
             if self._group.rank == 0:
                 self._metrics.append(((batch.step, 0), to_host(metrics)))
 
     def _run(
-        self, fn: Callable[[Any, Any], Any], batch: Batch, inputs: list[tuple[int, Any]], purpose: str
+        self, fn: Callable[[Any, Any], Any], batch: Batch, inputs: list[MicroBatch], purpose: str
     ) -> list[Any]:
         if id(fn) not in self._looked_at:
             objects = reachable({"model": self._model, "fn": fn}, services=True)
@@ -118,11 +121,16 @@ class Evaluation:
         turns = closing(self._sharded.in_turns(purpose, inputs)) if self._sharded else nullcontext(inputs)
         compiling = compiling_each_shape(self._context.promise) if self._is_compiled else nullcontext()
         with self._streams, self._hooks, compiling, torch.no_grad(), _eval_mode(self._model), turns as taken:
-            for number, data in taken:
-                self._streams.key(purpose, batch.step, number)
+            for part in taken:
+                if part in local_batch_of(batch).parts:
+                    local_batch_of(batch).lend(part)
+                self._streams.key(purpose, batch.step, part.number)
                 try:
                     with self._precision.autocast():
-                        outputs.append(fn(self._model, data))
+                        outputs.append(fn(self._model, part.data))
+                except RuntimeError as error:
+                    explain(error)
+                    raise
                 finally:
                     self._buffers.restore(start)
         if outputs:

@@ -67,6 +67,7 @@ class Lifecycle:
             validation.check_fits_ddp(parts.loss_fn if frame is None else None, parts.recheck_every)
         local_batch, self._activity.step = local_batch_of(batch), batch.step
         call = f"step {batch.step} of Step {parts.number + 1}" if parts.number else f"step {batch.step}"
+        local_batch.take_back()
         self._prepared.prepare(local_batch)
         parts.state.begin(batch.epoch)
         parts.seed.begin()

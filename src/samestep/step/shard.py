@@ -110,6 +110,6 @@ def _allow_views(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
 
 def _declare_root(model: nn.Module) -> None:
     """FSDP2's root is the first module to run, and a loss may call a part of the model first."""
-    vars(model)["_samestep_nothing"] = lambda: None
+    vars(model)["_samestep_nothing"] = lambda _: None
     register_fsdp_forward_method(model, "_samestep_nothing")
-    vars(model).pop("_samestep_nothing")()
+    vars(model).pop("_samestep_nothing")(None)  # On a GPU, torch 2.11 fails at a call with no arguments.

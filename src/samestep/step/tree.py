@@ -56,7 +56,7 @@ def moves(root: Node, held: range) -> list[Move]:
 
 
 def parked_after(made: Iterable[Move], parked: int = 0) -> int:
-    """How many slots wait in host memory. One leaves when its place is needed, and returns to be added to."""
+    """How many slots are parked. One leaves when its place is needed, and returns to be added to."""
     for slot, _, carries in made:
         parked = min(max(parked, slot + 1 - AT_HAND), slot - carries)
     return parked

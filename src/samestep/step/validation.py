@@ -106,7 +106,7 @@ def model_shape(model: nn.Module) -> dict[str, str]:
 def check_clip_norm(clip_norm: Any) -> None:
     if not isinstance(clip_norm, Real | torch.Tensor | None):
         raise TypeError(f"clip_norm must be a number, not {clip_norm!r}. Pass None for no clipping.")
-    if clip_norm is not None and not clip_norm > 0:
+    if clip_norm is not None and not float(clip_norm) > 0:
         raise ValueError(f"clip_norm must be positive, not {clip_norm!r}. Pass None for no clipping.")
 
 

@@ -65,7 +65,7 @@ class BufferWrites:
             return
         second: dict[Place, Tensor] = {}
         matters = yield from reruns.differences(
-            partial(self._start_from, reruns, left), lambda: second.update(_tensors(self._passes.changes()))
+            partial(self._start_from, reruns, left), lambda _: second.update(_tensors(self._passes.changes()))
         )
         growing = [p for p, value in first.items() if p in second and not _same(value, second[p])]
         self._needed |= {place for place in growing if self._is_average(place, first[place], second[place])}

@@ -5,6 +5,7 @@ repeat of the same fetch still changes is a tally, and is taken back.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Real
 from operator import is_
 from typing import Any
@@ -44,7 +45,7 @@ class Refetcher(Observer):
             "on set_epoch, and on generators that are global or were built before the loop. Copy a stored "
             "sample before you change it."
         )
-        return part._replace(notes=(*part.notes, ("data-state", message)))
+        return replace(part, notes=(*part.notes, ("data-state", message)))
 
     def on_probe(self, fetch: Fetch) -> MicroBatch:
         objects = DataObjects(self.roots)

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -97,15 +98,15 @@ class _Recheck(Observer):
         )
 
     def _pack(self) -> int:
-        part = self._lent and self._lent._replace(
-            data=map_tensors(self._lent.data, lambda leaf: leaf.to("cpu"))
+        part = self._lent and replace(
+            self._lent, data=map_tensors(self._lent.data, lambda leaf: leaf.to("cpu"))
         )
         self._packed = torch.frombuffer(bytearray(pickle.dumps(part)), dtype=torch.uint8)
         return len(self._packed)
 
     def _unpack(self, data: Tensor) -> MicroBatch | None:
         part: MicroBatch | None = pickle.loads(data.numpy().data)
-        return part and part._replace(data=map_tensors(part.data, lambda leaf: leaf.to(self._context.device)))
+        return part
 
 
 def _difference(one: Sums, other: Sums, gradients: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from samestep.diagnose.checks.checksums import Checksums
+from samestep.diagnose.checks.first_difference import Trace
 from samestep.diagnose.checks.parameters import ParameterWrites
 from samestep.diagnose.checks.undo import but_activations, snapshot_of
 from samestep.diagnose.checks.violations import Violations
@@ -37,10 +38,13 @@ _LATER = (
     "list or another object too, so the count cannot go back after each pass. Register it as a buffer."
 )
 _UNREPEATABLE = (
-    "A micro-batch that ran twice gave other bits for {}, so no two runs are alike. Look for a generator "
-    "that is seeded from the system or the clock, as by torch.seed() or default_rng(), for an iterator that "
-    "a pass advances, or for a kernel that is not deterministic."
+    "A micro-batch that ran twice gave other bits, first in {}, so no two runs are alike. Look there for a "
+    "generator that is seeded from the system or the clock, as by torch.seed() or default_rng(), for an "
+    "iterator that a pass advances, or for a kernel from outside PyTorch that adds with atomics, as Liger's "
+    "MoE does. Use PyTorch's own form of such a kernel."
 )
+# A kernel whose threads race may repeat its bits now and then.
+_MOST_TRACES = 4
 _SECOND_PASS = (
     "When it ran again on the same micro-batch, a BatchLoss gave other bits for {}, so the gradient is not "
     "the loss's. Do not change in the loss what encode uses, and draw from the global generators."
@@ -104,6 +108,7 @@ class Reruns:
             if not is_only:
                 self._find_new_objects()
             self._before = self._start if is_only else self._snapshot()
+            self._attempt.passes.local_batch.lend(part, stays=True)
             # The pass may change its data in place. A copy would lie otherwise in memory, which changes bits.
             self._data_objects = reachable({"data": [part.data]}, services=True, most_items=None)
             self._data = snapshot_of(self._data_objects, whole=True)
@@ -140,9 +145,10 @@ class Reruns:
             if counts and (yield from self.differences(partial(undo, [*as_it_was, *counts]))):
                 self._violations.add("pass-state", _LATER, [count.name for count in counts])
             return True
-        if (yield from self.differences(partial(undo, as_it_was))) != []:
+        if not self._changed or (yield from self.differences(partial(undo, as_it_was))) != []:
             if self._setup.context.settings.deterministic:
-                self._violations.add("not-repeatable", _UNREPEATABLE, differing[:1])
+                place = yield from self._first_difference(partial(undo, as_it_was))
+                self._violations.add("not-repeatable", _UNREPEATABLE, [place or differing[0]])
             return False
         names = []
         # With one change undone, the code may raise, which a sharded model's pass does not survive.
@@ -153,7 +159,9 @@ class Reruns:
         return False
 
     def differences(
-        self, prepare: Callable[[], None] | None = None, after_forward: Callable[[], None] | None = None
+        self,
+        prepare: Callable[[], None] | None = None,
+        after_forward: Callable[[Results], None] | None = None,
     ) -> Generator[Rerun, None, list[str] | None]:
         """What differs from the real pass, or None if the rerun did not get to its loss."""
         assert self.part is not None
@@ -161,7 +169,7 @@ class Reruns:
 
         def see(results: Results, _: Term | None) -> GradientListener:
             if after_forward is not None:
-                after_forward()
+                after_forward(results)
             return checksums.see(results)
 
         with self.leaving_no_trace():
@@ -188,6 +196,16 @@ class Reruns:
             stack.enter_context(snapshot_of(self._data_objects, earlier=self._data, whole=True))
             stack.enter_context(self._parameters.kept_as_they_are())
             yield
+
+    def _first_difference(self, prepare: Callable[[], None]) -> Generator[Rerun, None, str | None]:
+        first = None
+        for _ in range(_MOST_TRACES):
+            with (trace := Trace(self._setup.buffers.own)).recording():
+                yield from self.differences(prepare, trace.end_forward)
+            if first is not None and (place := first.first_difference(trace)):
+                return place
+            first = first or trace
+        return None
 
     def _can_be_undone(self) -> bool:
         """An error in a loop's body cannot be caught, and an iterator there could run out."""

@@ -12,6 +12,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
+from samestep import __version__
 from samestep.runtime.comm import shared_memory
 from samestep.runtime.comm.errors import name_ranks, who_has_what
 from samestep.runtime.comm.group import Group
@@ -72,7 +73,7 @@ def _facts_of(run: Run) -> ProcessFacts:
         "python": platform.python_version().rpartition(".")[0],
         "torch": f"{torch.__version__} ({str(torch.version.git_version)[:7]})",
         "numpy": metadata.version("numpy"),
-        "samestep": metadata.version("samestep"),
+        "samestep": __version__,
     }
     if device.type == "cuda":
         build["cuda"] = str(torch.version.cuda or torch.version.hip)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.loading.isolation import is_out_of_reach
 from samestep.loading.sources.fingerprints import HOSTS_OWN, without_folder
 from samestep.nested import is_container, named_children
 from samestep.order.seeds import fingerprint
@@ -32,6 +33,8 @@ def digest_of(data: Any, ignored: Collection[int] = ()) -> str:
 
 
 def _values(path: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:
+    if is_out_of_reach(value):
+        return
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not value.is_nested and is_plain_tensor(value := _bare(value)):
             yield path, (tuple(value.shape), str(value.dtype), int(checksum(value)))

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,8 +24,6 @@ from samestep.loading.isolation import (
     show_worker,
 )
 from samestep.loading.state.data_objects import DataObjects
-from samestep.loading.transfer import pinnable
-from samestep.nested import map_tensors
 from samestep.observers import check_of_data
 from samestep.order.permutation import Indices
 from samestep.runtime.rng.streams import Streams
@@ -51,8 +50,6 @@ class Recipe(NamedTuple):
     skip: bool
     # Whose generator is keyed too. Workers stay on the CPU.
     device: torch.device
-    # Whether DataLoader pins what workers send.
-    pinned: bool
 
     def runs_code(self, dataset: Any) -> bool:
         """False if a micro-batch is one indexing operation."""
@@ -88,14 +85,12 @@ class Fetcher:
             if not show_worker(error):
                 raise
         part = self.build(task)
-        return part._replace(notes=(*part.notes, NEEDS_WORKER))
+        return replace(part, notes=(*part.notes, NEEDS_WORKER))
 
     def build(self, task: Task, samples: Any = None) -> MicroBatch:
         """From the task's samples, which are read unless given. Its `count` is 0 if none is left."""
         part = self._observer.on_fetch(_Fetch(self, task, samples))
-        if self._recipe.pinned:
-            part = part._replace(data=map_tensors(part.data, pinnable))
-        return part._replace(notes=part.notes + self.epochs.notes) if self.epochs.notes else part
+        return replace(part, notes=part.notes + self.epochs.notes) if self.epochs.notes else part
 
     def make(self, task: Task, samples: Any) -> MicroBatch:
         """With no observer."""
@@ -123,7 +118,7 @@ class Fetcher:
             else:
                 part = self._collated(MicroBatch(task.number, indices, None), samples)
         if task.info.cuts and part.count:
-            part = part._replace(data=_truncated(part.data, task))
+            part = replace(part, data=_truncated(part.data, task))
         if recipe.post_process is not None and part.count:
             streams.key("post_process", task.step, task.number)
             part = self._processed(part, task.info)
@@ -141,12 +136,12 @@ class Fetcher:
                 raise
             data = None
         if rows.is_empty(data):
-            return part._replace(rows=0)
+            return replace(part, rows=0)
         if given is None:
-            return part._replace(data=data)
+            return replace(part, data=data)
         counted = rows.after_collation(given, data)
         if counted == sum(readable := [sample is not None for sample in given]) < len(given):
-            part = part._replace(indices=part.indices[readable])
+            part = replace(part, indices=part.indices[readable])
         return _counted(part, data, counted)
 
     def _processed(self, part: MicroBatch, info: StepInfo) -> MicroBatch:
@@ -155,7 +150,7 @@ class Fetcher:
         # A copy, since a process's micro-batches share it only when there are no workers.
         data = self._recipe.post_process(part.data, copy.deepcopy(info.state))
         if rows.is_empty(data):
-            return part._replace(data=None, rows=0)
+            return replace(part, data=None, rows=0)
         return _counted(part, data, rows.after_processing(columns, part.count, data))
 
     def _read(self, task: Task) -> tuple[Indices, Any]:
@@ -219,7 +214,7 @@ class _Fetch(NamedTuple):
 
 
 def _counted(part: MicroBatch, data: Any, count: int) -> MicroBatch:
-    return part._replace(data=data, rows=None if count == len(part.indices) else count)
+    return replace(part, data=data, rows=None if count == len(part.indices) else count)
 
 
 def _truncated(data: Any, task: Task) -> Any:

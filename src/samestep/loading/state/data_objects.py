@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from samestep.loading.isolation import is_out_of_reach
 from samestep.loading.sources.packed import Packed
 from samestep.runtime.devices.checksum import is_plain_tensor
 from samestep.runtime.objects.members import names_in
@@ -61,7 +62,9 @@ class DataObjects:
         self._named: set[str] = set()
         self._records: list[Table] = []
         followed: dict[str | None, bool] = {None: True}
-        for path, value, holder in walk(roots, _inside, lambda value: value is without or _is_model(value)):
+        for path, value, holder in walk(
+            roots, _inside, lambda value: value is without or _is_left_out(value)
+        ):
             self.objects[path], followed[path] = value, followed[holder]
             if is_open(value) and holder is not None:
                 followed[path] = _is_data_code(value) or (followed[holder] and _is_record(value))
@@ -171,8 +174,9 @@ def _is_long(container: Any) -> bool:
     return len(container) > MAX_ITEMS
 
 
-def _is_model(value: Any) -> bool:
-    return issubclass(type(value), nn.Module) and any(True for _ in nn.Module.parameters(value))
+def _is_left_out(value: Any) -> bool:
+    is_model = issubclass(type(value), nn.Module) and any(True for _ in nn.Module.parameters(value))
+    return is_model or is_out_of_reach(value)
 
 
 def _is_indexed(value: Any) -> bool:

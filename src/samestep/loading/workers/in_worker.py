@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from samestep.children import end_with_parent
+from samestep.loading.isolation import note_fork
 from samestep.runtime.monitor.blame import stack_lines, text_of
 from samestep.runtime.monitor.exits import write_report
 from samestep.runtime.monitor.status import Stopwatch, stack_of
@@ -23,8 +24,12 @@ from samestep.runtime.stop.signals import PlaceholderHandler
 _read: object = None
 
 
-def start(shielded: Collection[int], rank: int, report_after: float | None, number: int) -> None:
+def start(
+    shielded: Collection[int], rank: int, report_after: float | None, forked: bool, number: int
+) -> None:
     """A scheduler signals the whole job, and the last step needs its data."""
+    if forked:
+        note_fork()
     for stop in shielded:
         # A handler, since a program that the dataset starts would inherit a mask or SIG_IGN.
         signal.signal(stop, PlaceholderHandler())

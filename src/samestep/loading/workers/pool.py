@@ -1,5 +1,6 @@
 """PyTorch's DataLoader workers, fed with tasks that run on across epochs."""
 
+import atexit
 import copy
 import multiprocessing
 import signal
@@ -26,13 +27,14 @@ from samestep.runtime.stop.signals import STOP_SIGNALS, listened_for
 
 # A process closes its connections a moment before it can be seen to have ended.
 _DYING_SECONDS = 2.0
+_pinning: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 
 
 class Workers:
     """Fetches ahead of the step last taken."""
 
     def __init__(self, fetcher: Fetcher, tasks_of: Callable[[int], list[Task]], **options: Any) -> None:
-        self._tasks = _Tasks(tasks_of)
+        self._tasks, self._pins = _Tasks(tasks_of), options.get("pin_memory")
         self._new_pool = partial(
             data_loader, fetcher, sampler=self._tasks, persistent_workers=True, **options
         )
@@ -48,7 +50,7 @@ class Workers:
         """Out of turn. What was fetched ahead is lost."""
         self._tasks.instead, self._next_step = tasks, None
         try:
-            return list(self._loader)
+            return list(self._start())
         finally:
             self._tasks.instead = None
 
@@ -56,7 +58,7 @@ class Workers:
         """Make `step` the next to take. Unless it already is, fetch from there up to `until`."""
         if step != self._next_step or step >= self._tasks.until:
             self._tasks.first_step, self._tasks.until = step, until
-            self._results = iter(self._loader)
+            self._results = self._start()
             self._next_step = step
 
     def take(self, tasks: int) -> list[MicroBatch]:
@@ -65,6 +67,20 @@ class Workers:
         parts = [next(self._results) for _ in range(tasks)]
         self._next_step = step + 1
         return parts
+
+    def _start(self) -> Iterator[MicroBatch]:
+        results = iter(self._loader)
+        if self._pins:
+            _pinning.add(self)
+            atexit.unregister(_end_pinning)
+            atexit.register(_end_pinning)  # After torch's handlers, so that it runs before them.
+        return results
+
+
+def _end_pinning() -> None:
+    """At exit, torch 2.11 waits 5 s for each worker of a loader that pins, and never tells it to end."""
+    for workers in list(_pinning):
+        workers.restart()
 
 
 def worker_options(num_workers: int, prefetch_factor: int | None, own: int, **more: Any) -> dict[str, Any]:
@@ -108,7 +124,8 @@ class _WorkerPool:
 
         recording: Any = copy.copy(context)
         recording.Process, recording.Queue = new_process, new_queue
-        self._loader.multiprocessing_context, self._loader.worker_init_fn = recording, _worker_start()
+        self._loader.multiprocessing_context = recording
+        self._loader.worker_init_fn = _worker_start(forked=context.get_start_method() == "fork")
         try:
             with starting_children():
                 results = iter(self._loader)
@@ -158,11 +175,11 @@ class _Results:
                 ) from cause
 
 
-def _worker_start() -> Callable[[int], None]:
+def _worker_start(*, forked: bool) -> Callable[[int], None]:
     rank, report_after = 0, None
     if (context := active_context()) is not None and context.settings.monitor:
         rank, report_after = context.group.rank, min(context.group.warn_after, context.group.timeout)
-    return partial(in_worker.start, {*STOP_SIGNALS, *listened_for()}, rank, report_after)
+    return partial(in_worker.start, {*STOP_SIGNALS, *listened_for()}, rank, report_after, forked)
 
 
 def _end_by_force(process: BaseProcess) -> None:

@@ -1,40 +1,60 @@
 """Makes kernels repeatable."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from samestep.overrides import with_variables
+from samestep.runtime.devices.kernels import deterministic_kernels
 
-def make_deterministic(device: torch.device, threads: int) -> Callable[[], None]:
-    """Returns a function that puts the earlier settings back."""
-    if device.type == "cpu" and threads == 1:
-        return lambda: None  # One thread has no races to order.
+# For kernels outside PyTorch that do not read its switch.
+_VARIABLES = {
+    "FLASH_ATTENTION_DETERMINISTIC": "1",  # transformers passes it on to flash-attention.
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",  # Transformer Engine.
+    "LIGER_FUSED_MOE_AUTOTUNE": "0",  # Tiles that are chosen by timing differ between processes.
+}
+_REFUSED = re.compile(r"(\w[^\n]*?) does not have a deterministic implementation")
+
+
+@contextmanager
+def deterministic_mode(device: torch.device, threads: int) -> Iterator[None]:
+    with ExitStack() as undo:
+        if device.type != "cpu" or threads > 1:  # One thread has no races to order.
+            _switch_on(undo)
+        if device.type in ("cuda", "xpu"):
+            undo.enter_context(deterministic_kernels(device.type.upper()))
+        yield
+
+
+def _switch_on(undo: ExitStack) -> None:
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    undo.enter_context(with_variables(CUBLAS_WORKSPACE_CONFIG=workspace, **_VARIABLES))
     memory: Any = torch.utils.deterministic
-    benchmark, fill = torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
-
-    def undo() -> None:
-        if workspace is None:
-            os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
-        torch.backends.cudnn.benchmark, memory.fill_uninitialized_memory = benchmark, fill
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.benchmark = False
-    torch.use_deterministic_algorithms(True)
     # Filling every new tensor only helps code that reads memory it never wrote.
-    memory.fill_uninitialized_memory = False
-    return undo
+    for settings, name in (torch.backends.cudnn, "benchmark"), (memory, "fill_uninitialized_memory"):
+        undo.callback(setattr, settings, name, getattr(settings, name))
+        setattr(settings, name, False)
+    undo.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
 
 
 def explain_nondeterminism(error: RuntimeError) -> None:
-    """torch's message names the operation, but advises a switch that `init` sets."""
-    if "torch.use_deterministic_algorithms" in str(error):
-        error.add_note(
-            "samestep turned deterministic algorithms on, because this operation would give other bits on "
-            "each run. Replace it, or opt out with samestep.init(deterministic=False)."
-        )
+    """torch's message advises a switch that `init` sets."""
+    if not (refused := _REFUSED.search(str(error))):
+        return
+    note = (
+        f"samestep turned deterministic algorithms on, and {refused[1]} would give other bits on each run. "
+        "Compute that one operation on the CPU, as in `f(x.cpu()).to(x.device)`, which keeps the promise, or "
+        "replace it. samestep.init(deterministic=False) allows it and gives up equal bits. For an error in "
+        "backward, init(debug=True) shows the forward line."
+    )
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)

@@ -14,7 +14,8 @@ from samestep.runtime.comm.group import Group, Message
 from samestep.runtime.devices.side_stream import SideStream
 from samestep.step.exchange.lanes import LaneLeg, Lanes, Legs, Span, cut_lanes
 from samestep.step.exchange.layout import SumBuffers
-from samestep.step.exchange.memory import parking_buffer, parks_sums, private_buffer
+from samestep.step.exchange.memory import private_buffer
+from samestep.step.exchange.waiting import WaitingSums
 from samestep.step.pieces import Piece
 from samestep.step.tree import AT_HAND, moves, parked_after
 
@@ -54,15 +55,15 @@ class _Stage:
 class _Flat:
     """One type's partial sums. The first slot at hand also takes the totals, and then the results."""
 
-    def __init__(self, lanes: Lanes, device: torch.device, at_hand: int, parked: int) -> None:
+    def __init__(self, lanes: Lanes, device: torch.device, at_hand: int) -> None:
         self.lanes = lanes
         self.slots = [private_buffer(lanes.size, lanes.dtype, device) for _ in range(at_hand)]
-        self.parked = [parking_buffer(lanes.size, lanes.dtype, device) for _ in range(parked)]
+        self.parked: list[Tensor] = []
 
     def connect(self, rank: int, legs: list[LaneLeg], parked: int) -> None:
-        """In the end, this rank's first `parked` nodes are in host memory."""
+        """In the end, this rank's first `parked` nodes are parked."""
         nodes = range(parked, len(legs[0].nodes))
-        self._parked_nodes = list(map(self._cells, self.parked[:parked]))
+        self._parked_nodes = parked
         self._other_nodes = {node: self._cells(self.slots[node % len(self.slots)]) for node in nodes}
         self._totals, self._own = self._cells(self.slots[0]), self.lanes.rounds[:, rank].tolist()
         self._order = self.lanes.rounds[:, legs[0].lanes]
@@ -75,7 +76,7 @@ class _Flat:
 
     def pack(self, number: int) -> None:
         outgoing = self.stages[0].outgoing
-        for node, cells in enumerate(self._parked_nodes):
+        for node, cells in enumerate(map(self._cells, self.parked[: self._parked_nodes])):
             for place, cell in zip(outgoing[:, node], self._order[number].tolist(), strict=True):
                 place.copy_(cells[cell], non_blocking=True)
         for node, cells in self._other_nodes.items():
@@ -108,11 +109,10 @@ class CollectiveExchange:
         held = legs.routes.held(group.rank)
         own_moves = moves(legs.routes.root, held)
         depth = 1 + max(move.slot for move in own_moves)
-        at_hand = min(depth, AT_HAND) if parks_sums() else depth
-        self._flats = [
-            _Flat(lanes, device, at_hand, depth - at_hand)
-            for lanes in cut_lanes(pieces, group.size, legs.rows)
-        ]
+        at_hand = min(depth, AT_HAND)
+        self._flats = [_Flat(lanes, device, at_hand) for lanes in cut_lanes(pieces, group.size, legs.rows)]
+        forms = [(flat.lanes.size, flat.lanes.dtype) for flat in self._flats]
+        self._waiting = WaitingSums(forms, device, depth - at_hand)
         self._rounds: list[Round] = []
         self._flying: list[tuple[Round, Callable[[], None]] | None] = []
         if group.size > 1:
@@ -138,7 +138,7 @@ class CollectiveExchange:
         self.sums = SumBuffers(
             moves=dict(zip(held, own_moves, strict=True)),
             slots=[slots[slot % at_hand] for slot in range(depth)],
-            parked=[self._views([flat.parked[n] for flat in self._flats]) for n in range(depth - at_hand)],
+            parked=self._park(),
             buckets=[backward[start:stop] for start, stop in pairwise([0, *ready])],
             totals={piece: totals[piece] for piece in self._owned},
         )
@@ -146,6 +146,8 @@ class CollectiveExchange:
     def begin(self, call: str) -> None:
         if self._sent:
             self._drop_rounds()
+        if self._waiting.begin_step():
+            self.sums.parked = self._park()
         self._call: str | None = call if self._group.size > 1 else None
         self._confirm: Callable[[], object] | None = None
 
@@ -187,6 +189,11 @@ class CollectiveExchange:
 
     def release(self) -> None:
         """No other process reads these buffers."""
+
+    def _park(self) -> list[dict[Piece, Tensor]]:
+        for number, flat in enumerate(self._flats):
+            flat.parked = [buffers[number] for buffers in self._waiting.slots]
+        return list(map(self._views, self._waiting.slots))
 
     def _check_partners(self) -> None:
         """Before the first call: the backend pairs calls by order alone, so all must be in this very step."""

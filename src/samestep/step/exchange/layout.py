@@ -23,7 +23,7 @@ class SumBuffers:
     moves: dict[int, Move]
     # What those moves fill, in the shape of the weights.
     slots: list[dict[Piece, Tensor]]
-    # Host memory for the first slots. If there is any, slots that are `AT_HAND` apart are the same memory.
+    # Where the first slots wait in this step. If any do, slots that are `AT_HAND` apart are the same memory.
     parked: list[dict[Piece, Tensor]]
     # What must be complete, beside the earlier ones, before each bucket leaves.
     buckets: list[Sequence[Piece]]

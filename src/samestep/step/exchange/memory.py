@@ -1,15 +1,12 @@
 """The flat buffers that hold partial sums: a process's own, and those that a host shares."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.arguments import one_of
 from samestep.runtime.comm.group import Group
-from samestep.runtime.devices.host_memory import host_bytes
 from samestep.step.exchange.layout import Segment
 from samestep.step.exchange.routes import Routes
 from samestep.step.tree import Node
@@ -24,16 +21,6 @@ def private_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tenso
     raw = torch.from_numpy(np.empty(size * dtype.itemsize + _CACHE_LINE, dtype=np.uint8))
     start = -raw.data_ptr() % _CACHE_LINE
     return raw[start : start + size * dtype.itemsize].view(dtype).zero_()
-
-
-def parking_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return host_bytes(size * dtype.itemsize, device).view(dtype)
-
-
-def parks_sums() -> bool:
-    """Whether partial sums that wait leave the device."""
-    name = "SAMESTEP_WAITING_SUMS"
-    return one_of(name, os.environ.get(name, "host"), ("host", "device")) == "host"
 
 
 def shared_buffers(

@@ -217,15 +217,13 @@ def _selected(node: Any) -> int | None:
         if len(inputs := _inputs(node)) != 1:
             return None
         name = _name(node := inputs[0])
-        if name == "MaskedSelect":
-            count = int(node._saved_mask.expand(node._saved_self.shape).sum())
-        elif name == "Index":
+        if name == "Index":
             mask, *others = node._saved_indices
             if others or mask is None or mask.dtype != torch.bool:
                 return None
-            count = int(mask.sum())
-        else:
+        elif name != "MaskedSelect":
             continue
+        count: int = node._input_metadata[0].shape[0]  # Summing the mask would wait for the device.
         sizes = mean._saved_self_sym_sizes if _name(mean) == "Mean" else mean._saved_self.shape
         return count if tuple(sizes[:1]) == (count,) else None
     return None

@@ -3,6 +3,8 @@
 A mean over c things weighs c / unit. While all micro-batches have as many for each sample, the unit is that
 number, which micro-batch 0 tells the others, and the weights are exactly the samples. Once they have not, or
 have one for each sample, the unit is 1 and no process waits.
+
+On an accelerator, telling it would drain the device's queue in every step, so the last step's unit is used.
 """
 
 import math
@@ -25,6 +27,8 @@ _MIXED = (
 )
 _SEVERAL = "adds a mean over counted tokens or labels to a term with another count"
 _UNLIKE = "is a mean over counted tokens or labels that each micro-batch scales or builds in its own way"
+# Micro-batch 0's count and samples.
+_Unit = tuple[float, int]
 
 
 class Weighting:
@@ -38,18 +42,16 @@ class Weighting:
         check_node_names()
         self._context = context
         self._has_unit = self.asks = False
+        self._last: _Unit | None = None
 
     def begin(self, call: str, *, asks: bool) -> None:
-        self._call, self.asks = call, asks and not self._has_unit
-        # Micro-batch 0's count and samples.
-        self._first: tuple[float, int] | None = None
+        self._call, self.asks = call, asks and not self._has_unit and self._last is None
+        self._first = self._last
 
     def ask(self, part: MicroBatch | None = None, means: Means | None = None) -> None:
         """Every process calls it before its first backward, with or without a micro-batch. A joint call."""
         if self.asks:
-            self.asks, own = False, None
-            if part is not None and part.number == 0 and means is not None and not means.has_others:
-                own = (count, part.count) if 0 < (count := float(means.counted[0].count)) < math.inf else None
+            self.asks, own = False, part and _unit(part.number, part.count, means)
             self._first = self._context.group.gather(self._call, own)[0]
 
     def weigh(self, loss: Term, means: Means | None) -> Term:
@@ -63,7 +65,9 @@ class Weighting:
             )
         if is_number and count == self._first[0]:
             return loss  # A constant, as far as anything shows.
-        return loss._replace(count=count * self._first[1] / self._first[0])
+        # CUDA divides by a number through its reciprocal, which is not exact.
+        divisor = count.new_full((), self._first[0]) if isinstance(count, Tensor) else self._first[0]
+        return loss._replace(count=count * self._first[1] / divisor)
 
     def conclude(self, rows: Sequence[Row], *, is_whole: bool) -> tuple[dict[int, Term], float]:
         """Refuses weights that were wrong, on every process.
@@ -79,13 +83,24 @@ class Weighting:
         first, self._first = self._first, None
         if not self._has_unit and any(loss.count for loss in losses.values()):
             self._has_unit = first is None or first[0] == first[1] or not is_even
-        return losses, 1.0 if first is None or is_even else first[0] / first[1]
+            self._last = None if self._has_unit else self._unit_to_keep(_outcome(rows[0]))
+        if first is None or (is_even and self._last is None):
+            return losses, 1.0
+        now = self._last or (1, 1)
+        return losses, first[0] * now[1] / (first[1] * now[0])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"has_unit": self._has_unit}
+        return {"has_unit": self._has_unit} | ({"last_unit": list(self._last)} if self._last else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._has_unit = bool(state.get("has_unit"))
+        last = state.get("last_unit")
+        self._last = (float(last[0]), int(last[1])) if last else None
+
+    def _unit_to_keep(self, outcome: Outcome) -> _Unit | None:
+        if self._context.device.type == "cpu" or outcome.means is None or outcome.means.counted[0].is_number:
+            return None
+        return _unit(outcome.number, outcome.samples, outcome.means)
 
     def _check(self, outcomes: Sequence[Outcome], losses: dict[int, Term]) -> bool:
         """Returns whether the counts are even."""
@@ -118,6 +133,12 @@ class Weighting:
         )
         self._context.promise.refuse("mixed-means", _MIXED.format(fault, shown))
         return is_even
+
+
+def _unit(number: int, samples: int, means: Means | None) -> _Unit | None:
+    if number != 0 or means is None or means.has_others:
+        return None
+    return (count, samples) if 0 < (count := float(means.counted[0].count)) < math.inf else None
 
 
 def _outcome(row: Row) -> Outcome:

@@ -109,6 +109,7 @@ class Passes:
         if part is None:
             self.key("batch loss", 0)
         else:
+            self.local_batch.lend(part)
             self.key("model", part.number)
         self.resume_forward()
 

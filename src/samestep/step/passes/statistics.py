@@ -171,8 +171,9 @@ class Statistics:
         running = torch.where(updates > 0, running, self._flat([kept[place] for place in places]).view(2, -1))
         # Micro-batch 0 may have left out a layer that others ran.
         counters = [(name, _BATCHES) for name in names]
-        starts = list(accumulate([len(self._start[name, _MEAN]) for name in names[:-1]], initial=0))
-        counted = self._flat([self._start[place] for place in counters]) + updates[starts]
+        starts = accumulate([len(self._start[name, _MEAN]) for name in names[:-1]], initial=0)
+        by_layer = torch.stack([updates[start] for start in starts])  # A list as index waits for the device.
+        counted = self._flat([self._start[place] for place in counters]) + by_layer
         batches = torch.maximum(counted, self._flat([kept[place] for place in counters]))
         return _split(running.view(-1) + 0.0, places, kept) | _split(batches, counters, kept)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.observers import GradientListener
+from samestep.step.exchange import layout
 from samestep.step.exchange.layout import SumBuffers, as_real
 from samestep.step.losses.loss import Roots
 from samestep.step.pieces import CHUNK, Piece, sum_dtype
@@ -35,10 +36,11 @@ class Accumulator:
             pieces.setdefault(piece.parameter, []).append(piece)
         self.parameters, self._names = list(pieces), names
         self._index = {id(parameter): index for index, parameter in enumerate(self.parameters)}
-        self._views, self._parking = (
-            [[[as_real(slot[piece]) for piece in parts] for parts in pieces.values()] for slot in slots]
-            for slots in (sums.slots, sums.parked)
-        )
+        self._sums, self._pieces = sums, list(pieces.values())
+        self._views = self._by_parameter(sums.slots)
+        self._parked_in: list[dict[Piece, Tensor]] | None = None
+        # On a device, fewer and larger calls are quicker, and the first may wait for the loss's count.
+        self._fold_bytes = 0 if all(p.is_cpu for p in self.parameters) else layout.BUCKET_BYTES
         self._buckets = [list({self._index[id(p.parameter)] for p in bucket}) for bucket in sums.buckets]
         self._eager = [index for index, p in enumerate(self.parameters) if p.numel() >= EAGER_FROM]
         self._whole_and_real = {
@@ -53,6 +55,8 @@ class Accumulator:
         """Encloses a step's micro-batches. Afterwards `unused` has the parameters that none reached."""
         self.unused = set(range(len(self.parameters)))
         self._next_bucket = self._parked = 0
+        if self._parked_in is not self._sums.parked:
+            self._parked_in, self._parking = self._sums.parked, self._by_parameter(self._sums.parked)
         self._hooks = [
             self.parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index in self._eager
@@ -100,6 +104,9 @@ class Accumulator:
         for parameter in self.parameters:
             self._show(parameter)
 
+    def _by_parameter(self, slots: list[dict[Piece, Tensor]]) -> list[list[list[Tensor]]]:
+        return [[[as_real(slot[piece]) for piece in parts] for parts in self._pieces] for slot in slots]
+
     def _show(self, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is not None:
             parameter.grad = None
@@ -116,16 +123,20 @@ class Accumulator:
                 roots.backward()
             self._nesting.learn(nested=len(arrivals) > len(reached.intersection(arrivals)))
             return
-        self._reached = reached
+        self._reached, self._arrived, self._arrived_bytes = reached, set[int](), 0
         roots.backward()
         self._reached = None
         if any(p.grad is not None and index not in self._waiting for index, p in enumerate(self.parameters)):
             self._nesting.learn(nested=True)
             raise RuntimeError(_NESTED)
 
-    def _on_gradient(self, index: int, _: Tensor) -> None:
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
         if self._reached is not None and index in self._reached and index in self._waiting:
-            self._fold([index])
+            self._arrived.add(index)
+            self._arrived_bytes += parameter.nbytes
+            if self._arrived_bytes >= self._fold_bytes:
+                self._fold(list(self._arrived & self._waiting))
+                self._arrived, self._arrived_bytes = set(), 0
             if self._send is not None:
                 self._send_complete_buckets(self._send, self._reached)
 
@@ -203,10 +214,9 @@ class Accumulator:
 
 
 def _copy_across(targets: list[list[Tensor]], sources: list[list[Tensor]], indices: list[int]) -> None:
-    """Between the host and the device. The device's queue keeps the order."""
-    for index in indices:
-        for target, source in zip(targets[index], sources[index], strict=True):
-            target.copy_(source, non_blocking=True)
+    """To or from where a slot waits, which may be the host. The device's queue keeps the order."""
+    to, of = ([view for index in indices for view in side[index]] for side in (targets, sources))
+    torch._foreach_copy_(to, of, non_blocking=True)
 
 
 def _note(arrivals: list[int], index: int, _: Tensor) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,4 +115,4 @@ class DdpReduction(Reduction):
             lent = map_tensors(spare if self._group.rank == lender else [], lambda leaf: leaf.to("cpu"))
             borrowed = self._group.gather(call, lent)[lender]
             spare = spare or map_tensors(borrowed, lambda leaf: leaf.to(self._device))
-        return parts + [part._replace() for part in spare] * (max(counts) - len(parts))
+        return parts + [replace(part) for part in spare] * (max(counts) - len(parts))

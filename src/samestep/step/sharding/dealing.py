@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -39,13 +40,13 @@ def _exchange(context: Context, call: str, parts: list[MicroBatch]) -> list[Micr
     ]
     group.transfer(sends, receives)()
     for data, _ in receives:
-        own += [_moved(part, context.device) for part in pickle.loads(data.numpy().data)]
+        own += pickle.loads(data.numpy().data)
     return sorted(own, key=lambda part: part.number)
 
 
 def _pack(parts: list[MicroBatch]) -> torch.Tensor:
     try:
-        data = pickle.dumps([_moved(part, torch.device("cpu")) for part in parts], pickle.HIGHEST_PROTOCOL)
+        data = pickle.dumps(list(map(_on_host, parts)), pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(
             f"A sharded model's micro-batches travel between processes, and this one cannot: {error}. Have "
@@ -54,5 +55,5 @@ def _pack(parts: list[MicroBatch]) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _moved(part: MicroBatch, device: torch.device) -> MicroBatch:
-    return part._replace(data=map_tensors(part.data, lambda leaf: leaf.to(device)))
+def _on_host(part: MicroBatch) -> MicroBatch:
+    return replace(part, data=map_tensors(part.data, lambda leaf: leaf.to("cpu")))
