@@ -209,7 +209,9 @@ def test_each_seed_gives_its_own_dropout(tmp_path):
 def test_every_field_works_or_is_refused():
     assert fields.unknown_fields() == []
     listed = [*" ".join(fields.WORKING.values()).split(), *fields.REFUSED]
-    assert sorted(listed) == sorted(f.name for f in dataclasses.fields(transformers.Seq2SeqTrainingArguments))
+    stale = set(listed) - {f.name for f in dataclasses.fields(transformers.Seq2SeqTrainingArguments)}
+    assert len(listed) == len(set(listed))
+    assert stale <= {"activation_checkpointing", "activation_checkpointing_kwargs"}  # Which 5.17 lacks.
     manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
     assert [name for name in fields.REFUSED if f"`{name}" not in manual] == []
 

@@ -108,6 +108,22 @@ def test_pals():
     assert "Export WORLD_SIZE" in detect({"PALS_RANKID": "0"}).hint
 
 
+def test_sagemaker():
+    env = {"SM_HOSTS": '["algo-2", "algo-10", "algo-1"]', "SM_CURRENT_HOST": "algo-2", "SM_NUM_GPUS": "1"}
+    assert (place(found := detect(env)), found.master_addr) == (("sagemaker", 2, 3, 0, 1), "algo-1")
+    assert found.hint is None and "one of its 8 GPUs" in detect(env | {"SM_NUM_GPUS": "8"}).hint
+    told = detect(env | {"MASTER_ADDR": "algo-2", "MASTER_PORT": "7777"})
+    assert (told.rank, *address(told)) == (0, "algo-2", 7777)
+    group = detect(env | {"SM_CURRENT_INSTANCE_GROUP_HOSTS": '["algo-10","algo-2"]', "MASTER_ADDR": "algo-1"})
+    assert (group.rank, group.world_size, group.master_addr) == (1, 2, "algo-10")
+    assert detect(env | {"SM_CURRENT_INSTANCE_GROUP_HOSTS": "[]"}) == found
+    assert detect(env | {"SM_HOSTS": '["algo-2"]'}).launcher == "none"
+    assert [detect(env | inner).launcher for inner in (TORCHRUN, OPENMPI)] == ["torchrun", "openmpi"]
+    for fault in {"SM_HOSTS": "algo-1,algo-2"}, {"SM_HOSTS": "[1, 2]"}, {"SM_CURRENT_HOST": "algo-3"}:
+        with pytest.raises(LaunchError, match=next(iter(fault))):
+            detect(env | fault)
+
+
 def test_an_unknown_launchers_rank_gets_a_hint():
     for name in ("PMIX_RANK", "PMI_RANK", "FLUX_TASK_RANK", "ALPS_APP_PE", "LOCAL_RANK", "SLURM_PROCID"):
         found = detect({name: "3", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "4"})

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import tempfile
 import warnings
 from contextlib import contextmanager
 
@@ -116,3 +117,18 @@ def read_while_letting_go():
 
 def test_pinned_pages_are_still_mapped_when_they_are_unpinned():
     assert agreed_on(1, read_while_letting_go) == [b"\x07\x07"]
+
+
+def differ_once():
+    def loss_fn(model, micro_batch):
+        os.write(writer, b"x")  # A count that nothing can put back.
+        return model(micro_batch[0]).sum() * (1 + (os.fstat(writer).st_size == 2))
+
+    with ss.init(device="cpu"), tempfile.TemporaryFile() as file:
+        writer, model = file.fileno(), nn.Linear(2, 1)
+        step = ss.Step(model, torch.optim.SGD(model.parameters()), loss_fn)
+        step(next(iter(ss.Loader(TensorDataset(torch.ones(2, 2)), batch_size=2, micro_batches=1))))
+
+
+def test_one_rerun_that_differs_is_enough():
+    assert "not-repeatable" in errors_on(1, differ_once)[0]

@@ -216,6 +216,30 @@ def test_the_scripts_own_process_group_is_adopted_and_stays(digest, tmp_path, in
     assert results == [({digest}, place, 3) for place in places]
 
 
+def adopt_with_no_interface():
+    dist.init_process_group("gloo")
+    del os.environ["GLOO_SOCKET_IFNAME"]  # As if only NCCL had connected so far.
+    with ss.init(device="cpu"):
+        return os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def test_gloos_interface_is_chosen_for_an_adopted_group_too():
+    assert agreed_on(2, adopt_with_no_interface) == "lo"
+
+
+def on_sagemaker():
+    rank, _, _ = drop_torchrun()
+    hosts = ["127.0.0.1", "localhost"]
+    os.environ.update(SM_HOSTS=json.dumps(hosts), SM_CURRENT_HOST=hosts[int(rank)])
+    with ss.init(device="cpu") as run:
+        return faults.loop(run, "none"), run.launcher, run.world_size
+
+
+def test_the_hosts_of_a_sagemaker_job_train_together(digest):
+    env = {"TRAINING_JOB_NAME": str(free_port())}
+    assert agreed_on(2, on_sagemaker, hosts="ab", env=env) == (digest, "sagemaker", 2)
+
+
 def test_failures_are_reported_in_an_adopted_group():
     assert "died at step 5" in errors_on(2, adopt, None, "kill")[0]
 

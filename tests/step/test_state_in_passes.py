@@ -180,7 +180,10 @@ REFUSED = {
     "average for evaluation": (plain(averages, {"mean": torch.zeros(8)}), "buffer-writes.*model.mean"),
     "centre in an attribute": (plain(moves_a_centre, centre=torch.zeros(8)), "buffer-writes.*model.centre"),
     "criterion's centre": (outside_criterion, "buffer-writes.*criterion.centre"),
-    "unseeded generator": (plain(lambda _, x: x * np.random.default_rng().random()), "not-repeatable"),
+    "unseeded generator": (
+        plain(lambda _, x: x * np.random.default_rng().random()),
+        "not-repeatable.*first in the forward of ",
+    ),
     "system seed": (plain(reseeds), "not-repeatable"),
     "iterator": (an_iterator, "not-repeatable"),
     "all-reduce": (plain(reduces), r"collective.* at .*test_state_in_passes.py:\d+, in reduces"),
