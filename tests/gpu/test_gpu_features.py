@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from features import FEATURES, NATIVE_FEATURES, each_course
-from on_gpu import DEVICE, GPUS, marks, needs_cuda, on_one_gpu
+from on_gpu import DEVICE, GPUS, marks, on_one_gpu
 
 from support.processes import outcomes_on
 
@@ -67,7 +67,6 @@ def test_nccl_between_ranks_on_one_gpu(hosts, name):
     assert course(name, hosts) == course(name, "a")
 
 
-@needs_cuda
 @pytest.mark.parametrize("name", NAMES)
 def test_gloo_between_ranks_on_one_gpu(name):
     assert course(name, "aa", "gloo") == course(name, "a")

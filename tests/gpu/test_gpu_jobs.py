@@ -88,7 +88,6 @@ def test_sync_batch_norm_sees_the_whole_batch():
     assert agreed_on(2, synchronised_statistics, 2) == pytest.approx(expected, abs=1e-6)
 
 
-@needs_cuda
 def test_graph_mode():
     one, two = (agreed_on(size, on_one_gpu, courses, DEVICE, ["bf16"], mode="graph") for size in (1, 2))
     assert one == two

@@ -121,7 +121,7 @@ def _knows_torch_layout() -> bool:
 def _knows_numpy_layout() -> bool:
     generator = np.random.MT19937(1)
     state: Any = generator.state["state"]
-    expected = np.append(state["key"], state["pos"]).astype(np.uint32).tobytes()
+    expected = np.array([*state["key"], state["pos"]], dtype=np.uint32).tobytes()
     return ctypes.string_at(generator.ctypes.state_address, _NUMPY_TWISTER_BYTES) == expected
 
 
