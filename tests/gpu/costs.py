@@ -28,9 +28,9 @@ def square(model, micro_batch):
 
 
 def copies_held(device, room, later_room=None, micro_batches=32):
-    """The digest, and the copies of the gradients on the device after 2, 3 and 17 steps.
+    """The digest, and the copies of the gradients on the device after 2, 3 and 33 steps.
 
-    The device has so many copies of `room` beyond the peak. After 3 steps that shrinks to `later_room`.
+    The device has so many copies of `room` beyond its first steps' peak, and `later_room` after 3.
     """
     layout.BUCKET_BYTES = 2**19
     with ss.init(device=device) as run:
@@ -38,14 +38,18 @@ def copies_held(device, room, later_room=None, micro_batches=32):
         square(model, [torch.ones(2, 8, device=run.device)]).backward()  # cuBLAS takes its workspaces.
         model.zero_grad()
         size, before, copies = sum(p.nbytes for p in model.parameters()), memory.memory_allocated(), []
-        step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), square)
+        step, peaks = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), square), []
         loader = ss.Loader(points(micro_batches), batch_size=micro_batches, micro_batches=micro_batches)
-        for steps, free in (2, room), (3, later_room), (17 if later_room is not None else 3, None):
+        for steps, free in (2, room), (3, later_room), (33 if later_room is not None else 3, None):
             digest = course(step, loader, steps)[0]
             copies.append((memory.memory_allocated() - before) / size)
+            peaks.append(memory.max_memory_allocated())
             if free is not None:
                 total = memory.get_device_properties(run.device).total_memory
-                memory.set_per_process_memory_fraction((memory.max_memory_allocated() + free * size) / total)
+                # Only told, since CUDA would enforce a limit on whole blocks.
+                limit = (peaks[0] + free * size) / total
+                memory.get_per_process_memory_fraction = lambda _, limit=limit: limit
+            memory.reset_peak_memory_stats()  # As a script does that logs it.
         return digest, copies
 
 

@@ -13,8 +13,7 @@ pytestmark = [*marks, needs_cuda]
 
 
 def test_waiting_sums_stay_on_the_device_as_far_as_they_fit():
-    # The allocator's limit counts whole blocks, so the room is not cut so fine as on the second device.
-    roomy, shrinking = (agreed_on(1, costs.copies_held, "cuda", 100, later) for later in (100, 0))
+    roomy, shrinking = (agreed_on(1, costs.copies_held, "cuda", 100, later) for later in (100, 3.9))
     assert roomy[0] == shrinking[0]
     assert roomy[1] == pytest.approx([2, 5, 5], abs=0.3)
     assert shrinking[1] == pytest.approx([2, 5, 4], abs=0.3)

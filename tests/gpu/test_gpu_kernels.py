@@ -9,7 +9,13 @@ from torch import optim
 from torch.nn import functional as F
 
 import samestep as ss
-from support.kernels import ALREADY_DETERMINISTIC, MADE_DETERMINISTIC, output_and_gradient, train_with_a_race
+from support.kernels import (
+    ALREADY_DETERMINISTIC,
+    MADE_DETERMINISTIC,
+    output_and_gradient,
+    resizing_has_its_transpose,
+    train_with_a_race,
+)
 from support.processes import agreed_on, errors_on, run_on
 from support.workloads import Language, course, mlp, points, sentences
 
@@ -40,6 +46,16 @@ def test_an_operation_repeats_its_bits_and_agrees_with_the_cpu(name):
     assert all(map(torch.equal, first, second))
     for found in first, channels_last:
         torch.testing.assert_close(found, output_and_gradient(name), check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+def resize():
+    with ss.init(device="cuda"):
+        return resizing_has_its_transpose("cuda")
+
+
+@needs_cuda
+def test_resizing_by_a_factor_that_keeps_a_size():
+    assert agreed_on(1, resize)
 
 
 def sample_a_grid(hidden):

@@ -97,7 +97,7 @@ def digests_and_copies(*rooms):
 
 
 def test_waiting_sums_stay_on_the_device_as_far_as_they_fit():
-    digests, copies, _ = agreed_on(1, on_second_device, digests_and_copies, (1, None), (3, None), (9, 0))
+    digests, copies, _ = agreed_on(1, on_second_device, digests_and_copies, (1, None), (3, None), (9, 2.5))
     assert digests[0] == digests[1]
     assert [[round(each, 1) for each in run] for run in copies] == [[2, 2, 2], [2, 3, 3], [2, 4, 3]]
     for (found,), (held,), calls in run_on(3, on_second_device, unequal_rooms):
@@ -149,7 +149,7 @@ def in_backward(fault):
     """Rank 1 goes wrong in the first step. The others get as far as their first call on the device."""
 
     def hook(parameter):
-        assert threading.current_thread() is not threading.main_thread()
+        assert threading.current_thread() is threading.main_thread()
         dist.all_reduce(torch.ones(1), group=patient) if fault == "own call" else faults.a_long_nap()
 
     def loss_fn(model, micro_batch):
@@ -168,7 +168,7 @@ def in_backward(fault):
         course(step_of(large_model(), loss_fn), ss.Loader(points(), batch_size=8, micro_batches=4), 1)
 
 
-def test_faults_in_the_first_step_and_on_autograds_thread_end_with_a_report():
+def test_faults_in_the_first_step_and_in_backward_end_with_a_report():
     reports = {
         "out of memory": r"raised an exception at step 0.*CUDA out of memory",
         "stall": r"is stalled at step 0, in phase 'backward'.*in a_long_nap",

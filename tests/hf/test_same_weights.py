@@ -1,6 +1,9 @@
 """Every case on 1 process, on 2, and resumed from those on 3. Each count has one launch."""
 
+from importlib.metadata import version
+
 import pytest
+from packaging.version import Version
 
 import samestep as ss
 from support.processes import run_on
@@ -33,6 +36,8 @@ def beside_stock(name, folder):
     # With streams and in Seq2SeqTrainer, the stock code weighs a short last batch's loss as a full one's.
     changes = {case: {"per_device_eval_batch_size": 1} for case in ("stream", "generation")}
     changes["causal"] = {"label_smoothing_factor": 0.1}
+    if Version(version("transformers")) < Version("5.27"):
+        changes["stream"]["max_steps"] = 3  # Its stock loop takes no step for a stream's short last batch.
     found = []
     for stock in (True, False):
         trainer = build(name, f"{folder}/{stock}", dropout=0, stock=stock, arguments=changes.get(name, {}))

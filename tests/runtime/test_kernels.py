@@ -15,7 +15,12 @@ from torch.utils.data import TensorDataset
 import samestep as ss
 from samestep.runtime.devices import kernels
 from samestep.runtime.devices.host_memory import mapped_bytes
-from support.kernels import MADE_DETERMINISTIC, output_and_gradient, train_with_a_race
+from support.kernels import (
+    MADE_DETERMINISTIC,
+    output_and_gradient,
+    resizing_has_its_transpose,
+    train_with_a_race,
+)
 from support.processes import agreed_on, errors_on
 
 
@@ -52,6 +57,8 @@ def compare_with_pytorchs():
             with ss.init(device="cpu", threads=2):
                 output_and_gradient(name)
             assert not used, "PyTorch's kernels must be back after the run."
+    with our_kernels():
+        assert resizing_has_its_transpose("cpu")
     return len(MADE_DETERMINISTIC)
 
 
@@ -92,8 +99,9 @@ def test_a_segmenter_trains_to_the_same_bits_and_as_in_a_plain_loop():
     assert weights == pytest.approx(model[0].weight.flatten().tolist(), abs=1e-6)
 
 
-def test_a_kernel_that_races_is_refused_by_its_modules_name():
-    for output in errors_on(2, train_with_a_race, "cpu"):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_kernel_that_races_is_refused_by_its_modules_name(sharded):
+    for output in errors_on(2, train_with_a_race, "cpu", sharded):
         assert "first in the backward of 1.1 (Experts), at RacingBackward," in output
 
 

@@ -49,6 +49,19 @@ ALREADY_DETERMINISTIC = {
 }
 
 
+def resizing_has_its_transpose(device):
+    """Where a factor leaves a size as it is, the kernels' forms differ. Backward must follow forward."""
+    for mode, antialias in ("bicubic", False), ("bicubic", True), ("bilinear", True):
+        for factors in (1.1, 1.1), (0.5, 1.1), (1.1, 2):
+            inputs = torch.randn(1, 2, 7, 7, dtype=torch.float64, device=device, requires_grad=True)
+            output = F.interpolate(inputs, scale_factor=factors, mode=mode, antialias=antialias)
+            (gradient,) = torch.autograd.grad(product := (output * torch.randn_like(output)).sum(), inputs)
+            torch.testing.assert_close(
+                (gradient * inputs).sum(), product, msg=f"{mode} {antialias} {factors}"
+            )
+    return True
+
+
 def output_and_gradient(name, device="cpu", dtype=torch.float64, channels_last=False):
     function, shape = (MADE_DETERMINISTIC | ALREADY_DETERMINISTIC)[name]
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -83,8 +96,9 @@ class Experts(nn.Module):
         return Racing.apply(hidden).tanh()
 
 
-def train_with_a_race(device):
+def train_with_a_race(device, sharded=False):
     with ss.init(device=device):
         model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), Experts()), nn.Linear(8, 4))
+        model = ss.shard(model) if sharded else model
         step = ss.Step(model, torch.optim.SGD(model.parameters()), classification_loss)
         course(step, ss.Loader(points(), batch_size=8, micro_batches=2), 2)

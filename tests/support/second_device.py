@@ -1,7 +1,7 @@
 """A second device type, registered from Python: `agreed_on(2, on_second_device, function, *arguments)`.
 
 Its tensors are plain ones whose memory is the CPU's, and the CPU's kernels compute them. As on a GPU, an
-operation that mixes them with CPU tensors raises, so does `numpy()`, backward runs on autograd's own thread,
+operation that mixes them with CPU tensors raises, so does `numpy()`, backward has a thread of its own,
 a forked process cannot touch them, and there is a generator of its own. It counts its memory and the waits
 for it, as `torch.cuda` does. It has no streams, autocast or compiler.
 
@@ -30,7 +30,7 @@ _VIEWS = "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view
 _WAITS = "_local_scalar_dense", "equal", "nonzero", "masked_select"
 _TOTAL = 2**40
 _kept = []
-_state = SimpleNamespace(pid=None, allocated=0, peak=0, fraction=1.0, warns=False)
+_state = SimpleNamespace(pid=None, allocated=0, peak=0, warns=False)
 
 
 class _Module(_DummyBackendModule):
@@ -70,12 +70,6 @@ class _Module(_DummyBackendModule):
 
     def get_device_properties(self, device=None):
         return SimpleNamespace(name=NAME, total_memory=_TOTAL)
-
-    def get_per_process_memory_fraction(self, device=None):
-        return _state.fraction
-
-    def set_per_process_memory_fraction(self, fraction):
-        _state.fraction = fraction
 
     def set_sync_debug_mode(self, mode):
         _state.warns = mode == "warn"

@@ -1,5 +1,6 @@
 """Moves nested batches to the device."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ class Transfer:
     def __init__(self, device: torch.device, *, pin: bool = True) -> None:
         self._device = device
         self._stream = torch.Stream(device) if pin and device.type in ("cuda", "xpu") else None
+        self._passes: deque[torch.Event] = deque()
+
+    def make_room(self) -> None:
+        """Wait for the pass before the last. Until then, the allocator cannot use its data's memory again."""
+        if self._stream is not None:
+            self._passes.append(torch.accelerator.current_stream().record_event())
+            if len(self._passes) > 1:
+                self._passes.popleft().synchronize()
 
     def __call__(self, data: Any) -> Any:
         return map_tensors(data, self.move)
@@ -45,6 +54,7 @@ class Loan:
 
     def __init__(self, transfer: Transfer, data: Any) -> None:
         self._transfer = transfer
+        transfer.make_room()
         # By the id of each copy: the copy, its version and its original.
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.data = map_tensors(data, self._lend)

@@ -47,7 +47,8 @@ _UNREPEATABLE = (
 _MOST_TRACES = 4
 _SECOND_PASS = (
     "When it ran again on the same micro-batch, a BatchLoss gave other bits for {}, so the gradient is not "
-    "the loss's. Do not change in the loss what encode uses, and draw from the global generators."
+    "the loss's. Do not change in the loss what encode uses, draw from the global generators, and use "
+    "no kernel that is not deterministic."
 )
 
 

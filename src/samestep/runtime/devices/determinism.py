@@ -15,7 +15,6 @@ from samestep.runtime.devices.kernels import deterministic_kernels
 _VARIABLES = {
     "FLASH_ATTENTION_DETERMINISTIC": "1",  # transformers passes it on to flash-attention.
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",  # Transformer Engine.
-    "LIGER_FUSED_MOE_AUTOTUNE": "0",  # Tiles that are chosen by timing differ between processes.
 }
 _REFUSED = re.compile(r"(\w[^\n]*?) does not have a deterministic implementation")
 

@@ -75,7 +75,8 @@ def _reflection_backward(gradient: Tensor, inputs: Tensor, padding: Sequence[int
 def _resize_backward(
     resize: Any, gradient: Tensor, _: object, shape: Sequence[int], aligned: bool, *scales: float | None
 ) -> Tensor:
-    options = [(resize, aligned, scale) for scale in (*scales, None, None)[:2]]
+    across = 1 if gradient.shape[-2:] == tuple(shape[-2:]) else 2
+    options = [(resize, aligned, scale, across, gradient.device) for scale in (*scales, None, None)[:2]]
     return _spread(gradient, shape, _resizing, options).to(gradient.dtype)
 
 
@@ -114,10 +115,21 @@ def _reflecting(size: int, new_size: int, before: int) -> _Taps:
     return _Taps(torch.arange(new_size), inputs, torch.ones(new_size))
 
 
-def _resizing(size: int, new_size: int, resize: Any, aligned: bool, scale: float | None) -> _Taps:
-    """Read off the CPU's forward kernel, from one impulse for each input."""
-    impulses = torch.eye(size, dtype=torch.float64).view(1, size, 1, size)
-    responses = resize(impulses, [1, new_size], aligned, None, scale).view(size, new_size)
+def _resizing(
+    size: int,
+    new_size: int,
+    resize: Any,
+    aligned: bool,
+    scale: float | None,
+    across: int,
+    device: torch.device,
+) -> _Taps:
+    """Read off the device's forward kernel, from one impulse for each input.
+
+    Some kernels only copy where no size changes, so the other axis grows `across` if the real call resizes.
+    """
+    impulses = torch.eye(size, dtype=torch.float64, device=device).view(1, size, 1, size)
+    responses = resize(impulses, [across, new_size], aligned, None, scale)[0, :, 0]
     inputs, outputs = responses.nonzero(as_tuple=True)
     return _Taps(outputs, inputs, responses[inputs, outputs])
 

@@ -165,6 +165,7 @@ class CollectiveExchange:
         self._sent = index + 1
 
     def finish_sums(self) -> None:
+        self._waiting.end_passes()
         if self._group.size == 1:
             return
         self.announce()

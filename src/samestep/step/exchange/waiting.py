@@ -23,15 +23,25 @@ class WaitingSums:
         self._bytes = sum(size * dtype.itemsize for size, dtype in forms)
         self.slots = [self._buffers(on_device=False) for _ in range(count)]
         self._steps = self._on_device = 0
+        self._memory = torch.get_device_module(device)
+        self._can_measure = bool(count and self._bytes) and hasattr(self._memory, "mem_get_info")
+        # The allocator's own peak as last read, and the most that anything but these sums has taken.
+        self._peak = self._needed = 0
+
+    def end_passes(self) -> None:
+        """Here, since a script that logs its memory resets the peak between steps."""
+        is_open = self._can_measure and (self._on_device or self._steps <= _FIRST_LOOK)
+        if is_open and (peak := self._memory.max_memory_allocated(self._device)) != self._peak:
+            self._peak, self._needed = peak, max(self._needed, peak - self._on_device * self._bytes)
 
     def begin_step(self) -> bool:
         """Returns whether `slots` has other buffers."""
         step, self._steps = self._steps, self._steps + 1
         is_due = step == _FIRST_LOOK or (self._on_device and step % _LOOK_EVERY == 0)
-        if not (is_due and self.slots and self._bytes) or (free := _free_at_peak(self._device)) is None:
+        if not (is_due and self._can_measure and self._needed):
             return False
         # Half the room is left for longer batches and fragments. Once they take much of it, sums leave.
-        room = max(free + self._on_device * self._bytes, 0)
+        room = max(self._usable() - self._needed, 0)
         fitting = int(room / (2 if step == _FIRST_LOOK else 1.5) // self._bytes)
         before = self._on_device
         self._on_device = min(fitting, len(self.slots) if step == _FIRST_LOOK else before)
@@ -45,14 +55,11 @@ class WaitingSums:
             return [torch.zeros(size, dtype=dtype, device=self._device) for size, dtype in self._forms]
         return [host_bytes(size * dtype.itemsize, self._device).view(dtype) for size, dtype in self._forms]
 
-
-def _free_at_peak(device: torch.device) -> int | None:
-    """The bytes that the device had left when this process used most. None if it does not say."""
-    module = torch.get_device_module(device)
-    if not hasattr(module, "mem_get_info"):
-        return None
-    usable = module.mem_get_info(device)[0] + module.memory_reserved(device)
-    if hasattr(module, "get_per_process_memory_fraction"):
-        total = module.get_device_properties(device).total_memory
-        usable = min(usable, total * module.get_per_process_memory_fraction(device))
-    return int(usable - module.max_memory_allocated(device))
+    def _usable(self) -> float:
+        """The bytes that this process has, and those that it could still get."""
+        memory, device = self._memory, self._device
+        usable: float = memory.mem_get_info(device)[0] + memory.memory_reserved(device)
+        if not hasattr(memory, "get_per_process_memory_fraction"):
+            return usable
+        total: int = memory.get_device_properties(device).total_memory
+        return min(usable, total * float(memory.get_per_process_memory_fraction(device)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import set_multithreading_enabled
 
 from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.runtime.rng.streams import Streams
@@ -98,7 +99,9 @@ class Passes:
         setup = self.setup
         following = self._following() if setup.statistics.has_layers else _NOTHING
         compiling = compiling_each_shape(setup.context.promise) if setup.outside.is_compiled else _NOTHING
-        with setup.streams, torch.set_grad_enabled(True), setup.hooks, following, compiling:
+        # Or the gradients of CPU and device operations would add up in the order that their threads finish.
+        in_order = _NOTHING if setup.context.device.type == "cpu" else set_multithreading_enabled(False)
+        with in_order, setup.streams, torch.set_grad_enabled(True), setup.hooks, following, compiling:
             yield
 
     def enter(self, part: MicroBatch | None) -> None:

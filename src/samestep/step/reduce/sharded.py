@@ -76,12 +76,19 @@ class ShardedReduction(Reduction):
         self._lockstep.serve()
 
     def spare_turns(self, reruns: Iterator[Rerun]) -> Generator[Rerun, None, None]:
-        """Forward only."""
         with self._sharded.running(self._call):
             while any(self._group.gather(self._call, (rerun := next(reruns, None)) is not None)):
                 if rerun is not None:
                     yield rerun
                 self._sharded.end_pass()
+
+    def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
+        def show(unit: Unit) -> None:
+            assert roots is not None
+            self._take(unit, roots, listeners)
+
+        if roots is not None:
+            self._sharded.backward(roots.backward, show)
 
     def finish(self) -> tuple[Iterable[Row], list[float]]:
         passes, pieces = self._passes, self._optimizers.pieces
@@ -131,7 +138,16 @@ class ShardedReduction(Reduction):
 
     @torch.no_grad()
     def _give(self, unit: Unit, roots: Roots, listeners: Sequence[GradientListener]) -> None:
-        """Take a unit's gradients off its parameters, and send them."""
+        own, present = self._take(unit, roots, listeners)
+        if unit in self._pieces:
+            details = self._lockstep.ask("gradients", unit, (present, roots.multiplier is not None))
+            self._send(unit, details, own)
+
+    @torch.no_grad()
+    def _take(
+        self, unit: Unit, roots: Roots, listeners: Sequence[GradientListener]
+    ) -> tuple[dict[Tensor, Tensor], int]:
+        """A unit's gradients, off its parameters, and a bit for each parameter that has one."""
         own: dict[Tensor, Tensor] = {}
         present = 0
         for at, parameter in enumerate(self._pieces.get(unit, ())):
@@ -148,9 +164,7 @@ class ShardedReduction(Reduction):
                 listener(name, gradient)
             own[parameter], present = gradient.contiguous(), present | 1 << at
         unit.drop_gradients()
-        if unit in self._pieces:
-            details = self._lockstep.ask("gradients", unit, (present, roots.multiplier is not None))
-            self._send(unit, details, own)
+        return own, present
 
     def _send(self, unit: Unit, details: list[Any], own: dict[Tensor, Tensor] | None = None) -> None:
         """Each rank's detail says which of the unit's gradients it has, and whether they are widened."""
