@@ -51,7 +51,7 @@ class Weighting:
     def ask(self, part: MicroBatch | None = None, means: Means | None = None) -> None:
         """Every process calls it before its first backward, with or without a micro-batch. A joint call."""
         if self.asks:
-            self.asks, own = False, part and _unit(part.number, part.count, means)
+            self.asks, own = False, None if part is None else _unit(part.number, part.count, means)
             self._first = self._context.group.gather(self._call, own)[0]
 
     def weigh(self, loss: Term, means: Means | None) -> Term:
