@@ -49,6 +49,12 @@ def step_seeds(attributes: Mapping[str, Any], as_built: int | None) -> Mapping[s
     return seeds
 
 
+def step_ranks(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In such a run, an object that keeps `world_size=1` saw one micro-batch."""
+    ranks: Mapping[str, Any] = attributes.get("ranks", {"needs_equal": None, "follows_size_one": False})
+    return ranks
+
+
 def only_group(param_groups: Sequence[Sequence[Any]], trained: list[str]) -> list[list[list[str]]]:
     """For a Step's state without `members`: the parameters' names, by optimizer and group."""
     if list(map(len, param_groups)) != [1]:

@@ -17,7 +17,9 @@ from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import fire
 from samestep.hf.world import alone, join
 from samestep.nested import map_tensors
+from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.streams import Streams
+from samestep.step.meet.ranks import Ranks
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.sharding.model import sharded_of
@@ -46,6 +48,8 @@ class EvaluationLoop:
         self._streams = Streams(self._context.settings.seed, self._context.device)
         self._buffers, self._trl_metrics = Buffers(trainer.model), TrlMetrics(trainer)
         self._buffers.include_training_state()
+        self._ranks = Ranks(self._context)
+        self._ranks.find(reachable({"model": trainer.model, "trainer": trainer}, services=True), trains=False)
 
     def run(self, dataloader: Any, prefix: str, *, predicting: bool) -> EvalLoopOutput:
         trainer, args = self._trainer, self._args
@@ -110,9 +114,10 @@ class EvaluationLoop:
         with self._streams, alone(args), compiling, self._trl_metrics.apart(number):
             self._streams.key("evaluate", number)
             try:
-                loss, logits, labels = trainer.prediction_step(
-                    self._model, inputs, self._loss_only, ignore_keys=self._ignore_keys
-                )
+                with self._ranks.alone():
+                    loss, logits, labels = trainer.prediction_step(
+                        self._model, inputs, self._loss_only, ignore_keys=self._ignore_keys
+                    )
             finally:
                 self._buffers.restore(start)
                 self._buffers.end_trial()

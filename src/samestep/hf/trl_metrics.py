@@ -32,6 +32,10 @@ class TrlMetrics:
             self._own += [] if number is None else [(number, *noted)]
             trainer._total_train_tokens = tokens
 
+    def tables(self) -> list[dict[str, Any]]:
+        """Where passes note them."""
+        return [] if self._trainer is None else list(self._trainer._metrics.values())
+
     def merge(self, group: Group) -> None:
         """A joint call."""
         if (trainer := self._trainer) is None:

@@ -10,12 +10,12 @@ from transformers import TrainerCallback
 
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.world import alone
-from samestep.loading.batch import Batch, local_batch_of
+from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.overrides import overriding
 from samestep.step.losses.loss import Loss
 from samestep.step.losses.result import StepResult
 from samestep.step.sharding.model import sharded_of
-from samestep.step.step import Step, parts_of
+from samestep.step.step import Step, parts_of, run_passes
 
 _AROUND_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
 _ONE_BACKWARD = (
@@ -127,23 +127,23 @@ class Updates:
 def _passes(trainer: Any, step: Step, model: Any, batch: Batch, items: Any, trl_metrics: TrlMetrics) -> None:
     # A Trainer's losses add up to the batch's, so each counts as a fraction of one.
     share = 1 / trainer.current_gradient_accumulation_steps
-    is_due = False
+    turn = {"is_due": False}
 
     def backward(loss: Any, **_: Any) -> None:
-        nonlocal is_due
-        if not is_due:
+        if not turn["is_due"]:
             raise RuntimeError(_ONE_BACKWARD.format("more than once"))
-        is_due = False
+        turn["is_due"] = False
         step.backward(Loss(loss, share))
 
-    numbers = (part.number for part in local_batch_of(batch).parts)  # Turns beyond these are reruns.
+    def body(part: MicroBatch, counts: bool) -> None:
+        turn["is_due"] = True
+        with trl_metrics.apart(part.number if counts else None):
+            trainer.training_step(model, part.data, items)
+        if turn["is_due"]:
+            raise RuntimeError(_ONE_BACKWARD.format("not at all"))
+
     with overriding(trainer.accelerator, backward=backward):
-        for inputs in step.micro_batches(batch):
-            is_due = True
-            with trl_metrics.apart(next(numbers, None)):
-                trainer.training_step(model, inputs, items)
-            if is_due:
-                raise RuntimeError(_ONE_BACKWARD.format("not at all"))
+        run_passes(step, batch, body, [turn, vars(trainer), *trl_metrics.tables()])
 
 
 def fire(trainer: Any, event: str) -> None:

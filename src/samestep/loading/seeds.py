@@ -108,12 +108,15 @@ def _latest_seed(of_run: int) -> int:
     """Rank 0's counts. It is no joint call, since rank 0 may look at a batch alone."""
     if (seed := chosen_seed()) is None:
         return of_run
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    rank, size = (0, 1) if not dist.is_initialized() else (dist.get_rank(), dist.get_world_size())
+    if (context := active_context()) is not None:  # In a pass, those are the micro-batch's.
+        rank, size = context.group.rank, context.group.size
+    if size == 1:
         return seed
     if _chosen[-1:] != [seed]:
         _chosen.append(seed)
     store, key = dist.distributed_c10d._get_default_store(), f"samestep/seed_everything/{len(_chosen)}"
-    if dist.get_rank() == 0:
+    if rank == 0:
         store.set(key, str(seed))
         return seed
     return int(store.get(key))

@@ -24,6 +24,7 @@ CAUSES = (
     "different-hardware",
     "different-weights",
     "epoch-loop",
+    "kept-rank",
     "layerdrop",
     "lost-state",
     "missing-weights",

@@ -58,7 +58,7 @@ def assemble(
     setup = setup_for(context, model, loss_fn, precision, scaled=scaler is not None)
     pass_state, seed = SavedPassState(setup.buffers, setup.outside), StepSeed(context, setup.streams)
     observing = list(observers.for_every_step)
-    others = JoinedState([pass_state, setup.weighting, seed, skips], observing)
+    others = JoinedState([pass_state, setup.weighting, setup.ranks, seed, skips], observing)
     parts = StepParts(
         context=context,
         number=next(_numbers),

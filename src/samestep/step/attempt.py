@@ -1,6 +1,6 @@
 """One step under way: the turns of its loop, from the first micro-batch to the summed gradient."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from operator import itemgetter
@@ -16,6 +16,7 @@ from samestep.step import mistakes
 from samestep.step.losses.loss import Roots, Term, detached, read_output
 from samestep.step.losses.means import means_in
 from samestep.step.losses.result import Outcome, Summed
+from samestep.step.meetings import Meetings
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
 from samestep.step.reduce.reduction import Reduction
@@ -32,6 +33,7 @@ class Attempt:
         can_rerun: The driver takes more turns than there are micro-batches.
         overlaps: Gradients may leave during the last backward.
         complete: Every turn has been taken.
+        broken: An error in a backward, which the function that `run` got may have caught.
         left_early: The driver ended its loop, as with `break` or an error.
     """
 
@@ -51,37 +53,66 @@ class Attempt:
         # The turn's micro-batch, until its backward has run.
         self._waiting: MicroBatch | None = None
         self._rerun: Rerun | None = None
+        self._body: Callable[[MicroBatch], object] | None = None
         self._summed: Summed | None = None
+        self._error: BaseException | None = None
+        self.broken: BaseException | None = None
+        # Adds the running pass's gradient to the sum, if that has had to wait for the pass's turn.
+        self._add: Callable[[], None] | None = None
+        self.meetings = Meetings(passes, reduction, self._set_aside, is_own_loop=frame is not None)
         for parameter in trained:
             parameter.grad = None
         self._of_passes = [each for observer in observers if (each := observer.before_passes(self))]
         self._observers = [*observers, *self._of_passes]
         self._seeing = [observer for observer in self._observers if observer.sees_gradients]
+        self.meetings.records = bool(self._of_passes)
 
     @property
     def counts(self) -> bool:
         """False in a rerun."""
         return self._rerun is None
 
+    @property
+    def is_run(self) -> bool:
+        """Whether `run` drives it."""
+        return self._body is not None
+
+    def run(self, body: Callable[[MicroBatch], object]) -> None:
+        """Take the turns with a function, which lets passes meet."""
+        self._body, self.can_rerun = body, True
+        try:
+            with closing(self.turns()) as turns:
+                for part in turns:
+                    try:
+                        body(part)
+                    except BaseException as error:
+                        if not self.excuses(error):
+                            self._error = error
+                            raise
+        except BaseException as error:
+            if self.meetings.failure in (None, error):
+                raise
+        finally:
+            self._error, self._body = None, _nothing
+        if (failure := self.meetings.failure) is not None:
+            raise failure
+
     def turns(self) -> Generator[MicroBatch, None, None]:
-        passes = self.passes
-        with passes.borrowing(), closing(self._schedule()) as schedule:
+        with self.passes.borrowing(), closing(self._schedule()) as schedule:
             for part, self._rerun in schedule:
                 with self.observed(part) if self._of_passes and self.counts else NOTHING:
-                    passes.enter(part)
-                    self._waiting, self._in_turn = part, True
+                    self._enter(part)
                     try:
                         try:
                             yield part
                         except GeneratorExit:
                             self.left_early = True
-                            if not self._has_all_gradients(part):
+                            if self.is_run or not self._has_all_gradients(part):
                                 raise
                         if self.frame is not None and self.counts:
                             self._end_own_turn(part)
                     finally:
-                        self._in_turn = False
-                        passes.leave()
+                        self._leave()
         self.complete = True
 
     @contextmanager
@@ -120,7 +151,7 @@ class Attempt:
         results = {"the loss": loss.value, "the loss's count": weighed.count}
         if counts:
             self.record(part, Outcome(part.number, samples, detached(weighed), metrics, means))
-            self.reduction.backward(weighed, self.listeners(part, results))
+            self._backward(part, weighed, self.listeners(part, results))
         else:
             self.rerun_backward(results, loss, passes.roots(weighed))
         if written is not None:
@@ -165,8 +196,10 @@ class Attempt:
             setup.weighting.ask()
             rows, norms = self.reduction.finish()
             setup.statistics.end()
+            setup.ranks.end()
             observers = self._observers
             self._observers = self._of_passes = self._seeing = []  # They refer to this.
+            self.meetings.close()
             for observer in observers:
                 observer.before_update()
             setup.context.promise.settle()
@@ -188,16 +221,67 @@ class Attempt:
             passes.adopt()
 
     def _schedule(self) -> Generator[tuple[MicroBatch, Rerun | None], None, None]:
-        with closing(self.reduction.turns(self.call, self.passes, overlap=self.overlaps)) as turns:
-            for part in turns:
-                yield part, None
-                if self.passes.dropped:
-                    return
+        meetings, setup = self.meetings, self.passes.setup
+        may_meet = self.is_run and setup.ranks.may_meet
+        turns = self.reduction.turns(self.call, self.passes, overlap=self.overlaps and not may_meet)
+        with closing(turns), meetings.standing_by(partial(self._run_ahead, turns) if self.is_run else None):
+            try:
+                for part in turns:
+                    yield part, None
+                    if self.passes.dropped:
+                        return
+                    if meetings.have_begun:
+                        next(turns, None)
+                        meetings.finish()
+            except BaseException as error:
+                meetings.cancel(self._error or error)
+                raise
+            if may_meet:
+                setup.context.group.gather(self.call)
         for observer in self._observers:
             if (reruns := observer.after_passes()) is not None:
                 with closing(reruns), closing(self.reduction.spare_turns(self._possible(reruns))) as spare:
                     for rerun in spare:
                         yield rerun.part, rerun
+
+    def _enter(self, part: MicroBatch) -> None:
+        self.passes.enter(part, self.meetings.view(part, counts=self.counts))
+        self._waiting, self._in_turn = part, True
+
+    def _leave(self) -> None:
+        self._in_turn = False
+        self.passes.leave()
+
+    def _run_ahead(self, turns: Iterator[MicroBatch], part: MicroBatch) -> None:
+        """On a thread of its own. Passes end in order, so its turn has come by its end."""
+        assert self._body is not None
+        with self.observed(part):
+            self._enter(part)
+            try:
+                self._body(part)
+                if self.frame is not None:
+                    self._end_own_turn(part)
+            finally:
+                self._leave()
+        if not self.meetings.is_failing:
+            add, self._add = self._add, None
+            assert add is not None
+            add()
+            next(turns, None)
+
+    def _backward(self, part: MicroBatch, loss: Term, listeners: Sequence[GradientListener]) -> None:
+        if self.meetings.is_ahead(part):
+            self._add = self.reduction.backward_ahead(loss, listeners)
+        else:
+            self.reduction.backward(loss, listeners)
+
+    def _set_aside(self) -> Callable[[], None]:
+        own, self._add = (self._waiting, self._in_turn, self._add), None
+
+        def put_back() -> None:
+            self._waiting, self._in_turn, self._add = own
+
+        return put_back
 
     def _possible(self, reruns: Iterator[Rerun]) -> Iterator[Rerun]:
         for rerun in reruns:
@@ -229,6 +313,8 @@ class Attempt:
         if self.passes.dropped:
             return
         mistakes.refuse_stray_gradients(self.trained)
+        if self.broken is not None:
+            raise self.broken
         if self._waiting is None:
             self.passes.see_buffers(part)
             return
@@ -237,4 +323,8 @@ class Attempt:
         self.passes.left_out.append(part.number)
         self.passes.end_forward()
         self._ask(part)
-        self.reduction.backward(_LEFT_OUT, ())
+        self._backward(part, _LEFT_OUT, ())
+
+
+def _nothing(_: MicroBatch) -> None:
+    """In place of a function that has run, and may refer to the attempt."""

@@ -18,6 +18,7 @@ from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import require_context
 from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.losses.loss import Term, means, read_metrics, split_output, to_host
+from samestep.step.meet.ranks import Ranks
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape, is_compiled
 from samestep.step.passes.packed_rows import keeping_documents_apart
@@ -65,6 +66,7 @@ class Evaluation:
         self._hooks, self._is_compiled = keeping_documents_apart(model.modules()), False
         self._context, self._buffers = context, Buffers(model)
         self._buffers.include_training_state()
+        self._ranks = Ranks(context)
         self._looked_at: dict[int, object] = {}
         self._metrics: list[tuple[tuple[int, int], dict[str, Term]]] = []
         self._group.agree(
@@ -112,6 +114,7 @@ class Evaluation:
         if id(fn) not in self._looked_at:
             objects = reachable({"model": self._model, "fn": fn}, services=True)
             self._streams.own = own if (own := OwnGenerators(objects)).generators else None
+            self._ranks.find(objects, trains=False)
             self._is_compiled |= any(map(is_compiled, objects.values()))
             # Such as a teacher's, which evaluation would leave to follow the number of processes.
             modules = (value for value in objects.values() if issubclass(type(value), nn.Module))
@@ -126,7 +129,7 @@ class Evaluation:
                     local_batch_of(batch).lend(part)
                 self._streams.key(purpose, batch.step, part.number)
                 try:
-                    with self._precision.autocast():
+                    with self._ranks.alone(), self._precision.autocast():
                         outputs.append(fn(self._model, part.data))
                 except RuntimeError as error:
                     explain(error)

@@ -1,7 +1,6 @@
 """Begins and ends a Step's attempts, one at a time, and gives one up when it fails."""
 
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
@@ -24,10 +23,6 @@ from samestep.step.passes.passes import Passes
 from samestep.step.preparation import Preparation
 from samestep.step.sharding.dealing import dealt_in_rounds
 
-_SYNCED = (
-    "{} is a SyncBatchNorm in training mode, whose statistics follow the number of processes. Use BatchNorm "
-    'or GroupNorm, freeze it with eval(), or pass reduction="ddp", which does not promise equal bits.'
-)
 _NOT_A_BATCH = (
     "Step takes a whole batch from samestep.Loader, not {}. Write `for batch in loader: step(batch)`."
 )
@@ -57,8 +52,8 @@ class Lifecycle:
             explain(error)
             self._give_up()
 
-    def begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
-        """`frame` runs the user's own loop. A joint call."""
+    def begin(self, batch: Batch, frame: FrameType | None, *, can_meet: bool) -> Attempt:
+        """`frame` runs the user's own loop. Only passes that a function runs `can_meet`. A joint call."""
         parts, setup = self._parts, self._parts.setup
         if not isinstance(batch, Batch):
             raise TypeError(_NOT_A_BATCH.format(type(batch).__name__))
@@ -72,6 +67,10 @@ class Lifecycle:
         parts.state.begin(batch.epoch)
         parts.seed.begin()
         self._started = time.perf_counter() - self._activity.seconds_waiting
+        setup.ranks.is_shown = parts.ddp is None and (
+            can_meet or not self._context.promise.allows("collective")
+        )
+        setup.ranks.begin(call, batch)
         if parts.sharded is not None:
             self._dealt.enter_context(dealt_in_rounds(self._context, call, local_batch))
         for observer in parts.observers:
@@ -82,19 +81,16 @@ class Lifecycle:
             passes = Passes(
                 setup, batch, local_batch.uses, 1.0 if parts.scaler is None else parts.scaler.get_scale()
             )
-            if parts.ddp is None and (name := setup.statistics.synced()) is not None:
-                self._context.promise.refuse("collective", _SYNCED.format(name))
             self.attempt = Attempt(
                 call, passes, self._prepared.reduction, self._prepared.trained, parts.observers, frame
             )
         local_batch.uses += 1
         return self.attempt
 
-    def open_loop(self, attempt: Attempt) -> Iterator[Any]:
-        """The micro-batches for the user's own loop."""
+    def open_loop(self, attempt: Attempt) -> OwnLoop:
         self._loop = OwnLoop(attempt, self, partial(self._break_off, attempt))
         self._parts.optimizers.refuse_own_steps = True
-        return self._loop.turns()
+        return self._loop
 
     def backward(self, loss: Any) -> None:
         """In the user's own loop."""
@@ -106,7 +102,9 @@ class Lifecycle:
             if attempt.excuses(error):
                 return
             explain(error)
-            if isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off:
+            if attempt.is_run:
+                attempt.broken = attempt.broken or error
+            elif isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off:
                 attempt.drop()
             else:
                 self._give_up()

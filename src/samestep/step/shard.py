@@ -27,6 +27,7 @@ from samestep.step.validation import model_shape
 Model = TypeVar("Model", bound=nn.Module)
 
 _CALL = "shard()"
+_meshes: dict[object, DeviceMesh] = {}
 
 
 def shard(
@@ -92,7 +93,12 @@ def _mesh(context: Context) -> DeviceMesh:
     if not dist.is_initialized():
         group = context.group
         group.backends.start_default("gloo", group.timeout, store=dist.HashStore(), rank=0, world_size=1)
-    return DeviceMesh.from_group(dist.group.WORLD, context.device.type)  # type: ignore[arg-type]
+    if (group := context.group) not in _meshes:  # Not on the default group, whose ranks are micro-batches.
+        _meshes[group] = DeviceMesh.from_group(
+            group.backends.new_like_default(group.timeout), context.device.type
+        )
+        context.cleanup.callback(_meshes.pop, group)
+    return _meshes[group]
 
 
 @cache

@@ -2,14 +2,14 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn, optim
 
 from samestep import migrations, observers
-from samestep.loading.batch import Batch
+from samestep.loading.batch import Batch, MicroBatch
 from samestep.step import mistakes, validation
 from samestep.step.assembly import assemble
 from samestep.step.attempt import Attempt
@@ -91,7 +91,7 @@ class Step:
         """Run `loss_fn` on the micro-batches, sum their gradients and, if the sum is finite, update."""
         if self._loss_fn is None:
             raise TypeError(mistakes.NO_LOSS_FN)
-        attempt = self._begin(batch, None)
+        attempt = self._begin(batch, None, can_meet=not isinstance(self._loss_fn, BatchLoss))
         with self._lifecycle:
             run_loss_fn(self._loss_fn, attempt)  # Forward and backward, into this process's partial sums.
         return self.update()
@@ -131,7 +131,21 @@ class Step:
         """
         if self._parts.context.settings.mode == "graph":
             warnings.warn("mode='graph' compiles loss_fn, so a loop of your own runs eagerly.", stacklevel=2)
-        return self._lifecycle.open_loop(self._begin(batch, sys._getframe(1)))
+        return self._lifecycle.open_loop(self._begin(batch, sys._getframe(1), can_meet=False)).turns()
+
+    def for_each(self, batch: Batch, body: Callable[[Any], object]) -> None:
+        """A loop over `micro_batches`, with its body as a function. Its passes can call collectives.
+
+        Example:
+            ```py
+            def body(micro_batch):
+                step.backward(criterion(model(micro_batch)))
+
+            step.for_each(batch, body)
+            result = step.update()
+            ```
+        """
+        _for_each(self, batch, body)
 
     def backward(self, loss: Any) -> None:
         """Take what `loss_fn` would return, once in each turn of the loop over `micro_batches`."""
@@ -162,12 +176,31 @@ class Step:
                 raise AttributeError(f"A Step's {name} is fixed. Build another Step with the new one.")
             super().__setattr__(name, value)
 
-    def _begin(self, batch: Batch, frame: FrameType | None) -> Attempt:
+    def _begin(self, batch: Batch, frame: FrameType | None, *, can_meet: bool) -> Attempt:
         if (unfinished := self._lifecycle.attempt) is not None:
             self._lifecycle.drop(unfinished, batch)
             self.update()
-        return self._lifecycle.begin(batch, frame)
+        return self._lifecycle.begin(batch, frame, can_meet=can_meet)
 
 
 def parts_of(step: Step) -> StepParts:
     return step._parts
+
+
+def run_passes(
+    step: Step,
+    batch: Batch,
+    body: Callable[[MicroBatch, bool], object],
+    tables: Sequence[dict[str, Any]] = (),
+) -> None:
+    """As `for_each`. `body` is also told whether the pass counts, which a rerun does not.
+
+    The caller's variables are what passes can reach. In the `tables`, each pass has its own entries.
+    """
+    attempt = step._begin(batch, sys._getframe(1), can_meet=True)
+    attempt.meetings.tables = tables
+    step._lifecycle.open_loop(attempt).run(lambda part: body(part, attempt.counts))
+
+
+def _for_each(step: Step, batch: Batch, body: Callable[[Any], object]) -> None:
+    run_passes(step, batch, lambda part, _: body(part.data))

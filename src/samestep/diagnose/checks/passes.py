@@ -29,10 +29,9 @@ from samestep.step.step import Step, parts_of
 # a Step's first step, with the first after a load, at these steps, and at each multiple of the last.
 CHECKED_STEPS = (16, 128, 1024)
 _COLLECTIVE = (
-    "A pass calls a torch.distributed collective {}. It spans the micro-batches that happen to run at once, "
-    "so the weights follow the number of processes, and the job stalls where they hold unequal numbers. Use "
-    "samestep.BatchLoss for a loss over the whole batch, return values to log as metrics, or turn off the "
-    "library's own syncing, such as sync_codebook."
+    "A pass calls a collective between the processes themselves, as through a DeviceMesh. It spans the "
+    "micro-batches that happen to run at once, so the weights follow the number of processes. Call "
+    "torch.distributed's own functions from loss_fn or Step.for_each, where each micro-batch is a rank."
 )
 
 
@@ -72,7 +71,7 @@ class PassChecks(Observer):
     def after_passes(self) -> None:
         if self._collectives is not None and collectives_so_far() != self._collectives:
             self.has_collectives = True
-            self.setup.context.promise.note("collective", _COLLECTIVE.format("on the default group"))
+            self.setup.context.promise.note("collective", _COLLECTIVE)
 
     def before_update(self) -> None:
         if self.written and self._is_short:
@@ -109,7 +108,7 @@ class _CheckedStep(Observer):
             self._reruns.before_pass(part)
             watching.enter_context(self._parameters.around(part))
             watching.enter_context(self._checks.others.noticing(compiled=is_compiled))
-            if not is_compiled:
+            if not is_compiled and self._context.promise.allows("collective"):
                 watching.enter_context(noticing_collectives(self._on_collective))
             yield
 
@@ -158,10 +157,8 @@ class _CheckedStep(Observer):
             yield from self._counted.check(self._reruns)
 
     def _on_collective(self, place: str) -> None:
-        """At once, since a collective that the other processes lack would never return."""
+        """With the cause allowed, it may be a real one."""
         self._checks.has_collectives = True
-        self._violations.add("collective", _COLLECTIVE, [place])
-        self._context.promise.refuse("collective", _COLLECTIVE.format(place))
 
 
 def _starts_check(step: int) -> bool:

@@ -90,7 +90,9 @@ class Reruns:
     ) -> None:
         self._attempt, self._setup, self._history = attempt, attempt.passes.setup, history
         self._violations, self._parameters = violations, parameters
-        self.part = next(reversed(attempt.passes.local_batch.parts), None)
+        parts = attempt.passes.local_batch.parts
+        # Of passes that take turns, it is the first that would find the others' values in place of its own.
+        self.part = next(iter(parts) if self._setup.ranks.has_met else reversed(parts), None)
         self._objects: dict[str, Any] = {}
         self._start: Snapshot | None = None
         self._before: Snapshot | None = None

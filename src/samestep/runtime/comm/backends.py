@@ -32,6 +32,14 @@ class Backends:
         """A group of all processes. Joint."""
         return self._add(dist.new_group(backend=backend, timeout=timedelta(seconds=timeout)), backend)
 
+    def new_like_default(self, timeout: float) -> Any:
+        """Joint."""
+        self._groups.append(dist.new_group(timeout=timedelta(seconds=timeout)))
+        return self._groups[-1]
+
+    def has(self, group: Any) -> bool:
+        return group in self._groups
+
     def new_for_device(self, backend: str, timeout: float) -> Any:
         """As `new`, for a backend such as NCCL, whose end needs every process and notices no death."""
         self._closing_group, self._on_device = self.new("gloo", timeout), True

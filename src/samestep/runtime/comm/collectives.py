@@ -34,14 +34,14 @@ def noticing_collectives(notice: Callable[[str], None]) -> Iterator[None]:
         yield
         return
     with ExitStack() as undo:
-        for name in _method_names():
+        for name in moving_methods():
             undo.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
             setattr(dist.ProcessGroup, name, _noticed(getattr(dist.ProcessGroup, name), notice))
         yield
 
 
 @cache
-def _method_names() -> list[str]:
+def moving_methods() -> list[str]:
     names = list(filter(_MOVES_DATA.match, vars(dist.ProcessGroup)))
     if missing := {"allreduce", "allgather", "broadcast", "send", "recv"}.difference(names):
         raise RuntimeError(

@@ -8,6 +8,7 @@ import pickle
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, Protocol, TypeVar
 
@@ -31,6 +32,8 @@ Message = tuple[torch.Tensor, int]  # A tensor, and the rank at the other end.
 _HEADER = struct.Struct("<52sIQ")
 _BACKEND_FRAME = 1024
 _SHARED_FRAME = 64 * 1024
+_PROTOCOL = pickle.HIGHEST_PROTOCOL
+_MEETING = "a collective in a pass"
 
 _CLOSED = (
     "This run is closed, by the end of its `with` block, close() or a later init(), so its processes can no "
@@ -61,6 +64,7 @@ class Group:
         # Every process's calls of `alert`, as of the latest joint call.
         self.alerts = self._own_alerts = 0
         self.monitor: FailureMonitor | None = None
+        self.bystander: Callable[[list[Any]], object] | None = None
         self.backends, self.timeout, self.warn_after = backends, timeout, warn_after
         self._barrier: Barrier | None = None
         self._mailboxes: list[list[memoryview]] = []
@@ -87,30 +91,28 @@ class Group:
 
     def begin_gather(self, call: str, value: T = None) -> Callable[[], list[T]]:  # type: ignore[assignment]
         """Start a `gather`. Call the result, before any other joint call, to finish it."""
-        if self.size > 1 and not self._backends:
-            raise RuntimeError(_CLOSED)
-        self.activity.call = call
-        self.activity.calls += 1
-        body = b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        frame = _HEADER.pack(call.encode(), self._own_alerts, len(body)) + body
-        capacity = _SHARED_FRAME if self._mailboxes else _BACKEND_FRAME
-        collect = self._post(frame[:capacity]) if self._mailboxes else self._all_gather(frame, capacity)
+        post = partial(self._post_frame, call, b"" if value is None else pickle.dumps(value, _PROTOCOL))
+        collect = post()
 
         def finish() -> list[T]:
-            frames = collect()
-            calls, alerts, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
-            self.alerts = sum(alerts)
-            if len(set(calls)) > 1:
-                raise different_calls([name.rstrip(b"\0").decode(errors="replace") for name in calls])
-            values: list[Any] = [None] * self.size
-            if longest := max(lengths):
-                if _HEADER.size + longest > capacity:
-                    frames = self._all_gather(frame, _HEADER.size + longest)()
-                for rank in compress(range(self.size), lengths):
-                    values[rank] = pickle.loads(frames[rank][_HEADER.size :])
+            calls, values = collect()
+            while len(set(calls)) > 1:
+                values = [
+                    each if name == _MEETING else None for name, each in zip(calls, values, strict=True)
+                ]
+                if call == _MEETING:
+                    break
+                if _MEETING not in calls or self.bystander is None:
+                    raise different_calls(calls)
+                self.bystander(values)
+                calls, values = post()()
             return values
 
         return finish
+
+    def meet(self, value: Any) -> list[Any]:
+        """A `gather` that calls in the `bystander` of a process which is in another. That one gives None."""
+        return self.gather(_MEETING, value)
 
     def alert(self) -> None:
         """Change `alerts` everywhere at the next joint call. Safe in a signal handler or another thread."""
@@ -226,6 +228,33 @@ class Group:
             self._backends.append(self.backends.new_for_device(backend, self.timeout))
             # NCCL wants every rank in a group's first operation.
             self.wait(lambda: dist.all_reduce(torch.zeros(1, device=device), group=self._backends[-1]))
+
+    def _post_frame(self, call: str, body: bytes) -> Callable[[], tuple[list[str], list[Any]]]:
+        """The result gives every process's call and value."""
+        if self.size > 1 and not self._backends:
+            raise RuntimeError(_CLOSED)
+        self.activity.call = call
+        self.activity.calls += 1
+        frame = _HEADER.pack(call.encode(), self._own_alerts, len(body)) + body
+        capacity = _SHARED_FRAME if self._mailboxes else _BACKEND_FRAME
+        collect = self._post(frame[:capacity]) if self._mailboxes else self._all_gather(frame, capacity)
+
+        def finish() -> tuple[list[str], list[Any]]:
+            frames = collect()
+            names, alerts, lengths = zip(*map(_HEADER.unpack_from, frames), strict=True)
+            self.alerts = sum(alerts)
+            values: list[Any] = [None] * self.size
+            calls = (
+                [call] if len(set(names)) == 1 else [n.rstrip(b"\0").decode(errors="replace") for n in names]
+            )
+            if (longest := max(lengths)) and (len(calls) == 1 or _MEETING in calls):
+                if _HEADER.size + longest > capacity:
+                    frames = self._all_gather(frame, _HEADER.size + longest)()
+                for rank in compress(range(self.size), lengths):
+                    values[rank] = pickle.loads(frames[rank][_HEADER.size :])
+            return calls, values
+
+        return finish
 
     def _route(self, tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """The backend for a tensor, and the tensor in memory that this backend can reach."""

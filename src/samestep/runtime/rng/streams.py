@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from samestep.order.seeds import derive_bytes
-from samestep.runtime.rng.generators import OwnGenerators
+from samestep.runtime.rng.generators import OwnGenerators, get_state, set_state
 
 _CPU = torch.device("cpu")
 _WORD = np.dtype("<u4")
@@ -42,12 +42,22 @@ class Streams:
         self._twister = _twister_in(self._torch_state) if _knows_torch_layout() else None
 
     def __enter__(self) -> Self:
-        self._saved_python = random.getstate()
-        self._restore_numpy = _save_numpy()
-        self._saved_torch = [generator.get_state() for generator in self._generators]
+        self._restore = self._save_globals()
         if self.own is not None:
             self.own.__enter__()
         return self
+
+    def set_aside(self) -> Callable[[], None]:
+        """In the block. Returns what puts every generator back where it is now."""
+        restore, generators = self._save_globals(), list(self.own.generators.values()) if self.own else []
+        states = list(map(get_state, generators))
+
+        def put_back() -> None:
+            restore()
+            for generator, state in zip(generators, states, strict=True):
+                set_state(generator, state)
+
+        return put_back
 
     def key(self, purpose: str, *position: int) -> None:
         """Start every generator on the stream for this purpose and position."""
@@ -71,10 +81,19 @@ class Streams:
     ) -> None:
         if self.own is not None:
             self.own.__exit__()
-        random.setstate(self._saved_python)
-        self._restore_numpy()
-        for generator, state in zip(self._generators, self._saved_torch, strict=True):
-            generator.set_state(state)
+        self._restore()
+
+    def _save_globals(self) -> Callable[[], None]:
+        python, restore_numpy = random.getstate(), _save_numpy()
+        states = [(generator, generator.get_state()) for generator in self._generators]
+
+        def restore() -> None:
+            random.setstate(python)
+            restore_numpy()
+            for generator, state in states:
+                generator.set_state(state)
+
+        return restore
 
 
 def global_states(device: torch.device) -> dict[str, Any]:

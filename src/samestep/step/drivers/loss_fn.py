@@ -1,7 +1,5 @@
 """Drives a step with the `loss_fn` that `Step` was given."""
 
-from contextlib import closing
-
 from samestep.step.attempt import Attempt
 from samestep.step.drivers.two_passes import TwoPasses
 from samestep.step.losses.batch_loss import BatchLoss
@@ -13,13 +11,7 @@ def run_loss_fn(loss_fn: LossFunction | BatchLoss, attempt: Attempt) -> None:
         TwoPasses(loss_fn, attempt).run()
         return
     model = attempt.reduction.model
-    with closing(attempt.turns()) as turns:
-        for part in turns:
-            try:
-                attempt.backward(loss_fn(model, part.data))
-            except Exception as error:
-                if not attempt.excuses(error):
-                    raise
+    attempt.run(lambda part: attempt.backward(loss_fn(model, part.data)))
 
 
 def compiled(loss_fn: LossFunction | BatchLoss | None) -> LossFunction | BatchLoss | None:

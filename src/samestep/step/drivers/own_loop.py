@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from typing import Any
 
+from samestep.loading.batch import MicroBatch
 from samestep.runtime.run import Context
 from samestep.step import mistakes
 from samestep.step.attempt import Attempt
@@ -23,7 +24,15 @@ class OwnLoop:
         self._context = attempt.passes.setup.context
         self._guard = ExitStack()
         self._finished_early = False
+        self._turns: Callable[[], Generator[Any, None, None] | None] = lambda: None
         _open_loops.add(self)
+
+    def run(self, body: Callable[[MicroBatch], object]) -> None:
+        """In place of `turns`, with the loop's body as a function."""
+        with self._giving_up:
+            self._attempt.run(body)
+            self._attempt.finish()
+        self._await_update()
 
     def turns(self) -> Iterator[Any]:
         turns = self._run()
@@ -65,9 +74,12 @@ class OwnLoop:
                     self._broke_off()
                 raise
             attempt.finish()  # Now, so that the script may make joint calls of its own before the update.
-        activity.phase = "user code"
-        if attempt.passes.setup.outside.is_first:
-            self._guard.enter_context(mistakes.guarding_gradients(attempt.trained))
+        self._await_update()
+
+    def _await_update(self) -> None:
+        self._context.group.activity.phase = "user code"
+        if self._attempt.passes.setup.outside.is_first:
+            self._guard.enter_context(mistakes.guarding_gradients(self._attempt.trained))
 
 
 def finish_open_loops(context: Context) -> None:

@@ -45,7 +45,7 @@ class TwoPasses:
         """Last to first, so that the graph which stays is the one that backward needs first."""
         passes, stays = self._passes, part is self._parts[0]
         with self._attempt.observed(part), ExitStack() as undo:
-            passes.enter(part)
+            passes.enter(part, self._attempt.meetings.view(part, counts=True))
             undo.callback(passes.leave)
             # `encode` may change its data in place.
             data = part.data if stays else map_tensors(part.data, copy.deepcopy)

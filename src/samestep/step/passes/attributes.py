@@ -56,11 +56,13 @@ class Attributes:
         self._modules: dict[str, nn.Module] = {}
         self._tensors: list[tuple[str, str]] = []
         self._is_thorough = False
-        self._exempt: set[str] = set()
+        self.exempt: set[str] = set()
+        # By the id of a module's attributes, those that samestep itself sets for a pass.
+        self.ignored: Mapping[int, Collection[str]] = {}
 
     def follow(self, modules: Mapping[str, nn.Module], *, thorough: bool) -> None:
         """With `thorough`, it also looks inside what the modules hold."""
-        self._modules = {name: module for name, module in modules.items() if not _is_metric(module)}
+        self._modules = {name: module for name, module in modules.items() if not is_metric(module)}
         self._is_thorough = thorough
         self._views = [vars(module).values() for module in self._modules.values()]
         self._tensors = [
@@ -91,7 +93,9 @@ class Attributes:
             for name, then in start.values.items():
                 now = vars(self._modules[name])
                 if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
-                    found[name] = [k for k in then | now if then.get(k, ABSENT) is not now.get(k, ABSENT)]
+                    ignored = self.ignored.get(id(now), ())
+                    keys = (k for k in then | now if then.get(k, ABSENT) is not now.get(k, ABSENT))
+                    found[name] = [key for key in keys if key not in ignored]
         for (name, key), (version, _) in start.tensors.items():
             if _version(start.values[name][key]) != version and key not in found.get(name, ()):
                 found.setdefault(name, []).append(key)
@@ -101,11 +105,11 @@ class Attributes:
         module = self._modules[name]
         # A tensor with a graph belongs to its pass, as a hook's weight or an auxiliary loss does.
         values = [v for key in keys if not getattr(v := vars(module).get(key), "requires_grad", False)]
-        if name not in self._exempt and not (
+        if name not in self.exempt and not (
             all(map(can_travel, values)) and self._holds_the_same(name, start)
         ):
-            self._exempt.add(name)
-        return name not in self._exempt and any(map(_holds_numbers, values))
+            self.exempt.add(name)
+        return name not in self.exempt and any(map(_holds_numbers, values))
 
     def read(self, name: str, keys: Iterable[str], start: AttributeSnapshot) -> dict[str, Any]:
         """Copies, in the form that `write` takes."""
@@ -182,7 +186,7 @@ def _version(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
-def _is_metric(module: nn.Module) -> bool:
+def is_metric(module: nn.Module) -> bool:
     """torchmetrics adds up each process's micro-batches, and syncs the sums itself."""
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(module, library.Metric)

@@ -1,8 +1,8 @@
 """Buffers, such as BatchNorm's statistics, across a step's micro-batches."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,6 +158,23 @@ class Buffers:
                     sources.append(saved)
         copy_all(targets, sources)
         start.versions = {name: self._versions(name) for name in start.versions}
+
+    def rewind(self, start: BufferSnapshot) -> None:
+        """As `restore`, in the middle of a pass that will go on. It learns nothing from what it finds."""
+        exempt, attributes = set(self._attributes.exempt), start.attributes
+        self.restore(
+            replace(
+                start,
+                tables={name: dict(table) for name, table in start.tables.items()},
+                attributes=replace(attributes, tensors=dict(attributes.tensors)),
+                applied=set(start.applied),
+            )
+        )
+        self._attributes.exempt = exempt
+
+    def ignore(self, keys: Mapping[int, Collection[str]]) -> None:
+        """By the id of a module's attributes."""
+        self._attributes.ignored = keys
 
     def changes(self, start: BufferSnapshot) -> BufferChanges:
         ruled = {name: keys for name, keys in self._ruled(start).items() if name in self.shared}

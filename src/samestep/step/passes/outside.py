@@ -11,6 +11,7 @@ from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.generators import OwnGenerators
 from samestep.runtime.rng.streams import Streams
 from samestep.step.losses.batch_loss import BatchLoss
+from samestep.step.meet.ranks import Ranks
 from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import is_compiled
 
@@ -29,8 +30,10 @@ class OutsideModules:
         is_compiled: Passes can reach code that torch.compile has taken.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: object, buffers: Buffers, streams: Streams) -> None:
-        self._model, self._buffers, self._streams = model, buffers, streams
+    def __init__(
+        self, model: nn.Module, loss_fn: object, buffers: Buffers, streams: Streams, ranks: Ranks
+    ) -> None:
+        self._model, self._buffers, self._streams, self._ranks = model, buffers, streams, ranks
         self._functions = vars(loss_fn) if isinstance(loss_fn, BatchLoss) else {"loss_fn": loss_fn}
         self._steps = 0
         self.is_first = self.is_compiled = False
@@ -66,6 +69,8 @@ class OutsideModules:
         self._streams.own, own.drawn = own if own.generators else None, has_drawn
         if not self.is_first:
             return {}
+        self._ranks.find(objects)
+        self._buffers.ignore(self._ranks.kept.keys())
         self.is_compiled |= any(map(is_compiled, objects.values()))
         modules, small, total = self.modules(objects), {}, 0
         for name, module in sorted(modules.items(), key=lambda entry: _buffer_bytes(entry[1])):

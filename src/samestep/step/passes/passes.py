@@ -1,6 +1,7 @@
 """A step's passes: each micro-batch gets its own random stream, the step's buffers and autocast."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -15,12 +16,16 @@ from samestep.step.exchange.small_sums import Holdings
 from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Outcome, Row, read_outcomes
 from samestep.step.losses.weighting import Weighting
+from samestep.step.meet.calls import Call
+from samestep.step.meet.process_group import View
+from samestep.step.meet.ranks import ALONE, Ranks
+from samestep.step.meet.turns import ThreadSettings
 from samestep.step.passes.buffers import NO_CHANGES, BufferChanges, BufferLayout, Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
 from samestep.step.passes.outside import OutsideModules
 from samestep.step.passes.packed_rows import keeping_documents_apart
-from samestep.step.passes.precision import Precision, roots_for
+from samestep.step.passes.precision import Precision, roots_for, roots_in_meeting
 from samestep.step.passes.statistics import Statistics
 
 _NOTHING: AbstractContextManager[object] = nullcontext()
@@ -37,6 +42,7 @@ class PassSetup(NamedTuple):
     weighting: Weighting
     outside: OutsideModules
     hooks: PassHooks
+    ranks: Ranks
     # Whether gradients pass through fp16.
     narrow: bool
 
@@ -45,7 +51,7 @@ def setup_for(
     context: Context, model: nn.Module, loss_fn: object, precision: str, *, scaled: bool
 ) -> PassSetup:
     streams, buffers = Streams(context.settings.seed, context.device), Buffers(model)
-    outside = OutsideModules(model, loss_fn, buffers, streams)
+    outside = OutsideModules(model, loss_fn, buffers, streams, ranks := Ranks(context))
     outside.is_compiled = context.settings.mode == "graph" and loss_fn is not None
     return PassSetup(
         context,
@@ -56,6 +62,7 @@ def setup_for(
         Weighting(context),
         outside,
         keeping_documents_apart(model.modules()),
+        ranks,
         narrow=scaled or any(p.dtype == torch.float16 for p in model.parameters()),
     )
 
@@ -79,6 +86,7 @@ class Passes:
         start: The buffers as the step found them.
         kept: The buffers as micro-batch 0 left them, on the process that ran it.
         dropped: A pass broke off, so the gradients are not whole. After `learn`, on any process.
+        has_met: The running pass has called a collective.
         left_out: The micro-batches that a loop went past without a backward. After `learn`, everywhere.
     """
 
@@ -91,6 +99,7 @@ class Passes:
         self.left_out: list[int] = []
         self._changed: frozenset[str] = frozenset()
         self._autocast: AbstractContextManager[object] | None = None
+        self.thread_settings: ThreadSettings | None = None
         setup.statistics.begin(self.local_batch.micro_batches, self.start.values)
 
     @contextmanager
@@ -101,11 +110,23 @@ class Passes:
         compiling = compiling_each_shape(setup.context.promise) if setup.outside.is_compiled else _NOTHING
         # Or the gradients of CPU and device operations would add up in the order that their threads finish.
         in_order = _NOTHING if setup.context.device.type == "cpu" else set_multithreading_enabled(False)
-        with in_order, setup.streams, torch.set_grad_enabled(True), setup.hooks, following, compiling:
+        if len(self.local_batch.parts) > 1:
+            self.thread_settings = ThreadSettings(setup.context.device)
+        with (
+            in_order,
+            setup.streams,
+            torch.set_grad_enabled(True),
+            setup.hooks,
+            setup.ranks,
+            following,
+            compiling,
+        ):
             yield
 
-    def enter(self, part: MicroBatch | None) -> None:
+    def enter(self, part: MicroBatch | None, view: View = ALONE) -> None:
         """With None, for a loss over the whole batch."""
+        self._view, self.has_met = view, False
+        self.setup.ranks.enter(view)
         self._activity.phase = "forward"
         self._samples = self.batch.size if part is None else part.count
         self.setup.statistics.begin_pass()
@@ -132,6 +153,26 @@ class Passes:
     def leave(self) -> None:
         self._end_autocast()
         self.setup.buffers.restore(self.start)
+        self.setup.ranks.leave()
+        self._view = ALONE
+
+    def set_aside(self) -> Callable[[], None]:
+        """Lets another pass run in the middle of this one. Returns what lets this one go on."""
+        setup, own = (
+            self.setup,
+            (self._samples, self._view, self.has_met, self._autocast, self._activity.phase),
+        )
+        put_backs, self._autocast = (
+            [each.set_aside() for each in (setup.streams, setup.statistics, setup.ranks)],
+            None,
+        )
+
+        def put_back() -> None:
+            self._samples, self._view, self.has_met, self._autocast, self._activity.phase = own
+            for each in put_backs:
+                each()
+
+        return put_back
 
     def see_forward(self, part: MicroBatch) -> None:
         """Call it before backward, which may run checkpointed layers again."""
@@ -182,6 +223,10 @@ class Passes:
         self._outcomes.append(outcome)
 
     def roots(self, loss: Term) -> Roots | None:
+        if self.has_met:
+            counts = self._view.meet(Call("backward", value=float(loss.count))) if self.setup.narrow else None
+            counted = counts and math.fsum(call.value for call in counts.calls)
+            return roots_in_meeting(loss, self.scale, self.batch.size, counted)
         sizes = self._samples, self.batch.size, self.local_batch.micro_batches
         return roots_for(loss, self.scale, *sizes, narrow=self.setup.narrow)
 

@@ -21,6 +21,19 @@ class Precision:
         return nullcontext() if self.dtype is None else torch.autocast(self._device.type, self.dtype)
 
 
+def roots_in_meeting(loss: Term, scale: float, samples: int, counted: float | None) -> Roots | None:
+    """As `roots_for`, where gradients flow between micro-batches, and so must all be in one unit.
+
+    One that counts nothing still runs backward, for the others' sake. With fp16, `counted` is the batch's count.
+    """
+    if not (isinstance(loss.value, Tensor) and loss.value.requires_grad):
+        return None
+    value, unit = loss.value.to(sum_dtype(loss.value.dtype)), samples if loss.is_mean else 1
+    weight = scale * (loss.count if loss.is_mean else loss.count > 0) / (counted or unit)
+    seed = weight.to(value) if isinstance(weight, Tensor) else torch.full_like(value, weight)
+    return Roots([value], [seed], counted / unit if counted else None)
+
+
 def roots_for(
     loss: Term, scale: float, own_samples: int, samples: int, micro_batches: int, *, narrow: bool
 ) -> Roots | None:

@@ -4,7 +4,7 @@ Each pass updates them from its micro-batch. From that update follow the micro-b
 from their sums, in the order of the gradient's tree, the update that one pass over the batch would make.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -76,6 +76,16 @@ class Statistics:
     def begin_pass(self) -> None:
         for calls in self._calls.values():
             calls.clear()
+
+    def set_aside(self) -> Callable[[], None]:
+        """Returns what puts the running pass's notes back."""
+        own = {name: list(calls) for name, calls in self._calls.items()}
+
+        def put_back() -> None:
+            for name, calls in own.items():
+                self._calls[name][:] = calls
+
+        return put_back
 
     def add(self, number: int, samples: int) -> None:
         """Take what the pass's forward has written."""

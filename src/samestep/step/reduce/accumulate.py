@@ -1,8 +1,9 @@
 """Folds each micro-batch's gradients into this process's partial sums, as backward yields them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -81,13 +82,15 @@ class Accumulator:
         self._move, self._listeners, self._send = move, listeners, send
         self._multiplier, self._counts = (roots.multiplier, roots.counts) if roots else (None, None)
         self._waiting = set(range(len(self.parameters)))
-        if roots is not None and self._eager:
-            self._backward_with_early_folds(roots)
-        elif roots is not None:
-            roots.backward()
+        if roots is not None and roots.values:
+            (self._backward_with_early_folds if self._eager else Roots.backward)(roots)
         self._fold(list(self._waiting))
         if self._parking:
             self._parked = parked_after([move], self._parked)
+
+    def stop_folding_early(self) -> None:
+        """For the backward under way, since other passes' gradients will arrive too."""
+        self._reached = None
 
     def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         """Run a backward whose gradients only the listeners get. Call it outside the `with` block."""
@@ -119,7 +122,7 @@ class Accumulator:
             arrivals: list[int] = []
             with ExitStack() as hooks:
                 for index, parameter in enumerate(self.parameters):
-                    hooks.enter_context(parameter.register_hook(partial(_note, arrivals, index)))
+                    hooks.enter_context(parameter.register_hook(partial(_note, arrivals, get_ident(), index)))
                 roots.backward()
             self._nesting.learn(nested=len(arrivals) > len(reached.intersection(arrivals)))
             return
@@ -213,14 +216,28 @@ class Accumulator:
         return as_real(gradient)
 
 
+def gradients_aside(parameters: Iterable[Tensor]) -> Callable[[], None]:
+    """Takes them off the parameters, and returns what puts them back."""
+    held = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+    for parameter, _ in held:
+        parameter.grad = None
+
+    def put_back() -> None:
+        while held:
+            parameter, parameter.grad = held.pop()
+
+    return put_back
+
+
 def _copy_across(targets: list[list[Tensor]], sources: list[list[Tensor]], indices: list[int]) -> None:
     """To or from where a slot waits, which may be the host. The device's queue keeps the order."""
     to, of = ([view for index in indices for view in side[index]] for side in (targets, sources))
     torch._foreach_copy_(to, of, non_blocking=True)
 
 
-def _note(arrivals: list[int], index: int, _: Tensor) -> None:
-    arrivals.append(index)
+def _note(arrivals: list[int], thread: int, index: int, _: Tensor) -> None:
+    if get_ident() == thread:  # On another runs a pass that has met this one.
+        arrivals.append(index)
 
 
 def densify(gradient: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class DdpReduction(Reduction):
         options: Mapping[str, Any],
     ) -> None:
         self._optimizers, self._group, self._device = optimizers, group, device
+        self.channel = group
         self._gradients: dict[Piece, Tensor] = {}
         self._token_unit: float | None = None
         # A world of one has no process group, and nothing to reduce.

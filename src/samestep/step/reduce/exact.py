@@ -19,9 +19,14 @@ from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
 from samestep.step.pieces import Piece
-from samestep.step.reduce.accumulate import Accumulator
+from samestep.step.reduce.accumulate import Accumulator, gradients_aside
 from samestep.step.reduce.lists import TensorList
 from samestep.step.reduce.reduction import Reduction
+
+_LATE = (
+    "A pass calls {}, which no pass of this Step has done before, and gradients are already on their way. "
+    "Call a collective, such as barrier(), in the forward of this step or of the first."
+)
 
 
 class ExactReduction(Reduction):
@@ -37,7 +42,7 @@ class ExactReduction(Reduction):
         self, model: nn.Module, optimizers: Optimizers, group: Group, device: torch.device, micro_batches: int
     ) -> None:
         self.model, self.names = model, optimizers.names
-        self._optimizers, self._group = optimizers, group
+        self._optimizers, self._group, self.channel = optimizers, group, group
         pieces, sharded = optimizers.pieces, optimizers.sharded
         self._exchange = (
             DirectExchange(group, Wiring(group, pieces, micro_batches, shares_weights=sharded))
@@ -55,12 +60,12 @@ class ExactReduction(Reduction):
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         parts = {part.number: part for part in passes.local_batch.parts}
-        last = max(self._moves) if overlap else None
-        self._call, self._passes = call, passes
+        self._last = max(self._moves) if overlap else None
+        self._call, self._passes, self._is_sending = call, passes, False
         self._exchange.begin(call)
         with self._accumulator:
             for number, move in self._moves.items():
-                self._move, self._may_send = move, number == last
+                self._move, self._number = move, number
                 if number in parts:
                     yield parts[number]
                 else:
@@ -72,10 +77,32 @@ class ExactReduction(Reduction):
 
     def add(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         """As `backward`, from any roots."""
-        if self._may_send:
+        self._is_sending = self._number == self._last
+        if self._is_sending:
             self._exchange.announce()
-        send = self._exchange.send if self._may_send and self._exchange.overlaps else None
+        send = self._exchange.send if self._is_sending and self._exchange.overlaps else None
         self._accumulator.add(self._move, roots, listeners, send)
+
+    def backward_ahead(self, loss: Term, listeners: Sequence[GradientListener]) -> Callable[[], None]:
+        if (roots := self._passes.roots(loss)) is not None:
+            roots.backward()
+        put_back, done = gradients_aside(self.parameters), roots and roots._replace(values=[], gradients=[])
+
+        def add() -> None:
+            put_back()
+            self.add(done, listeners)
+
+        return add
+
+    def make_way(self, collective: str) -> None:
+        if self._is_sending and self._group.size > 1:
+            raise RuntimeError(_LATE.format(collective))
+        self._last = None
+
+    def set_aside(self) -> Callable[[], None]:
+        self._accumulator.stop_folding_early()
+        is_backward = self._group.activity.phase == "backward"
+        return gradients_aside(self.parameters if is_backward else ())
 
     def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         self._accumulator.inspect(roots, listeners)

@@ -1,6 +1,6 @@
 """What a step asks of the part that sums its gradients."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from torch import nn
@@ -9,6 +9,7 @@ from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
 from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
+from samestep.step.meet.exchange import Channel
 from samestep.step.passes.passes import Passes
 
 
@@ -17,12 +18,27 @@ class Reduction(Protocol):
     model: nn.Module
     # Whether `finish` still works after a pass has raised.
     can_break_off: bool
+    # How the processes' passes meet.
+    channel: Channel
 
     def turns(self, call: str, passes: Passes, *, overlap: bool) -> Generator[MicroBatch, None, None]:
         """The micro-batches to run, each with one `backward`. With `overlap`, sums may leave early."""
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
         """Add the gradient of the current turn's loss."""
+
+    def backward_ahead(self, loss: Term, listeners: Sequence[GradientListener]) -> Callable[[], None]:
+        """For a pass that has met others, and so has begun before its turn. Call the result in that turn."""
+        self.backward(loss, listeners)
+        return lambda: None
+
+    def make_way(self, collective: str) -> None:
+        """For one that the running pass calls. Raises if it cannot."""
+        return
+
+    def set_aside(self) -> Callable[[], None]:
+        """Lets another pass run in the middle of this one. Returns what lets this one go on."""
+        return lambda: None
 
     def pause(self) -> None:
         """Between a forward and its backward, make way for a joint call."""

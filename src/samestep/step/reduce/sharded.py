@@ -1,6 +1,6 @@
 """The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from samestep.step.losses.result import Row
 from samestep.step.optim.optimizers import Optimizers
 from samestep.step.passes.passes import Passes
 from samestep.step.pieces import Piece, sum_dtype
-from samestep.step.reduce.accumulate import densify
+from samestep.step.reduce.accumulate import densify, gradients_aside
 from samestep.step.reduce.lists import TensorList
 from samestep.step.reduce.reduction import Reduction
 from samestep.step.sharding import refusals
@@ -37,6 +37,7 @@ class ShardedReduction(Reduction):
     ) -> None:
         self.model, self._sharded, self._optimizers = sharded.root.module, sharded, optimizers
         self._lockstep, self._group = sharded.lockstep, sharded.lockstep.group
+        self.channel = sharded.lockstep
         self._sums = OwnerSums(self._group, device, micro_batches)
         units = {name: unit for unit in sharded.blocks for name in unit.places}
         self._pieces: dict[Unit, dict[Tensor, list[Piece]]] = {}
@@ -71,6 +72,20 @@ class ShardedReduction(Reduction):
         if (roots := self._passes.roots(loss)) is not None:
             self._sharded.backward(roots.backward, lambda unit: self._give(unit, roots, listeners))
         self._lockstep.serve(self._send)
+
+    def make_way(self, collective: str) -> None:
+        self._sharded.refuse_inside_blocks(collective)
+
+    def set_aside(self) -> Callable[[], None]:
+        is_backward = self._group.activity.phase == "backward"
+        holders = chain(self._sharded.root.gathered.values(), self._optimizers.names) if is_backward else ()
+        put_gradients_back, put_pass_back = gradients_aside(holders), self._sharded.set_aside()
+
+        def put_back() -> None:
+            put_gradients_back()
+            put_pass_back()
+
+        return put_back
 
     def pause(self) -> None:
         self._lockstep.serve()

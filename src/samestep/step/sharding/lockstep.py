@@ -16,8 +16,9 @@ from samestep.runtime.comm.errors import JobError, who_has_what
 from samestep.runtime.comm.group import Group
 from samestep.runtime.run import Context
 
-Kind = Literal["weights", "gradients"]
+Kind = Literal["weights", "gradients", "meeting"]
 _Need = tuple[Kind, int]
+_MEETING: _Need = "meeting", -1
 _OUTSIDE = "a sharded model's forward"
 _of_runs: dict[Group, "Lockstep"] = {}
 
@@ -69,6 +70,7 @@ class Lockstep:
         self.call: str | None = None
         self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self._numbers, self._serving = count(), False
+        self.bystander: Callable[[list[Any]], object] | None = None
 
     @staticmethod
     def of(context: Context) -> "Lockstep":
@@ -96,22 +98,40 @@ class Lockstep:
                 assert on_gradients is not None
                 on_gradients(unit, details)
                 continue
-            self._serving = True
-            try:
-                unit.module.reshard()
-                unit.module.unshard()
-                unit.module.reshard()
-            finally:
-                self._serving = False
+            self._lend(unit)
+
+    def meet(self, value: Any) -> list[Any]:
+        """As `Group.meet`. Until all have come to it, this process lends its shards to those that lag."""
+        while (found := self._compare(_MEETING, value))[0] != _MEETING:
+            assert found[0] is not None
+            self._lend(self.units[found[0][1]])
+        return found[1]
 
     def all_gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
         if not self._serving:
             self.ask("weights", unit)
         self.group.all_gather(whole, own)
 
+    def _lend(self, unit: Unit) -> None:
+        self._serving = True
+        try:
+            unit.module.reshard()
+            unit.module.unshard()
+            unit.module.reshard()
+        finally:
+            self._serving = False
+
     def _compare(self, need: _Need | None, detail: object) -> tuple[_Need | None, list[Any]]:
-        needs, details = zip(*self.group.gather(self.call or _OUTSIDE, (need, detail)), strict=True)
-        if len(different := set(filter(None, needs))) > 1:
+        while True:
+            needs, details = zip(*self.group.gather(self.call or _OUTSIDE, (need, detail)), strict=True)
+            if _MEETING not in needs or any(each and each[0] == "weights" for each in needs):
+                break
+            values = [value if each == _MEETING else None for each, value in zip(needs, details, strict=True)]
+            if need == _MEETING:
+                return need, values
+            assert self.bystander is not None
+            self.bystander(values)
+        if len(different := set(filter(None, needs)) - {_MEETING}) > 1:
             raise JobError(
                 f"The processes run different blocks of a sharded model ({who_has_what(self._show(needs))}). "
                 "Every micro-batch must run the same blocks in the same order. Turn off layer drop and early "
@@ -120,4 +140,7 @@ class Lockstep:
         return next(iter(different), None), list(details)
 
     def _show(self, needs: Sequence[_Need | None]) -> list[str]:
-        return [f"the {need[0]} of {self.units[need[1]].name}" if need else "nothing" for need in needs]
+        return [
+            f"the {need[0]} of {self.units[need[1]].name}" if need and need != _MEETING else "nothing"
+            for need in needs
+        ]
