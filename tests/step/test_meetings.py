@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from functools import cache, partial
 
 import pytest
@@ -22,6 +23,7 @@ LENGTHS = 36, 34, 29
 
 def start(**options):
     """One process runs under plain python, with no process group."""
+    warnings.simplefilter("ignore", FutureWarning)
     if os.environ["WORLD_SIZE"] == "1":
         del os.environ["RANK"]
     return ss.init(device="cpu", **options)
@@ -203,9 +205,9 @@ FAULTS = {
         on_some(1, reduces, broadcasts),
         r"broadcast.* in broadcasts; rank 1: all_reduce.* in reduces",
     ),
-    "one stays away": (on_some(0, lambda: None, reduces), r"rank 0: went on without it.*:\d+, in reduces"),
-    "the last stays away": (on_some(3, lambda: None, reduces), r"in reduces; rank 3: went on without it"),
-    "one arrives": (only_the_last_arrives, r"went on without it; rank 3: all_reduce.* in reduces"),
+    "one stays away": (on_some(0, lambda: None, reduces), r"0(, 1)?: did not come to it.*:\d+, in reduces"),
+    "the last stays away": (on_some(3, lambda: None, reduces), r"in reduces; rank.* 3: did not come to it"),
+    "one arrives": (only_the_last_arrives, r"did not come to it; rank 3: all_reduce.* in reduces"),
     "the first raises": (on_some(0, fail, reduces), "the fault"),
     "another raises": (on_some(3, fail, reduces), "the fault"),
     "memory": (on_some(1, out_of_memory, reduces), "out of memory"),

@@ -168,7 +168,8 @@ CASES = {
 
 
 def weights(model):
-    return torch.cat([tensor.flatten().float().cpu() for tensor in model.state_dict().values()])
+    whole = (getattr(tensor, "full_tensor", tensor.detach)() for tensor in model.state_dict().values())
+    return torch.cat([tensor.flatten().float().cpu() for tensor in whole])
 
 
 def built(make):

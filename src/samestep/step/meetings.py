@@ -24,8 +24,8 @@ _OWN_LOOP = (
     "`step.for_each(batch, body)` after it."
 )
 _BATCH_LOSS = (
-    "A BatchLoss's encode calls {}, and its micro-batches run one after another. Move that to its loss, which "
-    "sees the whole batch, or give Step a plain loss function, in which micro-batches meet."
+    "A BatchLoss's encode calls {}, and its micro-batches run one after another. Move that to its loss, "
+    "which sees the whole batch, or give Step a plain loss function, in which micro-batches meet."
 )
 _MEMORY = (
     "samestep: this step's passes meet in a collective, so a process holds the activations of all its "

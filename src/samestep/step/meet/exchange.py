@@ -67,7 +67,7 @@ def _agreed(size: int, calls: Mapping[int, Call]) -> Meeting:
         raise JobError(f"The pass of micro-batch {failed} raised {ordered[failed].value}, so all have ended.")
     ranks: dict[str, list[int]] = {}
     for rank, call in enumerate(ordered):
-        ranks.setdefault("went on without it" if call.name == ENDED else str(call), []).append(rank)
+        ranks.setdefault("did not come to it" if call.name == ENDED else str(call), []).append(rank)
     shown = "; ".join(f"{name_ranks(holders)}: {what}" for what, holders in list(ranks.items())[:4])
     samples = sorted({call.samples for call in ordered})
     is_size = len({call.name for call in ordered}) == 1 and len(samples) > 1

@@ -1,4 +1,4 @@
-"""Objects that were given the process's rank and world size when they were built, as open_clip's losses are."""
+"""Objects that keep the rank and world size that they were built with, as open_clip's losses do."""
 
 from collections.abc import Mapping
 from typing import Any

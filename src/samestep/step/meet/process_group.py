@@ -12,8 +12,8 @@ from samestep.step.meet.calls import Call, Meet, Meeting, combined, form, is_ope
 
 NAME = "samestep's micro-batches"
 _OTHER_SIZE = (
-    "{} {} got room for {} ranks, and a pass has {}: one for each micro-batch. The code has kept a world size "
-    "from outside the pass. Ask torch.distributed.get_world_size() in the pass."
+    "{} {} got room for {} ranks, and a pass has {}: one for each micro-batch. The code has kept a world "
+    "size from outside the pass. Ask torch.distributed.get_world_size() in the pass."
 )
 
 

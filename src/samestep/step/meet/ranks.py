@@ -20,7 +20,7 @@ from samestep.step.meet.world import World
 _ALONE = (
     "{} was built with world_size=1 in a job of {} processes. On one process that is the job's size, and the "
     "module then spans all micro-batches, so the weights would follow the number of processes. Pass it "
-    "rank=run.rank and world_size=run.world_size. To keep it to one micro-batch on any number, allow this cause."
+    "rank=run.rank and world_size=run.world_size. To keep it to one micro-batch, allow this cause."
 )
 
 
@@ -132,7 +132,7 @@ class Ranks:
         kept = {number: size for number, count in counts.items() if count >= size}
         local_batch.parts = [shortened(part, size) for part in local_batch.parts if part.number in kept]
         self._context.run.log.info(
-            "samestep: step %d leaves out %d of its %d samples, since its passes gather equal numbers of rows.",
+            "samestep: step %d leaves out %d of its %d samples, since its passes gather equal rows.",
             *(batch.step, sum(counts.values()) - size * len(kept), sum(counts.values())),
         )
         batch.size = size * len(kept)

@@ -24,7 +24,7 @@ class Precision:
 def roots_in_meeting(loss: Term, scale: float, samples: int, counted: float | None) -> Roots | None:
     """As `roots_for`, where gradients flow between micro-batches, and so must all be in one unit.
 
-    One that counts nothing still runs backward, for the others' sake. With fp16, `counted` is the batch's count.
+    One that counts nothing still runs backward, for the others. With fp16, `counted` is the batch's count.
     """
     if not (isinstance(loss.value, Tensor) and loss.value.requires_grad):
         return None
