@@ -38,7 +38,7 @@ test-vendor: $(VENV)/.dev $(VENV)/.bench
 
 # In an environment of its own, since torchvision needs the very PyTorch that it was built for.
 test-vision: $(VENV)-vision/.ready
-	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py tests/examples/test_vision_examples.py
+	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py tests/sweeps/test_code_for_ddp.py tests/examples/test_vision_examples.py
 
 # On the lowest version of each dependency that pyproject.toml allows.
 test-oldest: $(VENV)-oldest/.ready
@@ -91,7 +91,8 @@ $(VENV)/.timm: $(VENV)/.torch
 
 $(VENV)-vision/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 hypothesis pytest pytest-timeout --editable .
+	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 hypothesis pytest pytest-timeout --editable ".[hf]" \
+		datasets lightly open_clip_torch sentence-transformers vector-quantize-pytorch
 	touch $@
 
 # With uv, since this PyTorch comes with gigabytes of CUDA.

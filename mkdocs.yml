@@ -25,6 +25,7 @@ nav:
       - promise.md
       - micro-batches.md
       - migrating.md
+      - ranks.md
       - transformers.md
   - Training:
       - step.md

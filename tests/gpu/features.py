@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset, WeightedRandomSampler
 
 import samestep as ss
-from support import sharded
+from support import meetings, sharded
 from support.workloads import Augmented, Language, build, classification_loss, course, mlp, points, sentences
 
 STEPS = 3
@@ -180,6 +180,12 @@ def changing_lengths(run):
     return ss.digest(step.model), results
 
 
+def meeting(name, run, **options):
+    """Its third batch is short, and leaves micro-batches empty."""
+    step = ss.Step(*meetings.built((meetings.CASES | meetings.NORMS)[name]), **options)
+    return course(step, meetings.loader_of(meetings.data(29)), 4)
+
+
 def segmentation(run):
     def loss_fn(model, micro_batch):
         return F.cross_entropy(model(micro_batch[0]), (micro_batch[0][:, 0] > 0).long())
@@ -204,6 +210,8 @@ FEATURES = {
     "vision": partial(workload, "vision"),
     "vision, with workers": partial(workload, "vision", workers=2),
     "stream, with workers": partial(stream, num_workers=2),
+    "gathered negatives": partial(meeting, "negatives"),
+    "a queue": partial(meeting, "queue"),
     "language": partial(workload, "language"),
     "token mean": partial(empty_micro_batches, loss_fn=token_mean),
     "deep tree": partial(workload, "mlp", micro_batches=29),
@@ -217,6 +225,9 @@ FEATURES = {
 NATIVE_FEATURES = {
     "bf16": partial(workload, "language", precision="bf16"),
     "segmentation": segmentation,
+    "SyncBatchNorm": partial(meeting, "default", precision="bf16"),
+    "functional collectives": partial(meeting, "functional"),
+    "a meeting in backward": partial(meeting, "only in backward"),
     "fp16": partial(workload, "vision", precision="fp16"),
     "sharded": lambda run: sharded.trained(True, STEPS),
     "sharded, with empty micro-batches": lambda run: sharded.trained(True, STEPS, loss_fn=mean_times_count),

@@ -83,7 +83,7 @@ def synchronised_statistics(micro_batches):
 
 
 @needs_cuda
-def test_sync_batch_norm_sees_the_whole_batch():
+def test_under_the_real_ddp_sync_batch_norm_sees_the_whole_batch():
     expected = agreed_on(1, synchronised_statistics, 1)
     assert agreed_on(2, synchronised_statistics, 2) == pytest.approx(expected, abs=1e-6)
 

@@ -8,11 +8,11 @@ from packaging.version import Version
 import samestep as ss
 from support.processes import run_on
 
-QUICK = ("causal", "stream", "best_and_early", "own_loss_and_sampler", "sharded")
+QUICK = ("causal", "stream", "best_and_early", "gathered_negatives", "sharded")
 SLOW = (
     *("smoothed_and_grouped", "adapter", "bf16", "fp16", "split_stream", "masked_with_workers", "plateau"),
     *("generation", "dpo", "dpo_precomputed", "sharded_adapter", "compiled"),
-    *("sft", "own_loader", "own_distributed_sampler"),
+    *("sft", "own_loader", "own_distributed_sampler", "own_loss_and_sampler"),
 )
 # These take the batches, and the random draws, that the stock Trainer does.
 LIKE_STOCK = ("causal", "adapter", "stream", "best_and_early", "plateau", "generation", "sft", "dpo")

@@ -291,6 +291,29 @@ def test_a_pass_that_meets_nobody_starts_no_thread_and_evaluation_is_alone():
     assert metrics == {"size": 1, "difference": 0} and not has_group
 
 
+def compiled():
+    with start(mode="graph"):
+        return trained(NORMS["default"]), trained(lambda: (net(), scaled_by_the_batch))
+
+
+def scaled_by_the_batch(model, batch):
+    dist.all_reduce(total := batch[1].abs().sum())
+    return regression(model, batch) * total / 100 * (1 + dist.get_rank())
+
+
+def eager():
+    with start():
+        return trained(lambda: (net(), scaled_by_the_batch))
+
+
+@pytest.mark.slow
+def test_compiled_passes_meet_too():
+    norm, scaled = agreed_on(1, compiled)
+    assert (norm, scaled) == agreed_on(2, compiled)
+    assert norm[1] == pytest.approx(alone()["default", 36][1], abs=1e-5)
+    assert scaled[1] == pytest.approx(agreed_on(1, eager)[1], abs=1e-5)
+
+
 def resumed(folder, steps):
     with start():
         step, loader = ss.Step(*built(CASES["queue"])), loader_of(data(34))

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.nn.functional as differentiable
 from torch import nn, optim
 from torch.distributed import all_reduce
 from torch.nn import functional as F
@@ -156,10 +155,6 @@ def teacher_moved_in_the_loss():
     return mlp(), loss_fn
 
 
-def gathered_loss(model, batch):
-    return torch.cat(differentiable.all_gather(model(batch[0]))).square().mean()
-
-
 def own_backward(model, batch):
     model(batch[0]).sum().backward()
     return classification_loss(model, batch)
@@ -186,10 +181,7 @@ REFUSED = {
     ),
     "system seed": (plain(reseeds), "not-repeatable"),
     "iterator": (an_iterator, "not-repeatable"),
-    "all-reduce": (plain(reduces), r"collective.* at .*test_state_in_passes.py:\d+, in reduces"),
-    "all-gather": (lambda: (mlp(), gathered_loss), "collective.* in gathered_loss"),
     "own backward": (lambda: (mlp(), own_backward), "stray-backward"),
-    "SyncBatchNorm": (lambda: (nn.Sequential(nn.SyncBatchNorm(8), mlp()), classification_loss), "collective"),
 }
 
 
@@ -501,11 +493,11 @@ def collective_in_step_five():
         model = Around(lambda self, x: reduces(self, x) if step.updates == 5 else x)
         step = ss.Step(model, optim.SGD(model.parameters()), classification_loss)
         batches = ss.Loader(points(320), batch_size=8, micro_batches=2).repeat(steps=9)
-        return refusal_of(lambda: list(map(step, batches))).partition(" ")[0], step.updates
+        return len(list(map(step, batches))), ss.digest(model)
 
 
-def test_a_collective_is_refused_in_any_step():
-    assert agreed_on(2, collective_in_step_five) == ("[collective]", 5)
+def test_a_collective_may_come_in_any_step():
+    assert agreed_on(2, collective_in_step_five) == agreed_on(1, collective_in_step_five)
 
 
 @pytest.mark.parametrize("own_loop", [False, True])

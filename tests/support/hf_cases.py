@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.distributed.nn.functional import all_gather
 
 import samestep as ss
 from samestep import hf
@@ -175,6 +176,21 @@ class Weighted(transformers.Trainer):
 
 def own_loss_and_sampler(dropout):
     return classification(dropout) | {"kind": Weighted}
+
+
+class Gathering(transformers.Trainer):
+    """With in-batch negatives from all ranks."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        everyone = torch.cat(all_gather(outputs.logits))
+        targets = torch.arange(len(outputs.logits)) + torch.distributed.get_rank() * len(outputs.logits)
+        loss = outputs.loss + F.cross_entropy(outputs.logits @ everyone.T, targets)
+        return (loss, outputs) if return_outputs else loss
+
+
+def gathered_negatives(dropout):
+    return classification(dropout, eval_strategy="epoch") | {"kind": Gathering}
 
 
 class SplitByRank(transformers.Trainer):

@@ -27,14 +27,14 @@ def synchronised_forward(
 
     @torch.compiler.disable
     def synchronised(layer: nn.SyncBatchNorm, inputs: Tensor) -> Tensor:
+        if group.view is None:
+            return stock(layer, inputs)
         if layer.process_group is not None:
             check_group(layer.process_group)
         return _normalise(group, layer, inputs)
 
     def forward(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-        return (
-            synchronised(layer, input) if layer.training and group.view is not None else stock(layer, input)
-        )
+        return synchronised(layer, input) if layer.training else stock(layer, input)
 
     return forward
 

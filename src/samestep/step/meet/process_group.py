@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo.exc import Unsupported
 
 from samestep.step.meet.calls import Call, Meet, Meeting, combined, form, is_operator, site
 
 NAME = "samestep's micro-batches"
+_CALLERS = 8
+_HELPERS = ("_check_caller", "_meet", "_operator", "_root", "_check_room")
 _OTHER_SIZE = (
     "{} {} got room for {} ranks, and a pass has {}: one for each micro-batch. The code has kept a world "
     "size from outside the pass. Ask torch.distributed.get_world_size() in the pass."
@@ -66,17 +70,14 @@ class MicroBatchGroup(dist.ProcessGroup):
     def rank(self) -> int:
         if self.view is None:
             return 0
-        frame: Any = sys._getframe(1)
-        for _ in range(4):
-            if frame.f_code.co_name == "_new_group_with_tag":
-                self._refuse(f"makes a process group {site()}")
-            if "_dynamo/variables" in frame.f_code.co_filename:
-                self._refuse("reads its rank inside compiled code, where one rank's would stand for all,")
-            frame = frame.f_back or frame
+        self._check_caller()
         return self.view.rank
 
     def size(self) -> int:
-        return 1 if self.view is None else self.view.size
+        if self.view is None:
+            return 1
+        self._check_caller()
+        return self.view.size
 
     getSize = size
 
@@ -172,6 +173,18 @@ class MicroBatchGroup(dist.ProcessGroup):
     def allgather_coalesced(self, *_: Any, **__: Any) -> Any:
         self._refuse(f"calls all_gather_coalesced {site()}")
 
+    def _check_caller(self) -> None:
+        """Two of torch's would keep the answer for all ranks."""
+        frame: Any = sys._getframe(2)
+        for _ in range(_CALLERS):
+            if frame.f_code.co_name == "_new_group_with_tag":
+                self._refuse(f"makes a process group {site()}")
+            if "_dynamo/variables" in frame.f_code.co_filename:
+                raise Unsupported(
+                    "The rank and the world size differ between passes."
+                )  # Which breaks the graph.
+            frame = frame.f_back or frame
+
     def _meet(self, call: Call) -> Meeting:
         if self.view is None:
             raise RuntimeError("This process group is samestep's, and works only inside a pass.")
@@ -191,6 +204,11 @@ class MicroBatchGroup(dist.ProcessGroup):
     def _check_room(self, name: str, ranks: float) -> None:
         if ranks != self.size():
             raise ValueError(_OTHER_SIZE.format(name, site(), f"{ranks:g}", self.size()))
+
+
+for _name, _method in list(vars(MicroBatchGroup).items()):
+    if isinstance(_method, FunctionType) and _name != "__init__":  # The compiler must not follow a pass here.
+        setattr(MicroBatchGroup, _name, _method if _name in _HELPERS else torch.compiler.disable(_method))
 
 
 def _times(whole: Tensor, part: Tensor, if_empty: int) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d as c10d
@@ -24,8 +25,7 @@ _OF_THE_GROUP = ("rank", "size", "barrier", "monitored_barrier")
 _ABSENT: Any = object()
 _UNSUPPORTED = (
     "A pass {}. In a pass each micro-batch is a rank of the default group, which takes all_reduce, "
-    "all_gather, broadcast, reduce, reduce_scatter, gather, scatter, all_to_all and barrier. Use one of "
-    "those, outside compiled code if it needs the rank."
+    "all_gather, broadcast, reduce, reduce_scatter, gather, scatter, all_to_all and barrier. Use one of those."
 )
 _SUBGROUP = (
     "A pass calls a collective on another group than the default one, {}. That group is of processes, so the "
@@ -101,7 +101,7 @@ class World:
                     self.check_group(real)
             return stock(real, *arguments, **options)
 
-        return call
+        return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
     def _name_of(self, stock: Callable[[Any], str]) -> Callable[[Any], str]:
         return lambda real: NAME if self.group.view is not None and real is dist.group.WORLD else stock(real)
@@ -114,6 +114,6 @@ def _ranks(size: int) -> dict[int, int]:
 
 def _refuse(what: str) -> NoReturn:
     """No waiver could make it work."""
-    refusal = PromiseError(f"[collective] {_UNSUPPORTED.format(what.rstrip(','))}")
+    refusal = PromiseError(f"[collective] {_UNSUPPORTED.format(what)}")
     refusal.causes = ("collective",)
     raise refusal
