@@ -40,7 +40,7 @@ def through_gloo(call):
 
 
 class GlooNorm(nn.BatchNorm2d):
-    """torch's SyncBatchNorm takes no CPU tensor, so DDP gets samestep's kernels, with an all-gather each way."""
+    """torch's SyncBatchNorm takes no CPU tensor, so DDP gets samestep's kernels, over gloo."""
 
     process_group = None
     forward = synchronised_forward(

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed import all_reduce
+from torch.distributed.nn import functional as differentiable
 from torch.nn import functional as F
 
 import samestep as ss
@@ -153,6 +154,10 @@ def teacher_moved_in_the_loss():
         return F.mse_loss(model(batch[0]), teacher(batch[0]).detach())
 
     return mlp(), loss_fn
+
+
+def gathered_loss(model, batch):
+    return torch.cat(differentiable.all_gather(model(batch[0]))).square().mean()
 
 
 def own_backward(model, batch):

@@ -25,7 +25,7 @@ _OF_THE_GROUP = ("rank", "size", "barrier", "monitored_barrier")
 _ABSENT: Any = object()
 _UNSUPPORTED = (
     "A pass {}. In a pass each micro-batch is a rank of the default group, which takes all_reduce, "
-    "all_gather, broadcast, reduce, reduce_scatter, gather, scatter, all_to_all and barrier. Use one of those."
+    "all_gather, broadcast, reduce, reduce_scatter, gather, scatter, all_to_all and barrier."
 )
 _SUBGROUP = (
     "A pass calls a collective on another group than the default one, {}. That group is of processes, so the "
