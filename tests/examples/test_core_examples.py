@@ -41,3 +41,9 @@ def test_contrastive():
         float(line.split()[-1]) for line in alone_and_on_2("contrastive.py") if "matched" in line
     )
     assert after > max(0.3, 3 * before)
+
+
+@pytest.mark.slow
+def test_simclr():
+    first, *_, last = (float(line.split()[-1]) for line in alone_and_on_2("simclr.py")[:-1])
+    assert last < first - 0.5

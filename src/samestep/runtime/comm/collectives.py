@@ -20,7 +20,8 @@ _TORCH, _OURS = (os.path.join(package.__path__[0], "") for package in (torch, sa
 def collectives_so_far() -> int:
     """On the default group. Compiled ones bypass Python, and only torch's private counter shows them."""
     group: Any = dist.group.WORLD
-    return int(group._get_sequence_number_for_group()) if type(group) is dist.ProcessGroup else 0
+    is_real = type(group) is dist.ProcessGroup
+    return int(group._get_sequence_number_for_group()) if is_real else 0
 
 
 @contextmanager

@@ -25,7 +25,6 @@ def synchronised_forward(
 ) -> Callable[..., Tensor]:
     """torch's own takes no CPU tensor, and waits for a GPU in every layer."""
 
-    @torch.compiler.disable
     def synchronised(layer: nn.SyncBatchNorm, inputs: Tensor) -> Tensor:
         if group.view is None:
             return stock(layer, inputs)
@@ -33,8 +32,10 @@ def synchronised_forward(
             check_group(layer.process_group)
         return _normalise(group, layer, inputs)
 
+    uncompiled: Callable[..., Tensor] = torch.compiler.disable(synchronised)
+
     def forward(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-        return synchronised(layer, input) if layer.training else stock(layer, input)
+        return uncompiled(layer, input) if layer.training else stock(layer, input)
 
     return forward
 

@@ -12,7 +12,7 @@ from torch._dynamo.exc import Unsupported
 
 from samestep.step.meet.calls import Call, Meet, Meeting, combined, form, is_operator, site
 
-NAME = "samestep's micro-batches"
+NAME: Any = "samestep's micro-batches"
 _CALLERS = 8
 _HELPERS = ("_check_caller", "_meet", "_operator", "_root", "_check_room")
 _OTHER_SIZE = (
@@ -59,7 +59,7 @@ class MicroBatchGroup(dist.ProcessGroup):
     """
 
     def __init__(self, refuse: Callable[[str], None]) -> None:
-        super().__init__(0, 1)  # type: ignore[call-overload]
+        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
         self.view: View | None = None
         self._refuse = refuse
 

@@ -75,7 +75,7 @@ class OwnState:
     def _tensors_aside(self) -> Callable[[], None]:
         memory = [tensor.data for tensor in self._tensors]
         # Or one pass's write would look to autograd like a change to what another has saved.
-        versions = torch.autograd._unsafe_preserve_version_counter(self._tensors)  # type: ignore[attr-defined]
+        versions = torch.autograd._unsafe_preserve_version_counter(self._tensors)
 
         def put_back() -> None:
             for tensor, values in zip(self._tensors, memory, strict=True):

@@ -225,7 +225,7 @@ class Passes:
     def roots(self, loss: Term) -> Roots | None:
         if self.has_met:
             counts = self._view.meet(Call("backward", value=float(loss.count))) if self.setup.narrow else None
-            counted = counts and math.fsum(call.value for call in counts.calls)
+            counted = None if counts is None else math.fsum(call.value for call in counts.calls)
             return roots_in_meeting(loss, self.scale, self.batch.size, counted)
         sizes = self._samples, self.batch.size, self.local_batch.micro_batches
         return roots_for(loss, self.scale, *sizes, narrow=self.setup.narrow)

@@ -224,7 +224,8 @@ def gradients_aside(parameters: Iterable[Tensor]) -> Callable[[], None]:
 
     def put_back() -> None:
         while held:
-            parameter, parameter.grad = held.pop()
+            parameter, gradient = held.pop()
+            parameter.grad = gradient
 
     return put_back
 
