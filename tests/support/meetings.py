@@ -134,6 +134,21 @@ def kept_group():
     return negatives(lambda rows: torch.cat(differentiable.all_gather(rows, group=world)))()
 
 
+def hooked():
+    """A distillation, with features and a term that hooks keep from before a meeting."""
+    model, teacher, features, terms = net(Balanced()), net().requires_grad_(False), {}, []
+    teacher[0].register_forward_hook(lambda *call: features.update(teacher=call[2]))
+    model[0].register_forward_hook(lambda *call: features.update(student=call[2]))
+    model[0].register_forward_hook(lambda *call: terms.append(call[2].abs().mean()))
+
+    def loss_fn(model, batch):
+        terms.clear()
+        teacher(batch[0])
+        return regression(model, batch) + F.mse_loss(features["student"], features["teacher"]) + sum(terms)
+
+    return model, loss_fn
+
+
 def regression(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
@@ -158,6 +173,7 @@ CASES = {
     ),
     "kept group": kept_group,
     "kept rank": kept_rank,
+    "hooks": hooked,
     "differentiable": lambda: (net(), centred),
     "queue": lambda: (Queue(), lambda model, batch: model(batch[0])),
     "balance": lambda: (wide(Balanced()), regression),

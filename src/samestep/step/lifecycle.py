@@ -70,6 +70,7 @@ class Lifecycle:
         setup.ranks.is_shown = parts.ddp is None and (
             can_meet or not self._context.promise.allows("collective")
         )
+        setup.ranks.can_meet = can_meet
         setup.ranks.begin(call, batch)
         if parts.sharded is not None:
             self._dealt.enter_context(dealt_in_rounds(self._context, call, local_batch))

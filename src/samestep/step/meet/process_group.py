@@ -59,7 +59,7 @@ class MicroBatchGroup(dist.ProcessGroup):
     """
 
     def __init__(self, refuse: Callable[[str], None]) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         self.view: View | None = None
         self._refuse = refuse
 

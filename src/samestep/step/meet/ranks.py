@@ -11,6 +11,7 @@ from torch import nn
 from samestep import migrations
 from samestep.loading.batch import Batch, local_batch_of
 from samestep.runtime.run import Context
+from samestep.step.meet.activations import Activations
 from samestep.step.meet.calls import Call, Meeting
 from samestep.step.meet.kept_ranks import KeptRanks
 from samestep.step.meet.process_group import View
@@ -30,6 +31,7 @@ class Ranks:
     Attributes:
         size: Of the step under way.
         is_shown: False where passes see the real processes, as under `reduction="ddp"`.
+        can_meet: A function runs the passes, and no loop.
         has_met: Some pass has called a collective.
         may_meet: The step keeps other joint calls out of backward, and its processes stay until all have met.
     """
@@ -40,6 +42,7 @@ class Ranks:
         self.size, self.is_shown, self.may_meet = 1, True, False
         self._numbers: dict[int, int] | None = None
         self._modules: list[weakref.ref[nn.Module]] = []
+        self.activations, self.can_meet = Activations(), False
         self._outer: list[View | None] = []
         self._is_new, self.has_met = True, False
         # Whether passes gather rows of their samples. None until a step has shown it.
@@ -49,6 +52,7 @@ class Ranks:
     def find(self, objects: Mapping[str, Any], *, trains: bool = True) -> None:
         """Among all that passes can reach."""
         self._modules = [weakref.ref(v) for v in objects.values() if issubclass(type(v), nn.Module)]
+        self.activations = Activations(objects.values() if self.can_meet else ())
         context, alone = self._context, self.kept.find(objects)
         if not self._follows_size_one or context.promise.allows("kept-rank"):
             if context.group.size == 1:

@@ -167,6 +167,8 @@ class Passes:
             None,
         )
 
+        put_backs.append(setup.ranks.activations.set_aside(self._samples))
+
         def put_back() -> None:
             self._samples, self._view, self.has_met, self._autocast, self._activity.phase = own
             for each in put_backs:
