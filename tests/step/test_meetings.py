@@ -53,6 +53,17 @@ def with_counts(sync=True):
     return model, counted if sync else lambda *both: torch.div(*counted(*both))
 
 
+def train_then_evaluate():
+    def loss_fn(model, batch):
+        loss = regression(model, batch)
+        with torch.no_grad():
+            targets = model.eval()(batch[0])
+        model.train()
+        return loss * (1 + targets.square().mean())
+
+    return NORMS["default"]()[0], loss_fn
+
+
 def sharded_negatives(shard):
     model, loss_fn = CASES["negatives"]()
     model = nn.Sequential(model, net(), net())
@@ -66,6 +77,7 @@ def everything():
         found |= {("short", name): trained(CASES[name], data(34), 6) for name in ("negatives", "queue")}
         found |= {("noisy", p): trained(noisy, data(29), 4, precision=p) for p in ("fp32", "bf16")}
         found["rechecked"] = trained(noisy, data(29), 4, recheck_every=1)
+        found["both modes"] = trained(train_then_evaluate)
         found["counts"] = trained(with_counts)
         found["fp16"] = trained(with_counts, precision="fp16", scaler=ss.Scaler(init_scale=64))
         found["for_each"] = as_a_function(CASES["queue"])
@@ -289,6 +301,24 @@ def test_a_pass_that_meets_nobody_starts_no_thread_and_evaluation_is_alone():
     seen, metrics, has_group = agreed_on(1, meet_nobody)
     assert seen == {(rank, M, "MainThread") for rank in range(M)}
     assert metrics == {"size": 1, "difference": 0} and not has_group
+
+
+def with_a_metric():
+    from torchmetrics import MeanMetric
+
+    def loss_fn(model, batch):
+        metric.update(torch.tensor(dist.get_rank()))
+        means.append(float(metric.compute()))
+        return regression(model, batch)
+
+    metric, means = MeanMetric(), []
+    with start():
+        return trained(lambda: (NORMS["default"]()[0], loss_fn)), means[-1]
+
+
+@pytest.mark.slow
+def test_a_metric_computes_its_processs_value_in_a_pass():
+    assert run_on(2, with_a_metric) == [(alone()["default", 36], mean) for mean in (0.5, 2.5)]
 
 
 def compiled():

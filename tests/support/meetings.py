@@ -1,5 +1,6 @@
 """Code as people write it for DDP, each case a model and a loss, and three ways to train it."""
 
+from argparse import Namespace
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.nn import functional as differentiable
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
@@ -149,6 +151,25 @@ def hooked():
     return model, loss_fn
 
 
+def switching():
+    """Blocks that a meeting falls into: a choice of kernels, a frozen layer and lent parameters."""
+    args = Namespace(world_size=dist.get_world_size() if dist.is_initialized() else 1)
+
+    def loss_fn(model, batch):
+        inner = getattr(model, "module", model)
+        was_on = torch.backends.cuda.flash_sdp_enabled()
+        with sdpa_kernel(SDPBackend.MATH):
+            outputs = model(batch[0])
+            assert was_on and not torch.backends.cuda.flash_sdp_enabled()
+        inner.requires_grad_(False)
+        outputs = inner(outputs)
+        inner.requires_grad_(True)
+        doubled = {name: 2 * parameter for name, parameter in inner.named_parameters()}
+        return F.mse_loss(torch.func.functional_call(inner, doubled, outputs), batch[1]) / args.world_size
+
+    return net(Balanced()), loss_fn
+
+
 def regression(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
@@ -174,6 +195,7 @@ CASES = {
     "kept group": kept_group,
     "kept rank": kept_rank,
     "hooks": hooked,
+    "switches": switching,
     "differentiable": lambda: (net(), centred),
     "queue": lambda: (Queue(), lambda model, batch: model(batch[0])),
     "balance": lambda: (wide(Balanced()), regression),

@@ -250,6 +250,7 @@ class Attempt:
 
     def _leave(self) -> None:
         self._in_turn = False
+        self.meetings.end_pass()
         self.passes.leave()
 
     def _run_ahead(self, turns: Iterator[MicroBatch], part: MicroBatch) -> None:

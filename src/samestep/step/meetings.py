@@ -83,6 +83,8 @@ class Meetings:
         `run_pass` runs a whole pass of any micro-batch. It is None if the driver can only run them in order.
         """
         channel, self._run_pass = self._reduction.channel, run_pass
+        if run_pass is not None and len(self._parts) > 1:
+            self._ranks.note_settings(is_sharded=channel is not self._context.group)
         outer, channel.bystander = channel.bystander, self._stand_by
         try:
             yield
@@ -93,6 +95,11 @@ class Meetings:
         """Lets go of the attempt, so that neither waits for the collector."""
         self._record = []
         del self._driver_aside
+
+    def end_pass(self) -> None:
+        """While the state is as the pass has left it."""
+        if self._state is not None:
+            self._state.hold_shared()
 
     def finish(self) -> None:
         """After the first pass that has met."""
@@ -145,7 +152,7 @@ class Meetings:
             self._state = OwnState(self._ranks.modules(), tables, passes.setup.buffers, passes.start)
         work = [(self._ranks.rank_of(part.number), partial(self._run, part)) for part in later]
         self._turns = Turns(
-            self._ranks.rank_of(first.number), work, self._send, self._set_aside, passes.thread_settings
+            self._ranks.rank_of(first.number), work, self._send, self._set_aside, self._ranks.thread_settings
         )
         return self._turns
 
@@ -156,8 +163,8 @@ class Meetings:
         self._run_pass(part)
 
     def _set_aside(self) -> Callable[[], None]:
-        assert self._state is not None
-        holders = self._state, self._passes, self._reduction
+        assert self._state is not None and self._ranks.switches is not None
+        holders = self._state, self._ranks.switches, self._passes, self._reduction
         put_backs = [self._driver_aside(), *(holder.set_aside() for holder in holders)]
 
         def put_back() -> None:

@@ -1,6 +1,7 @@
 """The default group as a pass sees it. Each collective is a meeting, and has ended when its call returns."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -52,16 +53,20 @@ class _Done(dist.Work):
 
 
 class MicroBatchGroup(dist.ProcessGroup):
-    """Has torch's names for the methods, those of 2.11 too.
-
-    Attributes:
-        view: None outside a pass.
-    """
+    """Has torch's names for the methods, those of 2.11 too."""
 
     def __init__(self, refuse: Callable[[str], None]) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg]
-        self.view: View | None = None
-        self._refuse = refuse
+        self._thread, self._refuse = threading.local(), refuse
+
+    @property
+    def view(self) -> View | None:
+        """Of the pass that this thread runs, if any."""
+        return vars(self._thread).get("view")
+
+    @view.setter
+    def view(self, view: View | None) -> None:
+        self._thread.view = view
 
     @property
     def group_name(self) -> Any:

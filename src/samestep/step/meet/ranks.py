@@ -1,7 +1,7 @@
 """Which rank each of a step's micro-batches is, and what a Step has learnt of its passes' collectives."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from samestep.step.meet.activations import Activations
 from samestep.step.meet.calls import Call, Meeting
 from samestep.step.meet.kept_ranks import KeptRanks
 from samestep.step.meet.process_group import View
-from samestep.step.meet.short_batches import even_size, shortened
+from samestep.step.meet.switches import Switches
+from samestep.step.meet.turns import ThreadSettings
 from samestep.step.meet.world import World
 
 _ALONE = (
@@ -43,6 +44,9 @@ class Ranks:
         self._numbers: dict[int, int] | None = None
         self._modules: list[weakref.ref[nn.Module]] = []
         self.activations, self.can_meet = Activations(), False
+        # As the step under way began, if this process has several of its micro-batches.
+        self.thread_settings: ThreadSettings | None = None
+        self.switches: Switches | None = None
         self._outer: list[View | None] = []
         self._is_new, self.has_met = True, False
         # Whether passes gather rows of their samples. None until a step has shown it.
@@ -53,11 +57,9 @@ class Ranks:
         """Among all that passes can reach."""
         self._modules = [weakref.ref(v) for v in objects.values() if issubclass(type(v), nn.Module)]
         self.activations = Activations(objects.values() if self.can_meet else ())
-        context, alone = self._context, self.kept.find(objects)
-        if not self._follows_size_one or context.promise.allows("kept-rank"):
-            if context.group.size == 1:
-                self.kept.forget()
-        elif alone and trains and self.is_shown:
+        context = self._context
+        follows_one = self._follows_size_one and not context.promise.allows("kept-rank")
+        if (alone := self.kept.find(objects, follows_one=follows_one)) and trains and self.is_shown:
             context.promise.note("kept-rank", _ALONE.format(alone[0], context.group.size))
 
     def modules(self) -> list[nn.Module]:
@@ -77,8 +79,13 @@ class Ranks:
         self.may_meet |= len(counts) < self.size
         self.size = max(len(counts), 1)
 
+    def note_settings(self, *, is_sharded: bool) -> None:
+        """Before the first of several passes. Parameters are looked at only if those are likely to meet."""
+        self.thread_settings = ThreadSettings(self._context.device)
+        self.switches = Switches(self.modules() if self.may_meet and not is_sharded else ())
+
     def end(self) -> None:
-        self._is_new = False
+        self._is_new, self.switches = False, None
 
     def rank_of(self, number: int) -> int:
         return number if self._numbers is None else self._numbers[number]
@@ -113,11 +120,6 @@ class Ranks:
             finally:
                 self.leave()
 
-    def set_aside(self) -> Callable[[], None]:
-        view, group = self._world.group.view, self._world.group
-        group.view = None
-        return lambda: setattr(group, "view", view)
-
     def see(self, meeting: Meeting) -> None:
         """On every process."""
         self.has_met = True
@@ -132,9 +134,11 @@ class Ranks:
         self._needs_equal, self._follows_size_one = saved["needs_equal"], bool(saved["follows_size_one"])
 
     def _even_out(self, batch: Batch, counts: dict[int, int]) -> dict[int, int]:
-        local_batch, size = local_batch_of(batch), even_size(counts)
-        kept = {number: size for number, count in counts.items() if count >= size}
-        local_batch.parts = [shortened(part, size) for part in local_batch.parts if part.number in kept]
+        """Whole micro-batches go, since only the collator knows which part of its data is one sample's."""
+        local_batch, sizes = local_batch_of(batch), list(counts.values())
+        size = max(sorted(set(sizes)), key=lambda size: size * sizes.count(size))
+        kept = {number: count for number, count in counts.items() if count == size}
+        local_batch.parts = [part for part in local_batch.parts if part.number in kept]
         self._context.run.log.info(
             "samestep: step %d leaves out %d of its %d samples, since its passes gather equal rows.",
             *(batch.step, sum(counts.values()) - size * len(kept), sum(counts.values())),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.runtime.comm.broadcast import copy_all
 from samestep.step.passes.attributes import is_metric
 from samestep.step.passes.buffers import Buffers, BufferSnapshot, is_torchs
 
@@ -29,6 +30,10 @@ class OwnState:
         of_modules = chain(map(vars, unique), (m._buffers for m in unique if m._buffers or not is_torchs(m)))
         self._tables = list({id(t): t for t in chain(of_modules, tables) if isinstance(t, dict)}.values())
         self._tensors = tuple({id(t): t for t in _written(buffers, start)}.values())
+        self._shared = [
+            start.tables[n][k] for n, k in start.values if isinstance(buffers.modules[n], nn.SyncBatchNorm)
+        ]
+        self._held: list[Tensor] | None = None
         self._views = [table.values() for table in self._tables]
         first, self._go_home = list(map(dict, self._tables)), self._tensors_aside()
         self._give_copies([tensor.data for tensor in self._tensors])
@@ -41,6 +46,11 @@ class OwnState:
     def begin_pass(self) -> None:
         """Any but the first."""
         self._give_copies(self._start)
+
+    def hold_shared(self) -> None:
+        """As the first pass ends. Its end puts back the statistics that it wrote for all."""
+        if self._held is None:
+            self._held = [tensor.clone() for tensor in self._shared]
 
     def end_first_pass(self) -> None:
         self._go_home = self._tensors_aside()
@@ -59,6 +69,8 @@ class OwnState:
 
         def put_back() -> None:
             self._fill(own)
+            if self._held:
+                copy_all([tensor.data for tensor in self._shared], self._held)
             put_tensors_back()
 
         return put_back

@@ -19,7 +19,6 @@ from samestep.step.losses.weighting import Weighting
 from samestep.step.meet.calls import Call
 from samestep.step.meet.process_group import View
 from samestep.step.meet.ranks import ALONE, Ranks
-from samestep.step.meet.turns import ThreadSettings
 from samestep.step.passes.buffers import NO_CHANGES, BufferChanges, BufferLayout, Buffers
 from samestep.step.passes.graph import compiling_each_shape
 from samestep.step.passes.hooks import PassHooks
@@ -99,7 +98,6 @@ class Passes:
         self.left_out: list[int] = []
         self._changed: frozenset[str] = frozenset()
         self._autocast: AbstractContextManager[object] | None = None
-        self.thread_settings: ThreadSettings | None = None
         setup.statistics.begin(self.local_batch.micro_batches, self.start.values)
 
     @contextmanager
@@ -110,8 +108,6 @@ class Passes:
         compiling = compiling_each_shape(setup.context.promise) if setup.outside.is_compiled else _NOTHING
         # Or the gradients of CPU and device operations would add up in the order that their threads finish.
         in_order = _NOTHING if setup.context.device.type == "cpu" else set_multithreading_enabled(False)
-        if len(self.local_batch.parts) > 1:
-            self.thread_settings = ThreadSettings(setup.context.device)
         with (
             in_order,
             setup.streams,
@@ -163,7 +159,7 @@ class Passes:
             (self._samples, self._view, self.has_met, self._autocast, self._activity.phase),
         )
         put_backs, self._autocast = (
-            [each.set_aside() for each in (setup.streams, setup.statistics, setup.ranks)],
+            [each.set_aside() for each in (setup.streams, setup.statistics)],
             None,
         )
 
