@@ -1,6 +1,7 @@
 """The heartbeat's thread, and how a process ends when its job has failed."""
 
 import re
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -30,7 +31,7 @@ _CLEANUP_SECONDS = 1.5
 _PEER_FAILED = re.compile(r"gloo/transport/|timeout caused pair closure")
 
 # After an exception, the others take the closing of these for the end of this process.
-_kept_open: list[object] = []
+_kept_open: list[tuple[socket.socket, dist.Store]] = []
 
 
 class Monitor:
@@ -83,7 +84,9 @@ class Monitor:
         self._wakeup.close()
         status = self._last_status(error)
         if status.ending == "raised":
-            _kept_open[:] = self._peers.port, self._store
+            for port, _ in _kept_open:
+                port.close()
+            _kept_open[:] = [(self._peers.port, self._store)]
         if status.ending == "raised" and not at_exit:
             # The traceback comes first. Python waits for this thread once it has printed it.
             goodbye = threading.Thread(
