@@ -64,6 +64,7 @@ bench: $(VENV)/.demo
 else
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/meetings.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/checkpoints.py

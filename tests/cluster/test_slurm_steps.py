@@ -80,6 +80,7 @@ def typed_into(command, lines):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_python_in_the_shell_of_srun_pty_is_alone_and_steps_from_there_are_not(slurm, tmp_path):
     script, interactive = python(DETECT, tmp_path), [*slurm, "srun", "-n4", "--pty"]
     output = typed_into([*interactive, "bash", "--norc"], [script, ["srun", "--overlap", "-n2", *script]])
@@ -87,6 +88,7 @@ def test_python_in_the_shell_of_srun_pty_is_alone_and_steps_from_there_are_not(s
     assert found_in(typed_into([*interactive, *script], [])) == ["slurm 0 4 4 node1"]
 
 
+@pytest.mark.slow
 def test_the_file_of_pals_gives_the_size_and_rank_0s_host(slurm, tmp_path):
     """As Slurm's imitation of PALS writes it."""
     without_slurm = ["env", "-u", "SLURM_STEP_ID", "-u", "PMI_SIZE", *python(DETECT, tmp_path)]

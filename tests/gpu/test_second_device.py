@@ -38,9 +38,12 @@ def mix_ups():
             mistake()
 
 
+QUICK = ("vision", "language", "edited_batch", "workers_beside_the_device", "gathered negatives")
+
+
 def everything(folder, steps):
     mix_ups()
-    return courses(NAME), train_until(NAME, steps, folder)
+    return courses(NAME, QUICK), train_until(NAME, steps, folder)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def together(tmp_path_factory):
     return agreed_on(3, on_second_device, everything, folder, 2, hosts="aba")[0], folder
 
 
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", QUICK)
 def test_a_feature_gives_the_same_bits(alone, together, name):
     assert together[0][name] == alone[0][name]
 
@@ -82,8 +85,13 @@ def test_a_count_of_zero_on_the_device_trains_as_on_the_cpu():
     assert on_device == on_cpu
 
 
-def test_workers_change_no_bit(alone):
-    assert all(alone[0][f"{name}, with workers"] == alone[0][name] for name in ("vision", "stream"))
+@pytest.mark.slow
+def test_every_feature_gives_the_same_bits_with_and_without_workers():
+    one, three = (
+        agreed_on(len(hosts), on_second_device, courses, NAME, hosts=hosts) for hosts in ("a", "aba")
+    )
+    assert [name for name in FEATURES if one[name] != three[name]] == []
+    assert all(one[f"{name}, with workers"] == one[name] for name in ("vision", "stream"))
 
 
 def digests_and_copies(*rooms):
@@ -96,6 +104,12 @@ def digests_and_copies(*rooms):
     return *zip(*found, strict=True), set(strict.calls)
 
 
+def test_waiting_sums_move_to_the_device_if_they_fit():
+    (_,), (copies,), _ = agreed_on(1, on_second_device, digests_and_copies, (3, None))
+    assert [round(each, 1) for each in copies] == [2, 3, 3]
+
+
+@pytest.mark.slow
 def test_waiting_sums_stay_on_the_device_as_far_as_they_fit():
     digests, copies, _ = agreed_on(1, on_second_device, digests_and_copies, (1, None), (3, None), (9, 2.5))
     assert digests[0] == digests[1]
@@ -168,6 +182,7 @@ def in_backward(fault):
         course(step_of(large_model(), loss_fn), ss.Loader(points(), batch_size=8, micro_batches=4), 1)
 
 
+@pytest.mark.slow
 def test_faults_in_the_first_step_and_in_backward_end_with_a_report():
     reports = {
         "out of memory": r"raised an exception at step 0.*CUDA out of memory",

@@ -105,7 +105,7 @@ def test_the_mathematics_is_the_stock_trainers(found, name):
 
 
 def test_each_sample_is_evaluated_once(quick):
-    for name in ("causal", "sharded", "own_loss_and_sampler"):
+    for name in ("causal", "sharded", "gathered_negatives"):
         assert succeeded(quick["three"][2][name])["history"][-1]["eval_rows"] == 7
 
 

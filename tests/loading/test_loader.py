@@ -100,6 +100,7 @@ def hang_in_a_worker():
     )
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_ends_when_its_parent_is_killed():
     deadline = time.monotonic() + 120
     with Job(1, hang_in_a_worker) as job:

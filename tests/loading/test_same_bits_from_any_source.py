@@ -121,6 +121,7 @@ def test_a_resume_on_another_number_of_processes_hosts_and_workers(folder, alone
     assert agreed_on(len(hosts), train, folder, tmp_path, start=CUT, hosts=hosts) == alone
 
 
+@pytest.mark.slow
 def test_workers_that_get_the_dataset_by_pickle(folder):
     multiprocessing.set_forkserver_preload(["torch", "pytest"])  # Or each worker imports them.
     for name in sources(folder):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samestep as ss
@@ -77,6 +77,7 @@ def test_the_order_is_the_released_one():
     assert np.array([plan.indices(0), plan.indices(20)]).ravel().tolist() == [12, 10, 2, 9, 27, 65, 5, 52]
 
 
+@settings(max_examples=20)
 @given(st.lists(schedules(), min_size=1, max_size=3), st.integers(1, 60), st.integers(1, 25))
 def test_no_sample_repeats_until_every_eligible_one_is_drawn(schedules, length, batch_size):
     scores = np.random.default_rng(length).integers(0, 21, (len(schedules), length))

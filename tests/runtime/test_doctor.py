@@ -57,6 +57,7 @@ def train(folder, faulty=None):
     app(["doctor", "--device=cpu", "--train", f"--folder={folder}"])
 
 
+@pytest.mark.slow
 def test_doctor_trains_through_a_resume_and_leaves_nothing(tmp_path):
     first, second = outcomes_on(2, train, tmp_path, env=STRICT)
     assert (first.status, second.status) == (0, 0), first.output + second.output

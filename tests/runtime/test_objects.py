@@ -104,7 +104,7 @@ def test_a_torch_with_other_private_names_is_refused(monkeypatch):
         graph._wrapper_class.__wrapped__()
     monkeypatch.setattr(dist, "ProcessGroup", object)
     with pytest.raises(RuntimeError, match=r"lacks.*allreduce"):
-        collectives._method_names.__wrapped__()
+        collectives.moving_methods.__wrapped__()
 
 
 def test_the_checks_hold_one_copy_of_an_array_that_passes_only_read(run):

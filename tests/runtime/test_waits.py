@@ -129,6 +129,7 @@ def slow_down_rank_1():
     folders.Folder.write = slowly
 
 
+@pytest.mark.slow
 def test_a_store_that_never_answers_is_named_and_a_slow_one_is_waited_for(tmp_path):
     def jammed(size, name, body):
         return outcomes_on(size, train, tmp_path / name, body=body)

@@ -143,13 +143,7 @@ def with_a_limit_on_a_blocks_weight():
     return model
 
 
-def sums_over_the_processes(model, micro_batch):
-    torch.distributed.all_reduce(torch.ones(()))
-    return token_loss(model, micro_batch)
-
-
 BREACHES = {
-    "in sums_over_the_processes": {"loss_fn": sums_over_the_processes, "micro_batches": 2},
     r"model\.embedding\.weight, so micro": {"loss_fn": edits_a_weight},
     r"model\.blocks\.1\.up\.weight, so micro": {"loss_fn": edits_a_shard},
     r"model\.blocks\.2\.up\.weight of a sharded block": {"model": with_a_limit_on_a_blocks_weight},

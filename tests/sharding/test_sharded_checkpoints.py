@@ -85,6 +85,7 @@ def fit(folder, sharded, steps):
         return ss.digest(step.model), rows.tolist(), loss
 
 
+@pytest.mark.slow
 def test_the_trainer_averages_keeps_the_best_and_resumes(tmp_path):
     agreed_on(3, fit, tmp_path / "broken", True, 2)
     digest, rows, loss = agreed_on(2, fit, tmp_path / "broken", True, STEPS)

@@ -91,7 +91,9 @@ def alone():
     return agreed_on(1, everything)
 
 
-@pytest.mark.parametrize(("hosts", "env"), [("aa", {}), ("aba", STRICT), slow("aaaa", {}), slow("abc", {})])
+@pytest.mark.parametrize(
+    ("hosts", "env"), [slow("aa", {}), ("aba", STRICT), slow("aaaa", {}), slow("abc", {})]
+)
 def test_the_bits_follow_no_number_of_processes(hosts, env):
     found = agreed_on(len(hosts), everything, hosts=hosts, env=env)
     assert [name for name in found if found[name] != alone()[name]] == []

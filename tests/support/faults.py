@@ -6,7 +6,6 @@ import re
 import signal
 import sys
 import time
-from functools import partial
 
 import psutil
 import torch
@@ -38,7 +37,6 @@ IN_FORWARD = {
     "hold the GIL": lambda: re.match(r"(a*)*b", "a" * 99),
     "raise": a_bug,
     "exit": lambda: sys.exit(0),
-    **{f"all_reduce {size}": partial(all_reduce, size) for size in (1, 5, 10**6)},
 }
 
 
@@ -82,6 +80,9 @@ def loop(run, fault, guilty=1, steps=STEP + 5, workers=0, then=None, **options):
             mark("worker", worker.pid)
         if batch.step == STEP and run.rank == guilty and fault == "evaluate":
             ss.evaluate(model, loader, lambda model, inputs: {"mean": model(inputs).mean()})
+        if batch.step == STEP and run.rank == guilty and fault.startswith("all_reduce"):
+            mark("fault")
+            all_reduce(int(fault.split()[1]))
     if then is not None:
         then()
     return ss.digest(model)

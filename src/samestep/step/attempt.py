@@ -194,7 +194,8 @@ class Attempt:
             setup = self.passes.setup
             setup.context.group.activity.phase = "exchange"
             setup.weighting.ask()
-            rows, norms = self.reduction.finish()
+            with self.meetings.standing_by(None):  # To name a collective that only another process calls.
+                rows, norms = self.reduction.finish()
             setup.statistics.end()
             setup.ranks.end()
             observers = self._observers
