@@ -194,8 +194,7 @@ class Attempt:
             setup = self.passes.setup
             setup.context.group.activity.phase = "exchange"
             setup.weighting.ask()
-            with self.meetings.standing_by(None):  # To name a collective that only another process calls.
-                rows, norms = self.reduction.finish()
+            rows, norms = self.reduction.finish()
             setup.statistics.end()
             setup.ranks.end()
             observers = self._observers
@@ -225,7 +224,8 @@ class Attempt:
         meetings, setup = self.meetings, self.passes.setup
         may_meet = self.is_run and setup.ranks.may_meet
         turns = self.reduction.turns(self.call, self.passes, overlap=self.overlaps and not may_meet)
-        with closing(turns), meetings.standing_by(partial(self._run_ahead, turns) if self.is_run else None):
+        meetings.open(partial(self._run_ahead, turns) if self.is_run else None)
+        with closing(turns):
             try:
                 for part in turns:
                     yield part, None

@@ -80,6 +80,7 @@ def _search(parts: StepParts, attempt: Attempt, loss_fn: Any) -> list[tuple[int,
             unseen.enter_context(observer.around_repeat(repeated))
         run_loss_fn(loss_fn, repeated)
     repeated.reduction.finish()
+    repeated.meetings.close()
     return [(number, name) for number, name, finite in search.checks if not finite]
 
 

@@ -171,6 +171,8 @@ class Lifecycle:
         if attempt is not None and attempt.passes.local_batch.uses == attempt.passes.use + 1:
             attempt.passes.local_batch.uses -= 1
         self._close_loop()
+        if attempt is not None:
+            attempt.meetings.close()
         self._dealt.close()
         for parameter in self._prepared.trained:
             parameter.grad = None

@@ -1,7 +1,7 @@
 """One step's collectives. At the first, this process's other micro-batches begin, and all take turns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -76,25 +76,20 @@ class Meetings:
             return View(rank, self._ranks.size, partial(self._meet, part), not self.is_ahead(part))
         return View(rank, self._ranks.size, partial(self._replay, part, iter(self._record)))
 
-    @contextmanager
-    def standing_by(self, run_pass: Callable[[MicroBatch], None] | None) -> Iterator[None]:
-        """In this block, a process whose passes have ended, or that has none, takes part as it waits.
+    def open(self, run_pass: Callable[[MicroBatch], None] | None) -> None:
+        """Until `close`, a process whose passes have ended, or that has none, takes part as it waits.
 
         `run_pass` runs a whole pass of any micro-batch. It is None if the driver can only run them in order.
         """
         channel, self._run_pass = self._reduction.channel, run_pass
-        if run_pass is not None and len(self._parts) > 1:
+        channel.bystander = self._stand_by
+        if self._ranks.may_meet and run_pass is not None and len(self._parts) > 1:
             self._ranks.note_settings(is_sharded=channel is not self._context.group)
-        outer, channel.bystander = channel.bystander, self._stand_by
-        try:
-            yield
-        finally:
-            channel.bystander, self._run_pass = outer, None
 
     def close(self) -> None:
         """Lets go of the attempt, so that neither waits for the collector."""
-        self._record = []
-        del self._driver_aside
+        self._reduction.channel.bystander = self._run_pass = None
+        self._record, self._driver_aside = [], _nothing_aside
 
     def end_pass(self) -> None:
         """While the state is as the pass has left it."""
@@ -147,6 +142,8 @@ class Meetings:
         passes, self._first = self._passes, first
         later = [part for part in self._parts if part.number > first.number]
         if later:
+            if self._ranks.switches is None:
+                self._ranks.note_settings_late()
             passes.local_batch.lend(first, stays=True)
             tables = *self._ranks.kept.tables, *self.tables
             self._state = OwnState(self._ranks.modules(), tables, passes.setup.buffers, passes.start)
@@ -209,3 +206,7 @@ def _has_rows(tensor: torch.Tensor, samples: int) -> bool:
     """Not a single number, nor the bytes of an object."""
     is_flat = tensor.dim() == 1 and (len(tensor) == 1 or tensor.dtype == torch.uint8)
     return tensor.dim() > 0 and not is_flat and len(tensor) % samples == 0
+
+
+def _nothing_aside() -> Callable[[], None]:
+    return lambda: None

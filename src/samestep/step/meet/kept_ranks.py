@@ -42,11 +42,15 @@ class KeptRanks:
         return {id(table): list(before) for table, before in zip(self.tables, self._before, strict=True)}
 
     def enter(self, rank: int, size: int) -> None:
+        if not self.tables:
+            return
         for table, before in zip(self.tables, self._before, strict=True):
             values = {_RANK: rank, _SIZE: size, _SYNCS: _never}
             table.update({key: values[key] if key in values else dict(held) for key, held in before.items()})
 
     def leave(self) -> None:
+        if not self.tables:
+            return
         for table, before in zip(self.tables, self._before, strict=True):
             table.update(before)
 

@@ -80,9 +80,14 @@ class Ranks:
         self.size = max(len(counts), 1)
 
     def note_settings(self, *, is_sharded: bool) -> None:
-        """Before the first of several passes. Parameters are looked at only if those are likely to meet."""
+        """Before the first of several passes that are likely to meet."""
         self.thread_settings = ThreadSettings(self._context.device)
-        self.switches = Switches(self.modules() if self.may_meet and not is_sharded else ())
+        self.switches = Switches(() if is_sharded else self.modules())
+
+    def note_settings_late(self) -> None:
+        """Inside a pass that meets where none did. An autocast around the step is as in the first step."""
+        earlier, self.thread_settings = self.thread_settings, ThreadSettings(self._context.device)
+        self.thread_settings.autocasts, self.switches = earlier.autocasts if earlier else {}, Switches(())
 
     def end(self) -> None:
         self._is_new, self.switches = False, None

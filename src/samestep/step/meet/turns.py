@@ -145,7 +145,7 @@ class ThreadSettings:
             torch.get_default_device(),
         )
         self._stream = torch.accelerator.current_stream() if device.type in ("cuda", "xpu") else None
-        self._autocasts = {
+        self.autocasts = {
             kind: torch.get_autocast_dtype(kind)
             for kind in {"cpu", device.type}
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
@@ -159,7 +159,7 @@ class ThreadSettings:
                 torch.accelerator.set_stream(self._stream)  # Which chooses the device too.
             if self._default.type != "cpu":
                 stack.enter_context(self._default)
-            for kind, dtype in self._autocasts.items():
+            for kind, dtype in self.autocasts.items():
                 stack.enter_context(torch.autocast(kind, dtype))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield

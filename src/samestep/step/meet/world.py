@@ -22,7 +22,7 @@ from samestep.step.meet.calls import site
 from samestep.step.meet.process_group import NAME, MicroBatchGroup
 
 _OF_THE_GROUP = ("rank", "size", "barrier", "monitored_barrier")
-_ABSENT: Any = object()
+_world: Any = c10d._world
 _UNSUPPORTED = (
     "A pass {}. In a pass each micro-batch is a rank of the default group, which takes all_reduce, "
     "all_gather, broadcast, reduce, reduce_scatter, gather, scatter, all_to_all and barrier."
@@ -40,9 +40,10 @@ class World:
     def __init__(self, context: Context) -> None:
         self._context, self.group = context, MicroBatchGroup(_refuse)
         self._backend, self._store = dist.get_default_backend_for_device(context.device), dist.HashStore()
-        self._earlier: list[tuple[Any, list[Any]]] = []
+        self._earlier: list[tuple[Any, tuple[Any, ...]]] = []
+        self._config = f"{context.device.type}:{self._backend}"
         self._tables: list[Any] = [
-            getattr(c10d._world, name) for name in ("pg_map", "pg_backend_config", "pg_group_ranks")
+            getattr(_world, name) for name in ("pg_map", "pg_backend_config", "pg_group_ranks")
         ]
         stock = vars(dist.ProcessGroup)
         methods = {name: self._redirected(name) for name in (*_OF_THE_GROUP, *moving_methods())}
@@ -66,23 +67,21 @@ class World:
 
     def show(self, size: int) -> None:
         """Until `hide`. The backend's name is the device's under any launcher, since code branches on it."""
-        real = dist.group.WORLD
-        shown = dist.group.WORLD = real or self.group
-        before = [table.get(shown, _ABSENT) for table in self._tables]
-        self._earlier.append((real, before))
+        real = _world.default_pg
+        shown = _world.default_pg = self.group if real is None else real
         backends, configs, ranks = self._tables
-        backends[shown] = self._backend, self._store if before[0] is _ABSENT else before[0][1]
-        configs[shown], ranks[shown] = f"{self._context.device.type}:{self._backend}", _ranks(size)
+        before = backends.get(shown), configs.get(shown), ranks.get(shown)
+        self._earlier.append((real, before))
+        backends[shown] = self._backend, self._store if before[0] is None else before[0][1]
+        configs[shown], ranks[shown] = self._config, _ranks(size)
 
     def hide(self) -> None:
-        real, before = self._earlier.pop()
-        for table, value in zip(self._tables, before, strict=True):
-            if value is _ABSENT:
-                table.pop(real or self.group, None)
-            else:
-                table[real or self.group] = value
+        (real, before), (backends, configs, ranks) = self._earlier.pop(), self._tables
         if real is None:
-            dist.group.WORLD = None
+            _world.default_pg = None
+            del backends[self.group], configs[self.group], ranks[self.group]
+        elif real in backends:  # Unless the script has destroyed it.
+            backends[real], configs[real], ranks[real] = before
 
     def check_group(self, group: Any) -> None:
         """In a pass."""
