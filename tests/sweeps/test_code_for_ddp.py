@@ -48,8 +48,7 @@ class Contrasted(nn.Module):
         return self.criterion(self.shaped(self.net(first).detach()), self.shaped(self.net(second)))
 
     def get_extra_state(self):
-        buffers = filter(torch.is_floating_point, self.criterion.buffers())  # An unused pointer is never set.
-        return torch.cat([torch.zeros(1), *(buffer.flatten() for buffer in buffers)])
+        return torch.cat([torch.zeros(1), *(buffer.flatten() for buffer in self.criterion.buffers())])
 
     def set_extra_state(self, _):
         pass
@@ -62,6 +61,7 @@ def lightly(kind):
         return Contrasted(DINOLoss(8, warmup_teacher_temp=0.5), lambda rows: [rows, rows.flip(1)])
     bank = (30, 8) if kind == "MoCo" else 0
     model = Contrasted(NTXentLoss(memory_bank_size=bank, gather_distributed=True))
+    model.criterion.memory_bank.bank_ptr.zero_()  # Without a bank it stays as torch.empty left it.
     model.forward = lambda first, second: model.criterion(model.net(first), model.net(second))
     return model
 
