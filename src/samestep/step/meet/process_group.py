@@ -15,6 +15,7 @@ from samestep.step.meet.calls import Call, Meet, Meeting, combined, form, is_ope
 
 NAME: Any = "samestep's micro-batches"
 _CALLERS = 8
+_ON_THE_WAY = "torch.distributed", "torch._dynamo.eval_frame", "samestep"
 _HELPERS = ("_check_caller", "_meet", "_operator", "_root", "_check_room")
 _OTHER_SIZE = (
     "{} {} got room for {} ranks, and a pass has {}: one for each micro-batch. The code has kept a world "
@@ -188,6 +189,8 @@ class MicroBatchGroup(dist.ProcessGroup):
                 raise Unsupported(
                     "The rank and the world size differ between passes."
                 )  # Which breaks the graph.
+            if not frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
+                return  # The compiler also asks for itself, as for its logs.
             frame = frame.f_back or frame
 
     def _meet(self, call: Call) -> Meeting:
