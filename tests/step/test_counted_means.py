@@ -249,7 +249,6 @@ def test_gpt2s_own_loss(run):
     torch.testing.assert_close(list(model.parameters()), [p - p.grad for p in twin.parameters()])
 
 
-@pytest.mark.slow
 def test_a_count_inside_compiled_code_is_refused_where_it_is_uneven():
     compiled = torch.compile(LOSSES["ignored labels"], backend="aot_eager")
     assert refusal_of(train, compiled, data(even=True)) is None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.nested import map_leaves, map_tensors
+from samestep.runtime.devices.checksum import version_of
 
 
 def pinned(data: Any) -> Any:
@@ -65,12 +66,12 @@ class Loan:
 
     def _lend(self, leaf: Any) -> Any:
         if isinstance(moved := self._transfer.move(leaf), Tensor):
-            self._copies[id(moved)] = moved, _version(moved), leaf
+            self._copies[id(moved)] = moved, version_of(moved), leaf
         return moved
 
     def _take_back(self, leaf: Any) -> Any:
         found = self._copies.get(id(leaf))
-        return found[2] if found is not None and found[1] == _version(leaf) else leaf
+        return found[2] if found is not None and found[1] == version_of(leaf) else leaf
 
 
 def _is_on_host(leaf: Any) -> bool:
@@ -79,7 +80,3 @@ def _is_on_host(leaf: Any) -> bool:
 
 def _pin(leaf: Any) -> Any:
     return leaf if isinstance(leaf, Tensor) and not _is_on_host(leaf) else pinnable(leaf).pin_memory()
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)

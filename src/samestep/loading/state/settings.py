@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.loading.state.data_objects import DataObjects, is_plain
 from samestep.nested import map_tensors
+from samestep.runtime.devices.checksum import version_of
 from samestep.runtime.objects.snapshot import size_of
 from samestep.runtime.objects.tables import ABSENT, ITEMS, SCALARS, is_array, is_same, refill
 
@@ -126,7 +127,7 @@ def _copied(value: Any) -> Any:
 
 def _stamp(value: Any) -> object:
     if isinstance(value, Tensor):
-        return 0 if value.is_inference() else value._version
+        return version_of(value)
     if isinstance(value, np.ndarray):
         return value.flat[:: value.size // _STAMPED + 1].tobytes() if value.flags.writeable else 0
     return len(value), type(value) is list and list(map(id, value[:: len(value) // 16 + 1]))

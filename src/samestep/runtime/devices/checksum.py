@@ -20,6 +20,11 @@ def is_plain_tensor(value: object) -> bool:
     )
 
 
+def version_of(tensor: Tensor) -> int:
+    """It grows with each write in place. An inference tensor has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """For one wait on each device. Any one changed value changes a tensor's, and so does moving values."""
     return read_checksums(list(map(checksum, tensors)))

@@ -60,6 +60,12 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_metric(value: object) -> bool:
+    """torchmetrics adds up each process's micro-batches, and syncs the sums itself."""
+    library = sys.modules.get("torchmetrics")
+    return library is not None and issubclass(type(value), library.Metric)
+
+
 def is_open(value: object) -> bool:
     """Whether it has a `__dict__` to look into. Python's own objects and the machinery are closed."""
     kind: Any = type(value)

@@ -11,7 +11,7 @@ _chosen: int | None = None
 
 
 def seed_everything(seed: int) -> None:
-    """Roots Python, NumPy and torch, and every `Loader` and `Step` that has not begun.
+    """Seed Python, NumPy and torch, and every `Loader` and `Step` that has not begun.
 
     It stands for `init`'s seed in the sample order and in all randomness of a step, so a sweep may call it
     before each trial. Where processes pass different seeds, rank 0's counts there.

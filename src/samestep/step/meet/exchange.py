@@ -9,6 +9,7 @@ from torch import Tensor
 from samestep.runtime.comm.errors import JobError, name_ranks
 from samestep.runtime.comm.group import Group
 from samestep.step.meet.calls import Call, Meeting
+from samestep.weights.layout import as_bytes
 
 # In place of a call: the pass has ended, or has raised.
 ENDED, FAILED = "ended", "failed"
@@ -82,7 +83,7 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     return (
         tensor.dtype,
         tuple(tensor.shape),
-        _bytes(tensor).numpy().tobytes() if tensor.is_cpu else tensor.nbytes,
+        as_bytes(tensor).numpy().tobytes() if tensor.is_cpu else tensor.nbytes,
     )
 
 
@@ -93,7 +94,7 @@ def _room(described: Any) -> int:
 def _gather_on_device(group: Group, device: torch.device, room: int, own: Mapping[int, Call]) -> Tensor:
     rows, start = torch.empty(group.size, room, dtype=torch.uint8, device=device), 0
     for tensor in (tensor for call in own.values() for tensor in call.tensors if not tensor.is_cpu):
-        rows[group.rank, start : start + tensor.nbytes] = _bytes(tensor)
+        rows[group.rank, start : start + tensor.nbytes] = as_bytes(tensor)
         start += _room(_describe(tensor))
     group.all_gather(rows.view(-1), rows[group.rank])
     return rows
@@ -107,7 +108,3 @@ def _rebuilt(described: Any, row: Any, start: int, device: torch.device) -> Tens
         return torch.frombuffer(bytearray(data), dtype=dtype).view(shape)
     tensor: Tensor = row[start : start + data].view(dtype).view(shape)
     return tensor
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,13 +1,12 @@
 """Objects that keep the rank and world size that they were built with, as open_clip's losses do."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from samestep.runtime.objects.members import MODULE_TABLES
-from samestep.runtime.objects.origin import is_open, package_of
+from samestep.runtime.objects.origin import is_metric, is_open, package_of
 
 _RANK, _SIZE, _SYNCS = "rank", "world_size", "distributed_available_fn"
 
@@ -58,7 +57,7 @@ class KeptRanks:
         if not is_open(value) or package_of(type(value).__module__) in ("samestep", "torch"):
             return []
         held = object.__getattribute__(value, "__dict__")
-        if (metrics := sys.modules.get("torchmetrics")) and issubclass(type(value), metrics.Metric):
+        if is_metric(value):
             return [_SYNCS] if _SYNCS in held else []  # Its state is the process's, and not a micro-batch's.
         size, rank = held.get(_SIZE), held.get(_RANK)
         if type(size) is not int or not (follows_one if size == 1 else size == self._size):

@@ -186,9 +186,8 @@ class MicroBatchGroup(dist.ProcessGroup):
             if frame.f_code.co_name == "_new_group_with_tag":
                 self._refuse(f"makes a process group {site()}")
             if "_dynamo/variables" in frame.f_code.co_filename:
-                raise Unsupported(
-                    "The rank and the world size differ between passes."
-                )  # Which breaks the graph.
+                # Which breaks the graph.
+                raise Unsupported("The rank and the world size differ between passes.")
             if not frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
                 return  # The compiler also asks for itself, as for its logs.
             frame = frame.f_back or frame

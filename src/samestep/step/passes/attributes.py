@@ -1,6 +1,5 @@
 """Modules' plain attributes, such as a count of calls, which follow the rule for buffers."""
 
-import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from samestep.runtime.devices.checksum import is_plain_tensor
 from samestep.runtime.objects.members import MODULE_TABLES, attributes
+from samestep.runtime.objects.origin import is_metric
 from samestep.runtime.objects.tables import ABSENT
 
 Values = dict[str, dict[str, Any]]  # By module, and then by attribute.
@@ -184,12 +184,6 @@ def _is_small(value: Any) -> bool:
 
 def _version(tensor: Tensor) -> int:
     return int(tensor._version)
-
-
-def is_metric(module: nn.Module) -> bool:
-    """torchmetrics adds up each process's micro-batches, and syncs the sums itself."""
-    library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(module, library.Metric)
 
 
 def _is_ours(hook: Any) -> bool:

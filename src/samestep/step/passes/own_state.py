@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.runtime.comm.broadcast import copy_all
-from samestep.step.passes.attributes import is_metric
+from samestep.runtime.objects.origin import is_metric
 from samestep.step.passes.buffers import Buffers, BufferSnapshot, is_torchs
 
 Table = dict[str, Any]
