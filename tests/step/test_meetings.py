@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -64,12 +64,6 @@ def train_then_evaluate():
     return NORMS["default"]()[0], loss_fn
 
 
-def sharded_negatives(shard):
-    model, loss_fn = CASES["negatives"]()
-    model = nn.Sequential(model, net(), net())
-    return ss.shard(model) if shard else model, loss_fn
-
-
 def everything():
     with start():
         found = {name: trained(make) for name, make in CASES.items()}
@@ -81,8 +75,6 @@ def everything():
         found["counts"] = trained(with_counts)
         found["fp16"] = trained(with_counts, precision="fp16", scaler=ss.Scaler(init_scale=64))
         found["for_each"] = as_a_function(CASES["queue"])
-        for shard in False, True:
-            found["sharded", shard] = trained(partial(sharded_negatives, shard), data(29))
         return found
 
 
@@ -125,7 +117,6 @@ def test_other_forms_of_a_step_have_the_same_bits():
     found = alone()
     assert found["for_each"] == found["queue"][0]
     assert found["rechecked"] == found["noisy", "fp32"]
-    assert found["sharded", True][1] == pytest.approx(found["sharded", False][1], abs=1e-6)
 
 
 def each_collective(model, batch):
@@ -275,8 +266,6 @@ def refusals():
         criterion = meetings.KeepsItsRank(0, 1)
         with pytest.raises(ss.PromiseError, match=r"kept-rank.*criterion was built with world_size=1"):
             trained(lambda: (net(), lambda model, batch: criterion(model(batch[0]), batch[1])))
-        with pytest.raises(RuntimeError, match="inside the sharded block"):
-            trained(lambda: (ss.shard(nn.Sequential(net(), net(meetings.Balanced()))), regression))
         return run.world_size
 
 

@@ -81,10 +81,9 @@ class Meetings:
 
         `run_pass` runs a whole pass of any micro-batch. It is None if the driver can only run them in order.
         """
-        channel, self._run_pass = self._reduction.channel, run_pass
-        channel.bystander = self._stand_by
+        self._reduction.channel.bystander, self._run_pass = self._stand_by, run_pass
         if self._ranks.may_meet and run_pass is not None and len(self._parts) > 1:
-            self._ranks.note_settings(is_sharded=channel is not self._context.group)
+            self._ranks.note_settings()
 
     def close(self) -> None:
         """Lets go of the attempt, so that neither waits for the collector."""
@@ -121,8 +120,10 @@ class Meetings:
         if self._run_pass is None:
             refusal = _OWN_LOOP if self._is_own_loop else _BATCH_LOSS
             self._context.promise.refuse("collective", refusal.format(f"{call.name} {call.site}"))
-        self._reduction.make_way(f"{call.name} {call.site}")
-        return (self._turns or self._begin(part)).meet(call)
+        go_on = self._reduction.make_way(f"{call.name} {call.site}")
+        meeting = (self._turns or self._begin(part)).meet(call)
+        go_on()
+        return meeting
 
     def _prepared(self, part: MicroBatch, call: Call) -> Call:
         self._passes.has_met = True

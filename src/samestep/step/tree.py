@@ -28,6 +28,15 @@ def subtrees(node: Node, held: range) -> list[Node]:
     return [found for half in halves(node) for found in subtrees(half, held)]
 
 
+def filled(node: Node, nodes: Iterable[Node]) -> list[Node]:
+    """As `subtrees`, for nodes that may overlap and leave gaps."""
+    inside = [each for each in nodes if node[0] <= each[0] and each[1] <= node[1]]
+    if not inside or node in inside:
+        return [node] if inside else []
+    found = [each for half in halves(node) for each in filled(half, inside)]
+    return [node] if tuple(found) == halves(node) else found
+
+
 def merges(root: Node, nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """The additions, in order, that turn a run of nodes into the largest that they fill."""
     stack: list[Node] = []

@@ -79,10 +79,10 @@ class Ranks:
         self.may_meet |= len(counts) < self.size
         self.size = max(len(counts), 1)
 
-    def note_settings(self, *, is_sharded: bool) -> None:
+    def note_settings(self) -> None:
         """Before the first of several passes that are likely to meet."""
         self.thread_settings = ThreadSettings(self._context.device)
-        self.switches = Switches(() if is_sharded else self.modules())
+        self.switches = Switches(self.modules())
 
     def note_settings_late(self) -> None:
         """Inside a pass that meets where none did. An autocast around the step is as in the first step."""

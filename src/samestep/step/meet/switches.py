@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.backends import cuda, cudnn, mkldnn
 
+from samestep.step.dtensors import is_sharded
+
 
 def _attribute(holder: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     return partial(getattr, holder, name), partial(setattr, holder, name)
@@ -47,7 +49,9 @@ class Switches:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._switches = _read()
-        self._tables = [m._parameters for m in modules if isinstance(m._parameters, dict) and m._parameters]
+        tables = (m._parameters for m in modules if isinstance(m._parameters, dict) and m._parameters)
+        # FSDP2 puts other tensors in the places of shards, for all passes at once.
+        self._tables = [table for table in tables if not any(map(is_sharded, table.values()))]
         self._held = list(map(dict, self._tables))
         self._flat = list(chain.from_iterable(map(dict.values, self._tables)))
         self._parameters = [parameter for parameter in self._flat if parameter is not None]

@@ -98,10 +98,9 @@ class OwnState:
 
 
 def _written(buffers: Buffers, start: BufferSnapshot) -> Iterable[Tensor]:
-    """All passes find the same in a SyncBatchNorm, which only the first writes, and in a frozen layer."""
+    """All passes find the same in a SyncBatchNorm, which only the first writes."""
     for name, key in start.values:
         module, tensor = buffers.modules[name], start.tables[name][key]
-        is_shared = isinstance(module, nn.SyncBatchNorm) or "Frozen" in type(module).__name__
-        if not (is_shared or tensor.is_inference()):
+        if not (isinstance(module, nn.SyncBatchNorm) or tensor.is_inference()):
             yield tensor
     yield from (start.attributes.values[name][key] for name, key in start.attributes.tensors)

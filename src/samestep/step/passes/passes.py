@@ -85,6 +85,7 @@ class Passes:
         start: The buffers as the step found them.
         kept: The buffers as micro-batch 0 left them, on the process that ran it.
         dropped: A pass broke off, so the gradients are not whole. After `learn`, on any process.
+        number: Of the running pass's micro-batch.
         has_met: The running pass has called a collective.
         left_out: The micro-batches that a loop went past without a backward. After `learn`, everywhere.
     """
@@ -124,7 +125,7 @@ class Passes:
         self._view, self.has_met = view, False
         self.setup.ranks.enter(view)
         self._activity.phase = "forward"
-        self._samples = self.batch.size if part is None else part.count
+        self.number, self._samples = (0, self.batch.size) if part is None else (part.number, part.count)
         self.setup.statistics.begin_pass()
         if part is None:
             self.key("batch loss", 0)
@@ -154,19 +155,13 @@ class Passes:
 
     def set_aside(self) -> Callable[[], None]:
         """Lets another pass run in the middle of this one. Returns what lets this one go on."""
-        setup, own = (
-            self.setup,
-            (self._samples, self._view, self.has_met, self._autocast, self._activity.phase),
-        )
-        put_backs, self._autocast = (
-            [each.set_aside() for each in (setup.streams, setup.statistics)],
-            None,
-        )
-
-        put_backs.append(setup.ranks.activations.set_aside(self._samples))
+        own = self.number, self._samples, self._view, self.has_met, self._autocast, self._activity.phase
+        put_backs = [each.set_aside() for each in (self.setup.streams, self.setup.statistics)]
+        put_backs.append(self.setup.ranks.activations.set_aside(self._samples))
+        self._autocast = None
 
         def put_back() -> None:
-            self._samples, self._view, self.has_met, self._autocast, self._activity.phase = own
+            self.number, self._samples, self._view, self.has_met, self._autocast, self._activity.phase = own
             for each in put_backs:
                 each()
 

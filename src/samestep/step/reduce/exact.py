@@ -94,10 +94,11 @@ class ExactReduction(Reduction):
 
         return add
 
-    def make_way(self, collective: str) -> None:
+    def make_way(self, collective: str) -> Callable[[], None]:
         if self._is_sending and self._group.size > 1:
             raise RuntimeError(_LATE.format(collective))
         self._last = None
+        return lambda: None
 
     def set_aside(self) -> Callable[[], None]:
         self._accumulator.stop_folding_early()

@@ -32,9 +32,9 @@ class Reduction(Protocol):
         self.backward(loss, listeners)
         return lambda: None
 
-    def make_way(self, collective: str) -> None:
-        """For one that the running pass calls. Raises if it cannot."""
-        return
+    def make_way(self, collective: str) -> Callable[[], None]:
+        """For one that the running pass calls. Raises if it cannot. Call the result once all have met."""
+        return lambda: None
 
     def set_aside(self) -> Callable[[], None]:
         """Lets another pass run in the middle of this one. Returns what lets this one go on."""

@@ -1,7 +1,7 @@
 """The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
+from samestep.overrides import overriding
 from samestep.step.dtensors import Request, fetch, put_back
 from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
@@ -20,7 +21,8 @@ from samestep.step.reduce.lists import TensorList
 from samestep.step.reduce.reduction import Reduction
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
-from samestep.step.sharding.model import Sharded
+from samestep.step.sharding.model import Sharded, sharded_of
+from samestep.step.sharding.progress import set_progress_aside
 from samestep.step.sharding.sums import OwnerSums
 
 # Of the weights that an owner holds at a time, beside its shards.
@@ -49,41 +51,44 @@ class ShardedReduction(Reduction):
         refusals.check_divided(self._optimizers)
         group, local_batch = self._group, passes.local_batch
         parts = {part.number: part for part in local_batch.parts}
+        everyone = group.gather(call, list(parts))
         self._call, self._passes = call, passes
         self._totals: dict[Piece, Tensor] = {}
         self._sums.clear()
-        with self._sharded.running(call):
-            for first in range(0, local_batch.micro_batches, group.size):
-                self._sums.begin_round(first)
-                if first + group.position in parts:
-                    yield parts[first + group.position]
+        self._sums.end(set(range(local_batch.micro_batches)).difference(*everyone))
+        with self._sharded.running(call), overriding(self._lockstep, on_gradients=self._send):
+            for numbers in zip_longest(*everyone):
+                if (number := numbers[group.rank]) is not None:
+                    yield parts[number]
                     self._sharded.refuse_stray_gradients()
                 else:
                     group.activity.phase = "exchange"
                     if passes.setup.weighting.asks:
                         self.pause()
                         passes.setup.weighting.ask()
-                    self._lockstep.serve(self._send)
+                    self._lockstep.serve()
                 self._sharded.end_pass()
-                self._sums.settle()
+                self._sums.end(number for number in numbers if number is not None)
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
         self._sharded.refuse_stray_gradients()
         if (roots := self._passes.roots(loss)) is not None:
             self._sharded.backward(roots.backward, lambda unit: self._give(unit, roots, listeners))
-        self._lockstep.serve(self._send)
+        self._lockstep.serve()
 
-    def make_way(self, collective: str) -> None:
-        self._sharded.refuse_inside_blocks(collective)
+    def make_way(self, collective: str) -> Callable[[], None]:
+        return set_progress_aside(self._lockstep.units.values())
 
     def set_aside(self) -> Callable[[], None]:
-        is_backward = self._group.activity.phase == "backward"
-        holders = chain(self._sharded.root.gathered.values(), self._optimizers.names) if is_backward else ()
-        put_gradients_back, put_pass_back = gradients_aside(holders), self._sharded.set_aside()
+        units = list(self._lockstep.units.values())
+        put_backs = [model.set_aside() for unit in units if (model := sharded_of(unit.module))]
+        if self._group.activity.phase == "backward":
+            holders = chain(self._optimizers.names, *(unit.gathered.values() for unit in units))
+            put_backs.append(gradients_aside(holders))
 
         def put_back() -> None:
-            put_gradients_back()
-            put_pass_back()
+            for each in put_backs:
+                each()
 
         return put_back
 
@@ -155,8 +160,8 @@ class ShardedReduction(Reduction):
     def _give(self, unit: Unit, roots: Roots, listeners: Sequence[GradientListener]) -> None:
         own, present = self._take(unit, roots, listeners)
         if unit in self._pieces:
-            details = self._lockstep.ask("gradients", unit, (present, roots.multiplier is not None))
-            self._send(unit, details, own)
+            detail = present, roots.multiplier is not None, self._passes.number
+            self._send(unit, self._lockstep.ask("gradients", unit, detail), own)
 
     @torch.no_grad()
     def _take(
@@ -182,7 +187,7 @@ class ShardedReduction(Reduction):
         return own, present
 
     def _send(self, unit: Unit, details: list[Any], own: dict[Tensor, Tensor] | None = None) -> None:
-        """Each rank's detail says which of the unit's gradients it has, and whether they are widened."""
+        """Each rank's detail says which gradients it has, whether they are widened, and whose they are."""
         givers: dict[Piece, dict[int, torch.dtype]] = {}
         for at, (parameter, pieces) in enumerate(self._pieces[unit].items()):
             types = {
@@ -191,7 +196,8 @@ class ShardedReduction(Reduction):
                 if detail and detail[0] >> at & 1
             }
             givers |= dict.fromkeys(pieces, types)
-        self._sums.send(givers, own or {})
+        numbers = {rank: detail[2] for rank, detail in enumerate(details) if detail}
+        self._sums.send(unit, numbers, givers, own or {})
 
 
 def _request(piece: Piece) -> Request:

@@ -15,6 +15,7 @@ from torch import Tensor
 from samestep.runtime.comm.errors import JobError, who_has_what
 from samestep.runtime.comm.group import Group
 from samestep.runtime.run import Context
+from samestep.step.dtensors import is_sharded
 
 Kind = Literal["weights", "gradients", "meeting"]
 _Need = tuple[Kind, int]
@@ -44,6 +45,9 @@ class Unit:
     def note_gathered(self) -> None:
         self.gathered = self.gathered or {name: getattr(*place) for name, place in self.places.items()}
 
+    def is_gathered(self) -> bool:
+        return not any(is_sharded(getattr(*place)) for place in self.places.values())
+
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self.gathered.values())
 
@@ -63,13 +67,15 @@ class Lockstep:
 
     Attributes:
         call: The step or evaluation under way, if any.
+        on_gradients: Takes part in sending a unit's gradients that only other processes have.
     """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.call: str | None = None
         self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
-        self._numbers, self._serving = count(), False
+        self._numbers, self._serving, self._gathers = count(), False, 0
+        self.on_gradients: Callable[[Unit, list[Any]], None] | None = None
         self.bystander: Callable[[list[Any]], object] | None = None
 
     @staticmethod
@@ -87,44 +93,49 @@ class Lockstep:
         """Every process's `detail`, by rank. It is None for those that only serve."""
         return self._compare((kind, unit.number), detail)[1]
 
-    def serve(self, on_gradients: Callable[[Unit, list[Any]], None] | None = None) -> None:
+    def serve(self) -> None:
         """Take part in what the others ask for, until all have come here."""
-        while True:
-            need, details = self._compare(None, None)
-            if need is None:
-                return
-            kind, unit = need[0], self.units[need[1]]
-            if kind == "gradients":
-                assert on_gradients is not None
-                on_gradients(unit, details)
-                continue
-            self._lend(unit)
+        while (found := self._compare(None, None))[0] is not None:
+            self._take_part(*found)
 
     def meet(self, value: Any) -> list[Any]:
-        """As `Group.meet`. Until all have come to it, this process lends its shards to those that lag."""
+        """As `Group.meet`. Until all have come to it, this process serves those that lag."""
         while (found := self._compare(_MEETING, value))[0] != _MEETING:
-            assert found[0] is not None
-            self._lend(self.units[found[0][1]])
+            self._take_part(*found)
         return found[1]
 
     def all_gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
         if not self._serving:
             self.ask("weights", unit)
+        self._gathers += 1
         self.group.all_gather(whole, own)
 
+    def _take_part(self, need: _Need | None, details: list[Any]) -> None:
+        assert need is not None
+        if need[0] == "weights":
+            self._lend(self.units[need[1]])
+        else:
+            assert self.on_gradients is not None
+            self.on_gradients(self.units[need[1]], details)
+
     def _lend(self, unit: Unit) -> None:
-        self._serving = True
+        """A pass that waits in a meeting keeps what it has gathered."""
+        self._serving, keeps, before = True, unit.is_gathered(), self._gathers
         try:
             unit.module.reshard()
             unit.module.unshard()
-            unit.module.reshard()
+            if self._gathers == before:  # That only ended a prefetch.
+                self._lend(unit)
+            elif not keeps:
+                unit.module.reshard()
         finally:
             self._serving = False
 
     def _compare(self, need: _Need | None, detail: object) -> tuple[_Need | None, list[Any]]:
         while True:
-            needs, details = zip(*self.group.gather(self.call or _OUTSIDE, (need, detail)), strict=True)
-            if _MEETING not in needs or any(each and each[0] == "weights" for each in needs):
+            everyone = self.group.gather(self.call or _OUTSIDE, (need, detail))
+            needs, details = [each[0] for each in everyone], [each[1] for each in everyone]
+            if _MEETING not in needs or any(each not in (None, _MEETING) for each in needs):
                 break
             values = [value if each == _MEETING else None for each, value in zip(needs, details, strict=True)]
             if need == _MEETING:
@@ -137,7 +148,8 @@ class Lockstep:
                 "Every micro-batch must run the same blocks in the same order. Turn off layer drop and early "
                 "exits, or give shard(blocks=...) a class that holds the choice inside it."
             )
-        return next(iter(different), None), list(details)
+        details = [None if each == _MEETING else own for each, own in zip(needs, details, strict=True)]
+        return next(iter(different), None), details
 
     def _show(self, needs: Sequence[_Need | None]) -> list[str]:
         return [

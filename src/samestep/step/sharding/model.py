@@ -24,10 +24,6 @@ _OWN_BACKWARD = (
     "A sharded model's gradients are summed only by samestep.Step, so this backward would train nothing. "
     "Write step.backward(loss) in a loop over step.micro_batches(batch), or give Step a loss_fn."
 )
-_INSIDE = (
-    "A pass calls {}, inside the sharded block {} or after backward has reached it. Micro-batches can meet "
-    "only outside the blocks, as in the loss. Leave that module out of shard(blocks=...)."
-)
 _OF_A_PASS = ("_first", "_last", "_previous", "_recording", "_on_complete", "_waiting")
 
 
@@ -54,8 +50,6 @@ class Sharded:
         self._recording, self._active = True, False
         self._on_complete: Callable[[Unit], None] | None = None
         self._waiting: dict[Unit, None] = {}
-        # The block that forward is in, or the first that backward has reached.
-        self._inside: Unit | None = None
         vars(root.module)[_ATTRIBUTE] = self
         for unit in (root, *blocks):
             unit.module.register_forward_pre_hook(torch.compiler.disable(partial(self._before, unit)))
@@ -104,7 +98,7 @@ class Sharded:
         try:
             start()
         finally:
-            self._on_complete = self._inside = None
+            self._on_complete = None
         for unit in self._waiting:
             on_complete(unit)
         if late := next((unit for unit in self.blocks if unit.has_gradients()), None):
@@ -113,12 +107,8 @@ class Sharded:
                 "made with create_graph=True. Leave that module out of shard(blocks=...)."
             )
 
-    def refuse_inside_blocks(self, collective: str) -> None:
-        if self._inside is not None:
-            raise RuntimeError(_INSIDE.format(collective, self._inside.name))
-
     def set_aside(self) -> Callable[[], None]:
-        """Between blocks, lets another pass run. Returns what lets this one go on."""
+        """Lets another pass run. Returns what lets this one go on."""
         own = {name: vars(self)[name] for name in _OF_A_PASS}
         self._first, self._last, self._previous = {}, {}, self.root
         self._recording, self._on_complete = True, None
@@ -133,7 +123,7 @@ class Sharded:
         self.root.module.set_reshard_after_backward(not keep, recurse=False)
 
     def _forget_pass(self) -> None:
-        self._first, self._last, self._previous, self._inside = {}, {}, self.root, None
+        self._first, self._last, self._previous = {}, {}, self.root
         for unit in self.lockstep.units.values():  # Such as a discriminator's, in its generator's step.
             unit.drop_gradients()
 
@@ -141,7 +131,6 @@ class Sharded:
         unit.note_gathered()
         if self._on_complete is not None:
             return  # A checkpoint recomputes it.
-        self._inside = self._inside if unit is self.root else unit
         if unit is self.root:
             self._recording = torch.is_grad_enabled()
             self._previous = self._previous if self._active else unit
@@ -159,7 +148,6 @@ class Sharded:
         if unit is self.root:
             self._recording = True
         else:
-            self._inside = None if self._on_complete is None else self._inside
             torch.clear_autocast_cache()  # It would keep a half-precision copy of every block.
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -170,7 +158,6 @@ class Sharded:
         if self.lockstep.call is None and any(p.requires_grad for p in unit.gathered.values()):
             raise RuntimeError(_OWN_BACKWARD)
         if self._on_complete is not None and unit in self._last:
-            self._inside = self._inside or unit
             for later in [each for each in self._waiting if self._first.get(each, 0) > self._last[unit]]:
                 del self._waiting[later]
                 self._on_complete(later)

@@ -1,6 +1,6 @@
-"""Carries each round's gradients to their owners, who fold them into the tree."""
+"""Carries each unit's gradients to their owners, who fold them into the tree."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samestep.runtime.comm.group import Group, Message
 from samestep.step.pieces import Piece, sum_dtype
-from samestep.step.tree import Node, halves, subtrees
+from samestep.step.tree import Node, filled, halves
 
 # A flat sum of the gradients under a node. A micro-batch without one is left out, which changes no bit.
 NodeSum = tuple[Node, Tensor]
@@ -17,7 +17,7 @@ Givers = Mapping[int, torch.dtype]
 
 
 class _Team(NamedTuple):
-    """Processes of one host whose micro-batches of this round fill a node."""
+    """Processes of one host whose micro-batches fill a node."""
 
     node: Node
     ranks: list[int]
@@ -29,39 +29,53 @@ class OwnerSums:
 
     def __init__(self, group: Group, device: torch.device, micro_batches: int) -> None:
         self._group, self._device, self._root = group, device, (0, micro_batches)
-        self._ranks = [rank for host in group.hosts for rank in host]
+        # The micro-batches that will give nothing more, and the others that have given each unit.
+        self._ended: list[Node] = []
+        self._given: dict[Hashable, list[Node]] = {}
+        self._complete: list[Node] = []
         self._held: dict[Piece, list[NodeSum]] = {}
         self._arriving: dict[Piece, list[NodeSum]] = {}
         self._wait: Callable[[], None] | None = None
 
     def clear(self) -> None:
-        self._held, self._arriving = {}, {}
+        self._held, self._arriving, self._ended, self._given = {}, {}, [], {}
         self.settle()
 
-    def begin_round(self, first: int) -> None:
-        """The process at position p gives the gradients of micro-batch `first + p`."""
+    def end(self, numbers: Iterable[int]) -> None:
+        """These micro-batches have given all that they will."""
         self.settle()
-        self._leaves = {rank: (first + at, first + at + 1) for at, rank in enumerate(self._ranks)}
-        self._complete = subtrees(self._root, range(first + self._group.size))
-        self._teams = [
-            _Team(node, self._ranks[node[0] - first : node[1] - first], host)
+        self._ended = filled(self._root, [*self._ended, *((number, number + 1) for number in numbers)])
+
+    def send(
+        self,
+        unit: Hashable,
+        numbers: Mapping[int, int],
+        givers: Mapping[Piece, Givers],
+        own: Mapping[Tensor, Tensor],
+    ) -> None:
+        """Start one unit's gradients on their way. A joint call.
+
+        `numbers` has each rank's micro-batch, and `own` this process's gradients, by parameter.
+        """
+        self.settle()
+        leaves = {rank: (number, number + 1) for rank, number in numbers.items()}
+        given = [*self._ended, *self._given.get(unit, ()), *leaves.values()]
+        self._complete = self._given[unit] = filled(self._root, given)
+        teams = [
+            _Team(node, [rank for rank in host if node[0] <= numbers.get(rank, -1) < node[1]], host)
             for host in self._group.hosts
-            for node in subtrees(self._root, range(self._leaves[host[0]][0], self._leaves[host[-1]][1]))
+            for node in filled(self._root, (leaves[rank] for rank in host if rank in leaves))
         ]
-
-    def send(self, givers: Mapping[Piece, Givers], own: Mapping[Tensor, Tensor]) -> None:
-        """Start one unit's gradients on their way. `own` has this process's, by parameter. A joint call."""
-        self.settle()
         near, far = _Messages(self._group, self._device), _Messages(self._group, self._device)
         relayed: list[tuple[Piece, Node, int]] = []
         for turn, (piece, types) in enumerate(givers.items()):
             gradient = piece.of(own[piece.parameter]).view(-1) if piece.parameter in own else None
-            for node, ranks, host in self._teams:
+            for node, ranks, host in teams:
                 ranks = [rank for rank in ranks if rank in types]
                 relay = ranks[turn % len(ranks)] if len(ranks) > 1 and piece.owner not in host else None
                 for rank in ranks:
                     messages, target = (far, piece.owner) if relay is None else (near, relay)
-                    messages.add(piece, self._leaves[rank], types[rank], rank, target, gradient)
+                    messages.add(piece, leaves[rank], types[rank], rank, target, gradient)
                 if relay is not None:
                     relayed.append((piece, node, relay))
         near.start()()
