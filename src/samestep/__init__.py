@@ -41,6 +41,7 @@ _HOMES = {
     "detect": "launchers.detect",
     "digest": "step.digest",
     "evaluate": "step.evaluate",
+    "gathered": "step.gathered",
     "import_checkpoint": "checkpoint.convert.importing",
     "init": "runtime.start",
     "predict": "step.predict",
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
     from samestep.shards.tokens import TokenWindows as TokenWindows
     from samestep.step.digest import digest as digest
     from samestep.step.evaluate import evaluate as evaluate
+    from samestep.step.gathered import gathered as gathered
     from samestep.step.losses.batch_loss import BatchLoss as BatchLoss
     from samestep.step.losses.loss import Loss as Loss
     from samestep.step.losses.result import StepResult as StepResult

@@ -26,7 +26,7 @@ def manifest(document: Mapping[str, Any]) -> dict[str, Any]:
             "schedulers": {"states": None, "leads": {}, "later": {}},
             "loaders": {"states": {}, "later": later},
         }
-    return {"trend": {}, "ranks": [], **document, "objects": objects, "unlisted": unlisted}
+    return {"trend": {}, "ranks": [], "beside": {}, **document, "objects": objects, "unlisted": unlisted}
 
 
 def _saved_object(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,8 +71,11 @@ class Observer:
     def on_gradient(self, part: MicroBatch, name: str, gradient: Tensor) -> None:
         """A micro-batch's gradient as it enters the sum: weighted by its share, and by any loss scale."""
 
-    def after_passes(self) -> Generator[Rerun, None, None] | None:
-        """None must be the answer on all processes or on none. Gradients may be on their way."""
+    def after_passes(self) -> Generator[Rerun | None, None, None] | None:
+        """None must be the answer on all processes or on none. Gradients may be on their way.
+
+        The generator yields None to sit out a turn that the other processes take, before a joint call.
+        """
 
     def before_update(self) -> None:
         """The gradients are summed, so joint calls may follow."""

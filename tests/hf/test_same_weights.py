@@ -3,16 +3,21 @@
 from importlib.metadata import version
 
 import pytest
+import torch
 from packaging.version import Version
+from safetensors.torch import load_file
 
 import samestep as ss
 from support.processes import run_on
 
-QUICK = ("causal", "stream", "best_and_early", "gathered_negatives", "sharded")
+QUICK = ("causal", "stream", "best_and_early", "gathered_negatives", "sharded", "callbacks", "qlora")
 SLOW = (
     *("smoothed_and_grouped", "adapter", "bf16", "fp16", "split_stream", "masked_with_workers", "plateau"),
     *("generation", "dpo", "dpo_precomputed", "sharded_adapter", "compiled"),
     *("sft", "own_loader", "own_distributed_sampler", "own_loss_and_sampler"),
+    *("adalora", "changing_data", "changing_data_without_workers", "changing_a_frozen_weight"),
+    *("lora_in_8_bits", "softmax_loss", "sharded_callbacks", "sharded_with_another_optimizer"),
+    *("generating_callback", "sharded_generating_callback", "grown_vocabulary", "sharded_grown_vocabulary"),
 )
 # These take the batches, and the random draws, that the stock Trainer does.
 LIKE_STOCK = ("causal", "adapter", "stream", "best_and_early", "plateau", "generation", "sft", "dpo")
@@ -21,7 +26,7 @@ LIKE_STOCK = ("causal", "adapter", "stream", "best_and_early", "plateau", "gener
 def unbroken(name, folder, accumulation):
     from support.hf_cases import build, result
 
-    return result(build(name, folder, accumulation))
+    return result(build(name, folder, accumulation, **({} if accumulation == 4 else {"micro_batches": 4})))
 
 
 def resumed(name, folder, earlier):
@@ -102,6 +107,31 @@ def test_the_mathematics_is_the_stock_trainers(found, name):
     assert apart < 1e-3 * moved
     for our, their in zip(ours, theirs, strict=True):
         assert our == pytest.approx(their, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_callbacks_change_to_the_data_does_not_depend_on_what_was_prefetched(slow):
+    assert slow["one"]["changing_data"] == succeeded(slow["one"]["changing_data_without_workers"])
+
+
+@pytest.mark.slow
+def test_code_around_a_sharded_model_does_what_it_does_to_an_unsharded_one(quick, slow):
+    found = quick["one"] | slow["one"]
+    for name in ("callbacks", "grown_vocabulary"):
+        assert found[f"sharded_{name}"] == succeeded(found[name])
+    # The blocks of an encoder and a decoder sum a gradient in another order.
+    sharded, plain = (found[f"{kind}generating_callback"]["history"][-1] for kind in ("sharded_", ""))
+    assert sharded == pytest.approx(plain, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sharded_adapter_is_saved_with_its_resized_embeddings(slow):
+    sharded, plain = (
+        load_file(slow["folder"] / f"2/{kind}grown_vocabulary/checkpoint-8/adapter_model.safetensors")
+        for kind in ("sharded_", "")
+    )
+    assert any("wte" in name for name in plain)
+    torch.testing.assert_close(sharded, plain, atol=0, rtol=0)
 
 
 def test_each_sample_is_evaluated_once(quick):

@@ -15,6 +15,7 @@ def trainer(folder, *, stock=False, **options):
 
     transformers.set_seed(0)
     model = architecture("mixtral")[0]
+    model.router_aux_loss_coef = 0  # Which the stock Trainer counts once for each micro-batch.
     return build("causal", folder, stock=stock, model=model, compute_metrics=None, **options)
 
 

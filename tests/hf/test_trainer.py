@@ -138,6 +138,8 @@ def test_either_trainer_goes_on_from_the_others_folder(tmp_path, first_is_stock)
     first.train()
     folder = tmp_path / "causal/checkpoint-2"
     if not first_is_stock:
+        with pytest.raises(FileNotFoundError, match=r"optimizer\.pt"):
+            short(tmp_path / "too early", stock=True).train(str(folder))
         assert CliRunner().invoke(app, ["export", str(folder), str(folder), "--optimizer"]).exit_code == 0
     second = short(tmp_path / "second", stock=not first_is_stock, dropout=0)
     result(second, str(folder))
@@ -148,6 +150,7 @@ def test_tensors_that_the_files_rename_or_split_are_loaded(tmp_path):
     def trainer(folder, stock=False, **arguments):
         transformers.set_seed(0)
         model = architecture("mixtral")[0]
+        model.router_aux_loss_coef = 0  # Which the stock Trainer counts once for each micro-batch.
         return short(tmp_path / folder, stock=stock, model=model, compute_metrics=None, arguments=arguments)
 
     (theirs := trainer("stock", stock=True)).train()

@@ -70,7 +70,9 @@ class Bare(nn.Module):
 
 
 class Foreign(optim.SGD):
-    pass
+    def step(self):
+        nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 1.0)
+        super().step()
 
 
 def hooked(model):
@@ -105,11 +107,11 @@ def only_a_part():
 
 REFUSALS = {
     "run different blocks": lambda: trained(True, model=Skipping),
-    "BatchLoss does not": lambda: build(True, loss_fn=ss.BatchLoss(token_loss, token_loss)),
-    "recheck_every does not": lambda: build(True, recheck_every=2),
     'reduction="ddp" does not': lambda: build(True, reduction="ddp"),
     "shard_optimizer=False does not": lambda: build(True, shard_optimizer=False),
-    "building.Foreign would need": lambda: build(True, optimizer=lambda model: Foreign(model.parameters())),
+    "Foreign would need .* depends on the others": lambda: build(
+        True, optimizer=lambda model: Foreign(model.parameters())
+    ),
     "A step hook": lambda: trained(True, optimizer=hooked),
     "Build it after shard": optimizer_first,
     "part 0 is sharded": only_a_part,

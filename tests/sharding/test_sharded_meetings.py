@@ -10,7 +10,7 @@ from torch import nn
 
 import samestep as ss
 from support.marks import slow
-from support.meetings import CASES, Balanced, Checkpointed, Through, data, net, regression, trained
+from support.meetings import CASES, Balanced, Checkpointed, Through, data, loader_of, net, regression, trained
 from support.processes import STRICT, agreed_on
 
 
@@ -23,12 +23,16 @@ def twice(model, batch):
 
 
 class Fails(nn.Module):
-    is_on = False
+    where = None
 
     def forward(self, hidden):
-        if Fails.is_on and dist.get_rank() == 2:
-            raise ValueError("only here")
+        hidden.register_hook(lambda _: self.fail("backward"))
+        self.fail("forward")
         return hidden
+
+    def fail(self, where):
+        if Fails.where == where and dist.get_rank() == 2:
+            raise ValueError("only here")
 
 
 # Each has the blocks and the loss.
@@ -63,6 +67,21 @@ def with_a_teacher(shard):
     return model, loss_fn
 
 
+def logged_after_backward(shard):
+    model, loss_fn = make("norms", shard)
+    step, totals = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1)), set()
+
+    def body(micro_batch):
+        step.backward(loss := loss_fn(model, micro_batch))
+        dist.all_reduce(total := loss.detach())
+        totals.add(total.item())
+
+    for batch in loader_of(data()):
+        step.for_each(batch, body)
+        step.update()
+    return ss.digest(model), sorted(totals)
+
+
 def everything(shard):
     warnings.simplefilter("ignore", FutureWarning)
     with ss.init(device="cpu"):
@@ -72,6 +91,8 @@ def everything(shard):
                 (name, length): trained(partial(make, name, shard), data(length), 6) for length in SHORT
             }
         found["bf16"] = trained(partial(make, "norms", shard), precision="bf16")
+        torch.manual_seed(0)
+        found["after backward"] = logged_after_backward(shard)
         found["teacher"] = trained(partial(with_a_teacher, shard))
         return found
 
@@ -98,11 +119,11 @@ def fail_and_go_on(fails):
         model = ss.shard(nn.Sequential(norms(), net(nn.SyncBatchNorm(8), Fails()), norms()))
         step = ss.Step(model, torch.optim.SGD(model.parameters(), 0.1), regression)
         for batch in ss.Loader(data(), batch_size=12, micro_batches=4):
-            Fails.is_on = fails and batch.step == 1
-            if Fails.is_on:
+            Fails.where = fails and {1: "forward", 2: "backward"}.get(batch.step)
+            if Fails.where:
                 with pytest.raises((ValueError, ss.JobError), match="only here"):
                     step(batch)
-                Fails.is_on = False
+                Fails.where = None
             step(batch)
         return ss.digest(model)
 

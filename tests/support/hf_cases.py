@@ -1,5 +1,9 @@
 """Tiny Trainer jobs, each of which builds alike for the stock Trainer and for ours."""
 
+import copy
+import os
+import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -18,6 +22,7 @@ from samestep import hf
 WORDS, ROWS, MICRO_BATCHES = 40, 27, 4
 # The last step of an epoch, before the epoch's own evaluation. The other cases resume in the middle of one.
 RESUMED_AT = {"causal": 4, "plateau": 8}
+_KEPT = tempfile.TemporaryDirectory()
 
 
 def tokenizer():
@@ -291,9 +296,195 @@ def compiled(dropout):
     return language(dropout, torch_compile=True, dataloader_drop_last=True) | {"data_collator": padded}
 
 
+class Average(transformers.TrainerCallback):
+    """As people write it, with no state_dict. It pulls the weights to their average, and anneals dropout."""
+
+    def __init__(self):
+        self.updates, self.random = 0, torch.Generator().manual_seed(0)
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.started, self.copy = time.time(), copy.deepcopy(model)
+        self.pairs = [(parameter, parameter.detach().clone()) for parameter in model.parameters()]
+        self.by_parameter = {}
+
+    @torch.no_grad()
+    def on_step_end(self, args, state, control, model, **_):
+        self.updates += 1
+        for (parameter, average), own in zip(self.pairs, self.copy.parameters(), strict=True):
+            average.lerp_(parameter, 1 / self.updates)
+            own.lerp_(parameter, torch.rand((), generator=self.random).item())
+            first = self.by_parameter.setdefault(parameter, parameter.detach().clone())
+            parameter.lerp_((average + own + first) / 3, 0.3)
+        if state.global_step == 2:
+            model.transformer.drop.p = 0.3
+        if state.is_world_process_zero:
+            self.last_logged = state.global_step
+
+
+class Decaying:
+    def __init__(self):
+        self._factor = 1.0
+
+    def next(self):
+        self._factor *= 0.99
+        return self._factor
+
+    def state_dict(self):
+        return {"factor": self._factor}
+
+    def load_state_dict(self, state):
+        self._factor = state["factor"]
+
+
+class Registering(transformers.Trainer):
+    def __init__(self, *stock, **options):
+        super().__init__(*stock, **options)
+        self.accelerator.register_for_checkpointing(decay := Decaying())
+        self.add_callback(
+            Calling("on_step_end", lambda model, _: model.lm_head.weight.data.mul_(decay.next()))
+        )
+
+
+class Calling(transformers.TrainerCallback):
+    def __init__(self, event, function):
+        def call(args, state, control, model, **_):
+            function(model, state.global_step)
+
+        setattr(self, event, call)
+
+
+def callbacks(dropout):
+    return language(dropout) | {"kind": Registering, "callbacks": [Average()]}
+
+
+def sharded_callbacks(dropout):
+    return callbacks(dropout) | {"arguments": {"fsdp": True}}
+
+
+def adalora(dropout):
+    schedule = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 2, "deltaT": 1, "total_step": 8}
+    config = peft.AdaLoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, **schedule)
+    allocate = Calling("on_optimizer_step", lambda model, step: model.base_model.update_and_allocate(step))
+    return language(dropout) | {"model": peft.get_peft_model(gpt2(dropout), config), "callbacks": [allocate]}
+
+
+class Shifting:
+    def __init__(self):
+        self.shift, self.inner = 0, transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+
+    def __call__(self, samples):
+        batch = self.inner(samples)
+        return {**batch, "input_ids": (batch["input_ids"] + self.shift) % WORDS}
+
+
+def changing_data(dropout, workers=1):
+    collator = Shifting()
+    shift = Calling("on_step_end", lambda _, step: step % 2 or setattr(collator, "shift", step))
+    return language(dropout, dataloader_num_workers=workers) | {
+        "data_collator": collator,
+        "callbacks": [shift],
+    }
+
+
+def changing_data_without_workers(dropout):
+    return changing_data(dropout, 0)
+
+
+def changing_a_frozen_weight(dropout):
+    def shrink(model, step):
+        if step == 1:
+            model.get_input_embeddings().weight.data.mul_(0.5)
+
+    return adapter(dropout) | {"callbacks": [Calling("on_step_end", shrink)]}
+
+
+def qlora(dropout, **options):
+    """With bitsandbytes' own layers and optimizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes)).save_pretrained(
+            folder
+        )
+        bits = options or {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+        }
+        config = transformers.BitsAndBytesConfig(**bits)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    adapters = peft.LoraConfig(r=2, lora_dropout=dropout, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), adapters)
+    return language(dropout, optim="adamw_8bit") | {"model": model}
+
+
+def lora_in_8_bits(dropout):
+    return qlora(dropout, load_in_8bit=True)
+
+
+def softmax_loss(dropout):
+    """Its classifier is not the model's, and the last batch is short."""
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    with tempfile.TemporaryDirectory() as folder:
+        bert(transformers.DistilBertModel, dropout).save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+        model = st.SentenceTransformer(
+            modules=[modules.Transformer(folder), modules.Pooling(16)], device="cpu"
+        )
+    pairs = {"first": texts(), "second": texts(seed=1), "label": [at % 3 for at in range(ROWS)]}
+    return {
+        "kind": st.SentenceTransformerTrainer,
+        "config": st.SentenceTransformerTrainingArguments,
+        "model": model,
+        "loss": losses.SoftmaxLoss(model, 16, 3),
+        "train_dataset": datasets.Dataset.from_dict(pairs),
+        "arguments": {"use_cpu": True},
+    }
+
+
+def generating_callback(dropout, fsdp=False):
+    """On one process alone, and then on all, which it makes the weights depend on."""
+
+    def generate(model, step):
+        model.eval()
+        if os.environ.get("RANK", "0") == "0":
+            model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=step, do_sample=False)
+        tokens = model.generate(torch.tensor([[2, 3, 4]]), max_new_tokens=3, do_sample=False)
+        model.lm_head.weight.data[tokens[0]] *= 0.9
+
+    parts = generation(dropout)
+    return parts | {
+        "callbacks": [Calling("on_step_end", generate)],
+        "arguments": parts["arguments"] | {"fsdp": fsdp},
+    }
+
+
+def sharded_generating_callback(dropout):
+    return generating_callback(dropout, True)
+
+
+def grown_vocabulary(dropout, fsdp=False):
+    (model := gpt2(dropout)).resize_token_embeddings(WORDS - 4)
+    model.save_pretrained(folder := _KEPT.name)  # peft compares the vocabulary with this one's.
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(WORDS, mean_resizing=False)
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
+    return language(dropout, fsdp=fsdp, **best) | {"model": peft.get_peft_model(model, lora(dropout))}
+
+
+def sharded_grown_vocabulary(dropout):
+    return grown_vocabulary(dropout, True)
+
+
+def sharded_with_another_optimizer(dropout):
+    return language(dropout, fsdp=True, optim="adafactor")
+
+
 def build(name, folder, accumulation=MICRO_BATCHES, *, dropout=0.1, stock=False, arguments=(), **options):
     transformers.set_seed(0)
-    parts = globals()[name](dropout) | options
+    parts = (name if callable(name) else globals()[name])(dropout) | options
+    name = getattr(name, "__name__", name)
     kind, config = (
         parts.pop("kind", transformers.Trainer),
         parts.pop("config", transformers.TrainingArguments),
@@ -314,7 +505,10 @@ def build(name, folder, accumulation=MICRO_BATCHES, *, dropout=0.1, stock=False,
         "dataloader_pin_memory": False,
     }
     args = config(str(Path(folder, name)), **common | parts.pop("arguments") | dict(arguments))
-    return (kind if stock else hf.exact(kind))(args=args, **parts)
+    trainer = (kind if stock else hf.exact(kind))(args=args, **parts)
+    if stock and isinstance(trainer.model, transformers.DistilBertForSequenceClassification):
+        trainer.model_accepts_loss_kwargs = False  # It ignores the count, and stock would add up its means.
+    return trainer
 
 
 def result(trainer, resume=None):
@@ -322,8 +516,9 @@ def result(trainer, resume=None):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ss.PromiseWarning)
         trainer.train(resume)
-        trainer.evaluate()
-    timed = ("runtime", "per_second", "preparation_time", "train_loss")
+        if trainer.eval_dataset is not None:
+            trainer.evaluate()
+    timed = ("runtime", "per_second", "preparation_time", "step_time", "train_loss")
     history = [
         {name: value for name, value in entry.items() if not name.endswith(timed)}
         for entry in trainer.state.log_history

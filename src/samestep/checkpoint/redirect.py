@@ -25,6 +25,8 @@ class Opened:
 # For a script that counts its micro-batches by its processes: from that count, the one for all of the runs.
 micro_batches: Callable[[int], int] | None = None
 scratch: Path | None = None
+# The step that `replay` takes apart.
+replayed: int | None = None
 adjust: Callable[[Options], Options] | None = None
 on_open: Callable[[Opened], None] | None = None
 

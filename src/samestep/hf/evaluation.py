@@ -1,7 +1,7 @@
 """A Trainer's evaluation, with the batches and the results of one stock process, whatever the number."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -12,17 +12,13 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from samestep.hf.data import Source, evaluation_batches
+from samestep.hf.forward import Forwards
 from samestep.hf.model import prepare
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import fire
-from samestep.hf.world import alone, join
+from samestep.hf.world import as_ranks, join
 from samestep.nested import map_tensors
-from samestep.runtime.objects.walk import reachable
-from samestep.runtime.rng.streams import Streams
-from samestep.step.meet.ranks import Ranks
-from samestep.step.passes.buffers import Buffers
 from samestep.step.passes.graph import compiling_each_shape
-from samestep.step.sharding.model import sharded_of
 
 _PADDING = -100
 
@@ -45,11 +41,7 @@ class EvaluationLoop:
         if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
             trainer.model.to(self._context.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
         self._model = prepare(trainer)
-        self._streams = Streams(self._context.settings.seed, self._context.device)
-        self._buffers, self._trl_metrics = Buffers(trainer.model), TrlMetrics(trainer)
-        self._buffers.include_training_state()
-        self._ranks = Ranks(self._context)
-        self._ranks.find(reachable({"model": trainer.model, "trainer": trainer}, services=True), trains=False)
+        self._forwards, self._trl_metrics = Forwards(trainer, self._context), TrlMetrics(trainer)
 
     def run(self, dataloader: Any, prefix: str, *, predicting: bool) -> EvalLoopOutput:
         trainer, args = self._trainer, self._args
@@ -87,7 +79,7 @@ class EvaluationLoop:
         batches, activity = evaluation_batches(source, self._args, context.run), context.group.activity
         while True:
             activity.phase = "evaluate"
-            with self._turns(list(islice(batches, 1))) as turns:
+            with self._forwards.in_turns("Trainer.evaluate()", list(islice(batches, 1))) as turns:
                 own = [self._predict(*batch) for batch in turns]
             outcomes = list(chain(*context.group.gather("Trainer.evaluate()", own)))
             activity.phase, activity.advances = "user code", activity.advances + 1
@@ -96,31 +88,22 @@ class EvaluationLoop:
             yield from outcomes
             fire(self._trainer, "on_prediction_step")
 
-    def _turns(self, batches: list[Any]) -> AbstractContextManager[Iterable[Any]]:
-        """A process that has no batch still lends its part of a sharded model."""
-        if (sharded := sharded_of(self._trainer.model)) is None:
-            return nullcontext(batches)
-        # Or Seq2SeqTrainer has `generate` wait for the other processes at each token.
-        getattr(self._trainer, "_gen_kwargs", {})["synced_gpus"] = False
-        return closing(sharded.in_turns("Trainer.evaluate()", batches))
-
     def _predict(self, number: int, samples: int, inputs: Any) -> _Outcome:
         trainer, args, shown = self._trainer, self._args, None
         if "inputs" in args.include_for_metrics:
             main = getattr(trainer.model, "main_input_name", "input_ids")
             shown = map_tensors(inputs, _to_host) if args.batch_eval_metrics else inputs[main]
-        start = self._buffers.snapshot()
         compiling = compiling_each_shape(self._context.promise) if args.torch_compile else nullcontext()
-        with self._streams, alone(args), compiling, self._trl_metrics.apart(number):
-            self._streams.key("evaluate", number)
-            try:
-                with self._ranks.alone():
-                    loss, logits, labels = trainer.prediction_step(
-                        self._model, inputs, self._loss_only, ignore_keys=self._ignore_keys
-                    )
-            finally:
-                self._buffers.restore(start)
-                self._buffers.end_trial()
+        with (
+            as_ranks(args),
+            compiling,
+            self._trl_metrics.collecting(),
+            self._trl_metrics.apart(number),
+            self._forwards.keyed("evaluate", number),
+        ):
+            loss, logits, labels = trainer.prediction_step(
+                self._model, inputs, self._loss_only, ignore_keys=self._ignore_keys
+            )
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
         losses = None if loss is None else loss.repeat(samples)

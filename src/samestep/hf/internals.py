@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Container
 from importlib.metadata import version
 from typing import Any
 
@@ -45,6 +46,18 @@ _BYPASSED = (
     *("_inner_training_loop", "_run_epoch", "_prepare_for_training", "_clip_grad_norm", "_wrap_model"),
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
+_ON_POLICY = ("GRPOTrainer", "RLOOTrainer", "DistillationTrainer", "SDFTTrainer", "SDPOTrainer")
+_ONLY_STOCK = {
+    **dict.fromkeys(
+        ("GOLDTrainer", "IWOPDTrainer"), "keeps rollouts across micro-batches in a way of its own"
+    ),
+    **dict.fromkeys(
+        ("AsyncGRPOTrainer", "AsyncDistillationTrainer", "ServerDistillationTrainer"),
+        "trains on a server's answers, which follow its load",
+    ),
+}
+# It loads the adaptive entropy's state, which our checkpoint has.
+_NOT_NEEDED = {("trl.trainer.grpo_trainer", "_load_optimizer_and_scheduler")}
 
 
 def check_transformers() -> None:
@@ -72,6 +85,21 @@ def keeps_trl_metrics(trainer: Any) -> bool:
     return not lacking and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 
 
+def keeps_rollouts(trainer: Any) -> bool:
+    """Whether it is one of TRL's on-policy trainers."""
+    if (known := _trl_class_among(type(trainer), _ON_POLICY)) is None:
+        return False
+    for name in ("_step", "_buffered_inputs"):
+        if not hasattr(trainer, name):
+            raise _gone(f"{known}.{name}", "trl", TESTED_TRL)
+    return True
+
+
+def _trl_class_among(kind: type, names: Container[str]) -> str | None:
+    bases = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl."))
+    return next(filter(names.__contains__, bases), None)
+
+
 def _trl_base(kind: type) -> type | None:
     """The stable trainer of TRL's that it is or extends."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("trl.trainer."))
@@ -86,9 +114,16 @@ def _gone(name: str, package: str, tested: str) -> RuntimeError:
 
 
 def check_subclass(kind: type) -> None:
+    if refused := _trl_class_among(kind, _ONLY_STOCK):
+        raise TypeError(
+            f"{refused} {_ONLY_STOCK[refused]}, so it runs only on the stock Trainer. GRPOTrainer, "
+            "GKDTrainer and DistillationTrainer work."
+        )
     for base in kind.__mro__:
         if base is not transformers.Trainer and not base.__module__.startswith("samestep.hf"):
             for name in filter(vars(base).__contains__, _BYPASSED):
+                if (base.__module__, name) in _NOT_NEEDED:
+                    continue
                 raise TypeError(
                     f"{base.__name__} overrides {name}, a part of the stock loop that samestep.hf replaces. "
                     "If the class is yours, move that code to compute_loss, training_step or a callback. "

@@ -3,9 +3,10 @@
 A folder gets its name only once it is whole, and loses it before it is deleted.
 """
 
+import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,26 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from samestep.checkpoint.checkpoints import Checkpoints
-from samestep.checkpoint.format.manifest import Manifest, read_manifest
+from samestep.checkpoint.save.step_record import RECORD
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.joint import jointly
-from samestep.errors import CheckpointError
+from samestep.checkpoint.store.trainers import WORK
 from samestep.files import sync
-from samestep.hf.state import TrainerProgress
+from samestep.hf.folders import Recorder, put_away_record, set_aside
 from samestep.runtime.run import Context
+from samestep.step.step import parts_of
+from samestep.storage import Storage
 from samestep.text import printable
 
-# In output_dir, for what is being written or deleted. push_to_hub passes over names with an underscore first.
-_WORK = "_samestep"
 _NEW, _REPLACED, _OUTDATED = "new", "replaced", "outdated"
+# With such a folder, the stock Trainer fails for want of optimizer.pt. Without it, it would start afresh.
+_FOR_STOCK = "optimizer/README.txt"
+_HOW_TO_EXPORT = (
+    "For the stock Trainer to resume from FOLDER, run: samestep export FOLDER FOLDER --optimizer\n"
+)
+
+_log = logging.getLogger("samestep")
 
 
 class _Staged(Checkpoints):
@@ -47,35 +55,39 @@ class _Staged(Checkpoints):
 
 
 class Saving:
-    def __init__(self, trainer: Any, context: Context, contents: Contents, cleanup: ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, root: str, context: Context, contents: Contents, cleanup: ExitStack
+    ) -> None:
+        """A joint call. `root` is the folder of the `checkpoint-N`."""
         self._trainer, self._group, self._contents, self._cleanup = trainer, context.group, contents, cleanup
+        self._root, self._work, self._promise = Path(root), Path(root, WORK), context.promise
         self._checkpoints: Checkpoints | None = None
+        self._recorder: Recorder | None = None
         # The latest that a run can resume from.
         self.saved_step: int | None = None
-        if trainer.state.global_step == 0 and trainer.args.save_strategy != "no":
-            root, precision = Path(trainer.args.output_dir), trainer.accelerator.mixed_precision
-            found = _other_run(root, contents, precision) if context.run.is_main else None
-            if refusal := context.run.broadcast(found):
-                context.promise.refuse("other-run", refusal)
+        self._jointly(f"Cannot use {printable(root)}", self._open)
+        cleanup.push(self._tidy)
+        self._promise.settle()
 
-    def save(self, output_dir: str, *, resumable: bool) -> None:
+    def save(self, *, resumable: bool) -> None:
         """A joint call."""
-        trainer, state, root = self._trainer, self._trainer.state, Path(output_dir)
-        work, target = root / _WORK, root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        trainer, state, root, work = self._trainer, self._trainer.state, self._root, self._work
+        target = root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         together = partial(self._jointly, f"Saving {printable(str(target))} failed")
+        together(self._make_room)
+        self._promise.settle()
         if self._checkpoints is None:  # Not before, or a run that never saves would need a shared folder.
-            self._cleanup.push(partial(self._tidy, work))
             self._checkpoints = self._cleanup.enter_context(_Staged(work, self._contents))
-        together(partial(_clear, work))
-        if resumable:
-            self._checkpoints.save()
         trainer.store_flos()
         if state.best_global_step:
             best = root / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
             if best == target or self._group.gather("saving", best.exists())[0]:
                 state.best_model_checkpoint = str(best)
         together(lambda: trainer.save_model(str(work / _NEW), _internal_call=True), everywhere=True)
-        self._checkpoints.wait()
+        if resumable:
+            self._contents.beside = work / _NEW
+            self._checkpoints.save()
+            self._checkpoints.wait()
         together(partial(self._publish, work, target, resumable=resumable))
         if resumable:
             self.saved_step = state.global_step
@@ -83,11 +95,34 @@ class Saving:
             trainer._push_from_checkpoint(str(target))
         together(partial(self._rotate, work, target.name))
 
-    def finish(self, output_dir: str) -> None:
+    def finish(self) -> None:
         """With a limit of 1, only the best stays. The stock code would delete the last under its own name."""
         trainer = self._trainer
         if self._checkpoints and trainer.state.best_model_checkpoint and trainer.args.save_total_limit == 1:
-            self._jointly("Tidying up failed", partial(self._rotate, Path(output_dir, _WORK), ""))
+            self._jointly("Tidying up failed", partial(self._rotate, self._work, ""))
+
+    def _open(self) -> None:
+        trainer, (step,) = self._trainer, self._contents.steps.values()
+        if (
+            trainer.state.global_step == 0
+            and trainer._trained_in == self._root
+            and (aside := set_aside(self._root))
+        ):
+            _log.warning(
+                "samestep: the checkpoints of the last train() are now in %s.", printable(str(aside))
+            )
+        trainer._trained_in = self._root
+        self._recorder = Recorder(trainer, self._root, self._contents, self._promise)
+        parts_of(step).observers.append(self._recorder)
+        self._cleanup.callback(self._recorder.close)
+
+    def _make_room(self) -> None:
+        assert self._recorder is not None
+        if self._recorder.refusal is not None:
+            self._promise.note("other-run", self._recorder.refusal)
+        self._recorder.writes = False
+        self._recorder.close()
+        _clear(self._work)
 
     def _publish(self, work: Path, target: Path, *, resumable: bool) -> None:
         trainer, new = self._trainer, work / _NEW
@@ -101,6 +136,7 @@ class Saving:
             torch.save(trainer.lr_scheduler.state_dict(), new / SCHEDULER_NAME)
             (slot,) = Folder(work).published()
             (work / str(slot)).rename(new / str(slot))
+            Storage(new).write(_FOR_STOCK, _HOW_TO_EXPORT.encode())
         for path in (*new.rglob("*"), new):
             sync(path)
         if target.exists():
@@ -112,7 +148,13 @@ class Saving:
     def _rotate(self, work: Path, newest: str) -> None:
         limit, best = self._trainer.args.save_total_limit, self._trainer.state.best_model_checkpoint
         if limit is not None and limit > 0:
-            folders = list(map(Path, sort_checkpoints(str(work.parent), use_mtime=True)))
+            assert self._recorder is not None
+            # The same run has been further before, and may still be resumed there.
+            ahead = {
+                path for n, path in self._recorder.earlier.items() if n > self._trainer.state.global_step
+            }
+            listed = map(Path, sort_checkpoints(str(work.parent), use_mtime=True))
+            folders = [folder for folder in listed if folder not in ahead]
             kept = {newest, Path(best).name if best else ""}
             others = [folder for folder in folders if folder.name not in kept]
             for folder in others[: max(0, len(folders) - limit)]:
@@ -120,9 +162,16 @@ class Saving:
                     shutil.rmtree(folder.rename(work / _OUTDATED))
         _clear(work)
 
-    def _tidy(self, work: Path, kind: object, *_: object) -> None:
+    def _tidy(self, kind: object, *_: object) -> None:
+        def tidy() -> None:
+            assert self._recorder is not None
+            self._recorder.close()
+            put_away_record(self._root)
+            if not (self._work / RECORD).exists():
+                shutil.rmtree(self._work, ignore_errors=True)
+
         if kind is None:
-            self._jointly("Tidying up failed", lambda: shutil.rmtree(work, ignore_errors=True))
+            self._jointly("Tidying up failed", tidy)
 
     def _jointly(self, doing: str, work: Callable[[], object], *, everywhere: bool = False) -> None:
         def run() -> None:
@@ -137,29 +186,9 @@ class Saving:
 
 def recover(output_dir: str) -> None:
     """Put back a folder that a kill caught between the two renames that replace it."""
-    for folder in Path(output_dir, _WORK, _REPLACED).glob("*"):
+    for folder in Path(output_dir, WORK, _REPLACED).glob("*"):
         if not (target := Path(output_dir, folder.name)).exists():
             folder.rename(target)
-
-
-def _other_run(root: Path, contents: Contents, precision: str) -> str | None:
-    """The same run may begin again in its folder, as under the stock Trainer."""
-    for path in sorted(root.glob(f"{PREFIX_CHECKPOINT_DIR}-*")):
-        with suppress(CheckpointError):  # A damaged one tells nothing.
-            for slot in (folder := Folder(path)).published():
-                if difference := next(_differences(read_manifest(folder, slot), contents, precision), None):
-                    return (
-                        f"{path} is from another run ({difference}), and this one would replace or prune its "
-                        "checkpoints. Use a new output_dir, or delete them."
-                    )
-    return None
-
-
-def _differences(manifest: Manifest, contents: Contents, precision: str) -> Iterator[str]:
-    yield from contents.differences_at_start(manifest)
-    progress = manifest.objects.get(TrainerProgress.__name__)
-    if progress and (then := progress["state"]["precision"]) != precision:
-        yield f"mixed precision was {then!r} and is now {precision!r}"
 
 
 def _clear(work: Path) -> None:

@@ -2,15 +2,25 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
+from samestep.checkpoint.format.per_rank import OF_MAIN
+from samestep.checkpoint.state.unlisted.changes import Changes
 from samestep.errors import CheckpointError
+from samestep.hf.rollouts import Rollouts
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.runtime.run import require_context
+from samestep.step.step import Step
+
+# The Loader keeps what callbacks change in the data.
+_KEPT_ELSEWHERE = (
+    *("args", "state", "control", "accelerator", "lr_scheduler", "callback_handler"),
+    *("processing_class", "train_dataset", "eval_dataset", "data_collator"),
+)
 
 
 class TrainerProgress:
@@ -19,10 +29,29 @@ class TrainerProgress:
         epoch: The first whose `on_epoch_end` has not come.
     """
 
-    def __init__(self, trainer: Any, trl_metrics: TrlMetrics, *, with_state: bool) -> None:
+    def __init__(
+        self, trainer: Any, step: Step, trl_metrics: TrlMetrics, rollouts: Rollouts, *, with_state: bool
+    ) -> None:
         """`with_state` takes in the TrainerState too, for checkpoints that have no file of it."""
         self._trainer, self._trl_metrics, self._with_state = trainer, trl_metrics, with_state
-        self.epoch = 0
+        self._rollouts, self.epoch = rollouts, 0
+        elsewhere = [trainer, *(getattr(trainer, name) for name in _KEPT_ELSEWHERE)]
+        self._changes = Changes(self._with_state_of_their_own, step, elsewhere)
+        # Until `on_train_begin` has run, in which a callback may build or reset its state.
+        self._waiting: Mapping[str, Any] | None = {}
+
+    def after_train_begin(self) -> None:
+        """A joint call."""
+        waiting, self._waiting, context = self._waiting, None, require_context("Trainer")
+        if waiting and (lost := self._changes.load_state_dict(waiting)) and context.run.is_main:
+            context.promise.note(
+                "lost-state",
+                f"The checkpoint has the state of {lost[0].replace('/', '.')}, and nothing is there to "
+                "take it. Build that object by on_train_begin, or give the callback state_dict and "
+                "load_state_dict.",
+            )
+        context.group.gather("Trainer.train()")
+        context.promise.settle()
 
     @property
     def has_stopped_early(self) -> bool:
@@ -44,9 +73,11 @@ class TrainerProgress:
                 for name, callback in self._callbacks().items()
             },
             "tallies": self._trl_metrics.state_dict(),
+            "rollouts": self._rollouts.state_dict(),
+            OF_MAIN: self._changes.state_dict(is_stopping=trainer.control.should_training_stop)
+            if self._waiting is None
+            else self._waiting,
         }
-        if getattr(trainer.args, "sync_ref_model", False):  # TRL's reference model then follows the weights.
-            state["reference"] = trainer.ref_model.state_dict()
         if self._with_state:
             # Rank 0's, since each process has its own timings.
             text = json.dumps(dataclasses.asdict(trainer.state))
@@ -77,16 +108,30 @@ class TrainerProgress:
                 if key in known:
                     setattr(callback, key, value)
         self._trl_metrics.load_state_dict(state["tallies"])
-        if "reference" in state:
+        self._rollouts.load_state_dict(state.get("rollouts", {}))
+        if self._waiting is None:
+            self._changes.load_state_dict(state[OF_MAIN])
+        else:
+            self._waiting = state.get(OF_MAIN, {})
+        if "reference" in state:  # Earlier checkpoints have the model that TRL's callback syncs here.
             trainer.ref_model.load_state_dict(state["reference"])
         for key, value in json.loads(state.get("state", "{}")).items():
             if not key.endswith("process_zero"):
                 setattr(trainer.state, key, value)
 
     def _callbacks(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, ExportableState):
-                name = type(callback).__name__
-                found[f"{name} {sum(key.startswith(f'{name} ') for key in found)}"] = callback
-        return found
+        return _named(c for c in self._trainer.callback_handler.callbacks if isinstance(c, ExportableState))
+
+    def _with_state_of_their_own(self) -> dict[str, Any]:
+        """transformers' callbacks have none beyond what they export."""
+        callbacks = self._trainer.callback_handler.callbacks
+        others = [each for each in callbacks if not type(each).__module__.startswith("transformers.")]
+        return _named([*others, *self._trainer.accelerator._custom_objects])
+
+
+def _named(objects: Iterable[Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for each in objects:
+        name = type(each).__name__
+        found[f"{name} {sum(key.startswith(f'{name} ') for key in found)}"] = each
+    return found

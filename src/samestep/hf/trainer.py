@@ -13,13 +13,18 @@ from transformers.trainer_utils import get_last_checkpoint
 from samestep.arguments import whole_number
 from samestep.checkpoint import redirect
 from samestep.hf import resuming, saving, world
+from samestep.hf.audits import start_of_replay
 from samestep.hf.evaluation import EvaluationLoop
 from samestep.hf.fields import check_fields
+from samestep.hf.given import keep_last_batch
 from samestep.hf.internals import check_subclass, check_transformers, check_trl_methods
+from samestep.hf.micro_batches import stated
 from samestep.hf.model import take_over
+from samestep.hf.rollouts import refuse_outside_generation, size_evaluation, size_rollouts
 from samestep.hf.sharding import save_sharded
 from samestep.hf.training import Training
 from samestep.overrides import overriding
+from samestep.step.gathered import for_a_joint_call
 from samestep.step.sharding.model import sharded_of
 
 Kind = TypeVar("Kind", bound=type)
@@ -32,8 +37,8 @@ class Trainer(transformers.Trainer):
 
     Args:
         micro_batches: How many batches of `per_device_train_batch_size` make a step, over all processes.
-            The default is that of the checkpoint that is resumed, or else `gradient_accumulation_steps`
-            times the processes.
+            The default is `$SAMESTEP_MICRO_BATCHES`, or that of the checkpoint that is resumed, or on one
+            process `gradient_accumulation_steps`.
         allow_changes: What may differ from the checkpoint that is resumed, as in `Checkpoints`.
     """
 
@@ -42,6 +47,8 @@ class Trainer(transformers.Trainer):
     micro_batches: int | None = None
     allow_changes: Collection[str] = ()
     _training: Training | None = None
+    # Where its last `train` has saved.
+    _trained_in: object = None
 
     def __init__(
         self,
@@ -56,9 +63,8 @@ class Trainer(transformers.Trainer):
         check_subclass(type(self))
         _keep(self, micro_batches, allow_changes)
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
-        check_fields(args)
+        _take_arguments(self, args)
         check_trl_methods(type(self), args)
-        world.join(args)
         self._real_output_dir = args.output_dir
         if redirect.scratch is not None:
             args = copy.copy(args)
@@ -83,6 +89,8 @@ class Trainer(transformers.Trainer):
             if (resume_from_checkpoint := context.run.broadcast(last)) is None:
                 raise ValueError(f"No valid checkpoint found in output directory ({folder})")
         path = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
+        if redirect.replayed is not None:
+            path = start_of_replay(self._real_output_dir, path)
         context.group.agree(
             "Trainer.train()",
             {"resume_from_checkpoint": path and os.path.basename(os.path.normpath(path))},
@@ -100,13 +108,14 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         """Each sample counts once, and the results are the same on any number of processes."""
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        evaluation = EvaluationLoop(self, loss_only, ignore_keys)
-        return evaluation.run(dataloader, metric_key_prefix, predicting=description == "Prediction")
+        with for_a_joint_call(self.model):
+            evaluation = EvaluationLoop(self, loss_only, ignore_keys)
+            return evaluation.run(dataloader, metric_key_prefix, predicting=description == "Prediction")
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        if self.micro_batches is None:
+        if (count := self._training.micro_batches if self._training else stated(self)) is None:
             return super().get_total_train_batch_size(args)
-        return int(args.per_device_train_batch_size * self.micro_batches)
+        return int(args.per_device_train_batch_size * count)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As the stock Trainer's. With a sharded model, every process must call it."""
@@ -143,7 +152,8 @@ class Trainer(transformers.Trainer):
                 "A checkpoint can be saved only during train(): set control.should_save in a callback. For "
                 "the weights alone, call save_model()."
             )
-        self._training.save(trial)
+        with for_a_joint_call(self.model):
+            self._training.save()
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         if not self._shards and sharded_of(model) is None:
@@ -190,14 +200,13 @@ def _exact(cls: type) -> type:
             # A subclass may build its model or prepare its data before it calls ours.
             for args in (*stock, *options.values()):
                 if isinstance(args, transformers.TrainingArguments):
-                    check_fields(args)
-                    world.join(args)
+                    _take_arguments(self, args)
                     transformers.set_seed(args.seed)
             super().__init__(*stock, **options)
 
         def _precompute_ref_logps(self, *stock: Any, **options: Any) -> Any:
             """TRL's would fill the last batches up by the number of processes, which changes bits."""
-            with world.join(self.args).run.main_first(), world.alone(self.args, as_main=True):
+            with world.join(self.args).run.main_first(), world.as_ranks(self.args):
                 return super()._precompute_ref_logps(*stock, **options)
 
     Exact.__name__, Exact.__qualname__, Exact.__doc__ = cls.__name__, cls.__qualname__, cls.__doc__
@@ -213,6 +222,15 @@ def _keep(trainer: Trainer, micro_batches: int | None, allow_changes: Collection
         trainer.micro_batches = whole_number("micro_batches", micro_batches, 1)
     if allow_changes:
         trainer.allow_changes = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
+
+
+def _take_arguments(trainer: Trainer, args: Any) -> None:
+    check_fields(args)
+    refuse_outside_generation(args, world.join(args))
+    keep_last_batch(args)
+    size_evaluation(args)
+    if (count := stated(trainer)) is not None:
+        size_rollouts(args, count)
 
 
 def _redirected(path: str) -> str:

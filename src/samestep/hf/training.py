@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,23 @@ from transformers.optimization import GreedyLR
 from transformers.utils.logging import get_logger
 
 from samestep.checkpoint import redirect
-from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.state.contents import Contents
 from samestep.hf import resuming
+from samestep.hf.audits import attach
 from samestep.hf.data import Source, data_seed, training_loader
-from samestep.hf.model import prepare
+from samestep.hf.micro_batches import count_micro_batches
+from samestep.hf.model import all_that_trains, prepare
+from samestep.hf.rollouts import Rollouts
 from samestep.hf.saving import Saving
+from samestep.hf.sharding import callbacks_see_it_whole
 from samestep.hf.state import TrainerProgress
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import Updates, fire
-from samestep.hf.world import alone, join
+from samestep.hf.world import as_ranks, join
 from samestep.loading.batch import Batch
 from samestep.loading.loader import steps_into_epoch
 from samestep.runtime.monitor.deadlines import enforcing
+from samestep.runtime.rng.streams import Streams
 from samestep.runtime.stop import signals
 from samestep.scaler.scaler import Scaler
 from samestep.step.losses.result import StepResult
@@ -47,13 +52,16 @@ class Training:
     ) -> None:
         self._trainer, self._trial, self._ignore_keys, self._cleanup = trainer, trial, ignore_keys, cleanup
         self._context = join(args := trainer.args)
-        self._micro_batches = count = self._count_micro_batches(resumed)
+        self.micro_batches = count = count_micro_batches(trainer, self._context, resumed)
         # accelerate would take whichever seed torch was given last.
         trainer.accelerator.dataloader_config.data_seed = data_seed(args)
-        with alone(args, count, as_main=True):
+        rollouts = Rollouts(trainer, self._context, count)
+        ranks = count if rollouts.are_kept else 1
+        with as_ranks(args, ranks, accumulation=count // ranks):
             dataloader = trainer.get_train_dataloader()
             sizes = trainer.set_initial_training_values(args, dataloader)
-        self._epochs, steps_per_epoch, _, self._samples, _, self._batches_per_epoch, max_steps = sizes
+        self._epochs, steps_per_epoch, _, self._samples, _, batches, max_steps = sizes
+        self._batches_per_epoch = batches * ranks
         self._loader = training_loader(Source.of(dataloader), args, count)
         trainer._init_training_state(max_steps, steps_per_epoch, self._epochs, resumed, trial)
         self._model = trainer.model_wrapped = prepare(trainer)
@@ -62,11 +70,10 @@ class Training:
         self._start_log()
 
         trl_metrics, is_audited = TrlMetrics(trainer), redirect.adjust is not None
-        self._updates = Updates(trainer, self._step, self._model, trl_metrics)
-        self._progress = TrainerProgress(trainer, trl_metrics, with_state=is_audited)
+        self._updates = Updates(trainer, self._step, self._model, trl_metrics, rollouts)
+        self._progress = TrainerProgress(trainer, self._step, trl_metrics, rollouts, with_state=is_audited)
         stateful = self._step, self._loader, trainer.lr_scheduler, self._progress
         contents = Contents(self._context.run, stateful, save_frozen=not is_peft_model(trainer.model))
-        self._saving = Saving(trainer, self._context, contents, cleanup)
         if resumed is not None and resuming.is_ours(resumed):
             allowed = [*trainer.allow_changes, *(_OF_THE_DATA if args.ignore_data_skip else ())]
             resuming.resume(self._context, resumed, contents, allowed)
@@ -75,15 +82,17 @@ class Training:
             self._find_position(resumed, steps_per_epoch)
         if resumed is not None and args.ignore_data_skip:
             self._begin_epoch(self._progress.epoch)
-        # `verify` decides when to save, and where.
-        self._audited = Checkpoints(args.output_dir, *stateful, signals=()) if is_audited else None
-        if self._audited is not None:
-            cleanup.enter_context(self._audited)
+        self._audited, root = attach(trainer, stateful, cleanup), trainer._get_output_dir(trial=trial)
+        self._saving = None if is_audited else Saving(trainer, root, self._context, contents, cleanup)
         self._resumes = trainer.state.global_step > 0
         self._latest: tuple[float | None, float | None] = None, None
         self._stopping = False
 
     def run(self) -> Any:
+        with callbacks_see_it_whole(self._trainer):
+            return self._run()
+
+    def _run(self) -> Any:
         trainer, state, group = self._trainer, self._trainer.state, self._context.group
         self._stop = self._cleanup.enter_context(signals.stop_requests(signals.STOP_SIGNALS, group.alert))
         self._cleanup.enter_context(enforcing(self._stop, group))
@@ -91,7 +100,10 @@ class Training:
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
         self._announce()
         self._started = time.time()
-        fire(trainer, "on_train_begin")
+        # What a callback draws there, the saved run had drawn before its checkpoint.
+        with Streams(0, self._context.device) if self._resumes else nullcontext():
+            fire(trainer, "on_train_begin")
+        self._progress.after_train_begin()
         self._cleanup.enter_context(self._updates.showing_gradients())
         if trainer.args.eval_on_start:
             self._evaluate_at_start()
@@ -99,17 +111,19 @@ class Training:
         while not is_over and self._progress.epoch < self._epochs:
             self._run_epoch(self._progress.epoch)
             is_over = trainer.control.should_training_stop or state.global_step >= state.max_steps
-        self._saving.finish(trainer._get_output_dir(trial=self._trial))
+        if self._saving is not None:
+            self._saving.finish()
         self._cleanup.close()
         output = trainer._finalize_training(self._trial, self._samples, self._started)
         group.gather("Trainer.train()")
         return output
 
-    def save(self, trial: Any) -> None:
+    def save(self) -> None:
         trainer = self._trainer
-        if self._audited is None:
-            resumable = self._stopping or not trainer.args.save_only_model
-            self._saving.save(trainer._get_output_dir(trial=trial), resumable=resumable)
+        if self._saving is not None:
+            self._saving.save(resumable=self._stopping or not trainer.args.save_only_model)
+        else:  # A subclass may add files of its own.
+            Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}").mkdir(exist_ok=True)
 
     def _run_epoch(self, epoch: int) -> None:
         trainer = self._trainer
@@ -129,13 +143,13 @@ class Training:
     def _take_step(self, batch: Batch) -> None:
         trainer, state = self._trainer, self._trainer.state
         fire(trainer, "on_step_begin")
-        result = self._updates(batch)
+        result, micro_batches = self._updates(batch, self._steps_in_epoch)
         self._latest = result.grad_norm, trainer._get_learning_rate()
         if not result.skipped and not isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR):
             trainer.lr_scheduler.step()
         self._add_to_log(result)
         state.global_step += 1
-        done = self._steps_in_epoch * self._micro_batches + trainer.current_gradient_accumulation_steps
+        done = self._steps_in_epoch * self.micro_batches + micro_batches
         state.epoch = batch.epoch + done / self._batches_per_epoch
         self._steps_in_epoch += 1
         fire(trainer, "on_step_end")
@@ -152,7 +166,7 @@ class Training:
             learning_rate=learning_rate,
         )
         if received := self._sync_control():
-            if self._saving.saved_step != trainer.state.global_step:
+            if self._saving is not None and self._saving.saved_step != trainer.state.global_step:
                 self._stopping = True
                 trainer._save_checkpoint(self._model, self._trial)
                 fire(trainer, "on_save")
@@ -172,14 +186,6 @@ class Training:
         group.activity.advances += 1
         return next(filter(None, stops), None)
 
-    def _count_micro_batches(self, resumed: str | None) -> int:
-        trainer = self._trainer
-        count: int | None = trainer.micro_batches or resuming.micro_batches_of(resumed)
-        if count is None:
-            count = trainer.args.gradient_accumulation_steps * self._context.run.world_size
-            count = redirect.micro_batches(count) if redirect.micro_batches else count
-        return count
-
     def _build_step(self, max_steps: int) -> Step:
         trainer, args = self._trainer, self._trainer.args
         if trainer._created_lr_scheduler:
@@ -190,7 +196,7 @@ class Training:
         for name in ("model", "optimizer", "lr_scheduler"):
             setattr(trainer.callback_handler, name, getattr(trainer, name))
         return Step(
-            trainer.model,
+            all_that_trains(trainer),
             trainer.optimizer,
             clip_norm=args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None,
             scaler=Scaler() if trainer.accelerator.mixed_precision == "fp16" else None,
@@ -203,7 +209,7 @@ class Training:
         self._progress.epoch = epoch
         position = {"step": state.global_step, "epoch": epoch, "epoch_step": state.global_step - into}
         self._loader.load_state_dict(position)
-        now = epoch + into * self._micro_batches / self._batches_per_epoch
+        now = epoch + into * self.micro_batches / self._batches_per_epoch
         is_sized = steps_per_epoch != state.max_steps
         if is_sized and not math.isclose(state.epoch or 0, now, rel_tol=0.05):
             self._context.promise.refuse(
@@ -231,7 +237,7 @@ class Training:
         facts = {
             "Epochs": self._epochs,
             "Samples in a micro-batch": trainer.args.per_device_train_batch_size,
-            "Micro-batches in a step": self._micro_batches,
+            "Micro-batches in a step": self.micro_batches,
             "Steps": trainer.state.max_steps,
             "Steps taken so far": trainer.state.global_step,
             "Trainable parameters": sum(p.numel() for p in trainer.model.parameters() if p.requires_grad),

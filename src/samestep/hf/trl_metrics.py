@@ -1,67 +1,111 @@
 """TRL's trainers note metrics as they compute a loss. Here every process gets every micro-batch's."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any
 
 from samestep.hf.internals import keeps_trl_metrics
+from samestep.hf.world import as_ranks
+from samestep.overrides import overriding
 from samestep.runtime.comm.group import Group
 
 _Lists = dict[str, dict[str, list[Any]]]
+_GATHERS = ("gather", "gather_for_metrics", "reduce")
 
 
 class TrlMetrics:
-    """With any other trainer, it does nothing."""
+    """With any other trainer, it notes nothing."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer if keeps_trl_metrics(trainer) else None
-        self._own: list[tuple[int, _Lists, int]] = []
+        self._trainer, self._are_kept = trainer, keeps_trl_metrics(trainer)
+        self._own: list[tuple[int, _Lists, int, int]] = []
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Around the blocks of `apart`, which may take turns."""
+        accelerator = self._trainer.accelerator
+        # The adaptive coefficient needs the whole batch's entropy.
+        names = () if getattr(self._trainer, "use_adaptive_entropy", False) else _GATHERS
+        with overriding(
+            accelerator, **{name: self._apart_in_losses(getattr(accelerator, name)) for name in names}
+        ):
+            if not self._are_kept:
+                yield
+                return
+            earlier, self._start = self._swap({}), self._tokens()
+            try:
+                yield
+            finally:
+                self._swap(earlier)
+                self._set_tokens(*self._start)
 
     @contextmanager
     def apart(self, number: int | None) -> Iterator[None]:
         """Set aside what the block notes, until `merge`. Without a number, drop it."""
-        if (trainer := self._trainer) is None:
+        if not self._are_kept:
             yield
             return
-        earlier, tokens = self._swap({}), trainer._total_train_tokens
-        try:
-            yield
-        finally:
-            noted = self._swap(earlier), trainer._total_train_tokens - tokens
-            self._own += [] if number is None else [(number, *noted)]
-            trainer._total_train_tokens = tokens
+        self._swap({})
+        self._set_tokens(*self._start)
+        yield
+        (own, of_all), (own_before, all_before) = self._tokens(), self._start
+        if number is not None:
+            self._own.append((number, self._swap({}), own - own_before, of_all - all_before))
+        self._swap({})
+        self._set_tokens(*self._start)
 
     def tables(self) -> list[dict[str, Any]]:
         """Where passes note them."""
-        return [] if self._trainer is None else list(self._trainer._metrics.values())
+        return [vars(self._trainer.state), *self._trainer._metrics.values()] if self._are_kept else []
 
     def merge(self, group: Group) -> None:
         """A joint call."""
-        if (trainer := self._trainer) is None:
+        if not self._are_kept:
             return
-        own, self._own = self._own, []
+        trainer, own, self._own = self._trainer, self._own, []
         everyone = [entry for entries in group.gather("TRL's metrics", own) for entry in entries]
-        for _, lists, tokens in sorted(everyone, key=itemgetter(0)):
+        trainer.state.num_input_tokens_seen += max((entry[3] for entry in everyone), default=0)
+        for _, lists, tokens, _ in sorted(everyone, key=itemgetter(0)):
             trainer._total_train_tokens += tokens
             for mode, metrics in lists.items():
                 for name, values in metrics.items():
                     trainer._metrics[mode][name] += values
-                if "num_tokens" in metrics:
+                if "num_tokens" in metrics and trainer._total_train_tokens:
                     trainer._metrics[mode]["num_tokens"] = [trainer._total_train_tokens]
+                elif "num_tokens" in metrics:
+                    trainer._metrics[mode]["num_tokens"] = [trainer.state.num_input_tokens_seen]
 
     def state_dict(self) -> dict[str, Any]:
-        if (trainer := self._trainer) is None:
+        if not self._are_kept:
             return {}
-        return {"tokens": trainer._total_train_tokens, "train": dict(trainer._metrics["train"])}
+        return {"tokens": self._trainer._total_train_tokens, "train": dict(self._trainer._metrics["train"])}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._trainer is not None and state:
+        if self._are_kept and state:
             self._trainer._total_train_tokens = state["tokens"]
             self._swap({"train": state["train"]})
 
+    def _apart_in_losses(self, gather: Callable[..., Any]) -> Callable[..., Any]:
+        """TRL's losses gather for the log. To meet there, a process would hold all of its activations."""
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            caller = sys._getframe(1)
+            is_loss = caller.f_globals["__name__"].startswith("trl.") and "loss" in caller.f_code.co_qualname
+            with as_ranks(self._trainer.args) if is_loss else nullcontext():
+                return gather(*arguments, **options)
+
+        return call
+
+    def _tokens(self) -> tuple[int, int]:
+        """Offline trainers add their own to the first, and on-policy ones all ranks' to the second."""
+        return self._trainer._total_train_tokens, self._trainer.state.num_input_tokens_seen
+
+    def _set_tokens(self, own: int, of_all: int) -> None:
+        self._trainer._total_train_tokens, self._trainer.state.num_input_tokens_seen = own, of_all
+
     def _swap(self, new: _Lists) -> _Lists:
-        assert self._trainer is not None
         old = {mode: dict(metrics) for mode, metrics in self._trainer._metrics.items()}
         for mode, metrics in self._trainer._metrics.items():
             metrics.clear()

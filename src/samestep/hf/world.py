@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState, is_initialized
@@ -36,12 +37,11 @@ def leave() -> None:
 
 def _tell_accelerate(args: Any, run: Run) -> None:
     """It misses srun, and every launcher on a CPU without use_cpu. Each process would think itself alone."""
-    kind = {"cuda": "GPU"}.get(run.device.type, run.device.type.upper())
     for state in _states():
         state.num_processes, state.process_index = run.world_size, run.rank
         state.local_process_index, state.device = run.local_rank, run.device
         if run.world_size > 1:
-            state.distributed_type = DistributedType(f"MULTI_{kind}")
+            state.distributed_type = _kind_of(run.device)
             state.backend = state.backend or dist.get_default_backend_for_device(run.device)
     # With several GPUs in sight, the stock Trainer would spread each micro-batch over them.
     args.distributed_state, args._n_gpu = PartialState(), min(args.n_gpu, 1)
@@ -51,18 +51,32 @@ def _tell_accelerate(args: Any, run: Run) -> None:
 
 
 @contextmanager
-def alone(args: Any, micro_batches: int = 1, *, as_main: bool = False) -> Iterator[None]:
-    """In the block, a trainer finds itself the only process, with this much gradient accumulation.
-
-    What it computes there cannot follow the real number, and `accelerator.gather` waits for no one.
-    """
+def as_ranks(args: Any, ranks: int = 1, *, accumulation: int = 1) -> Iterator[None]:
+    """In the block, a trainer finds itself the first of so many processes, whatever the real number."""
     with ExitStack() as undo:
-        undo.enter_context(overriding(args, gradient_accumulation_steps=micro_batches))
+        undo.enter_context(overriding(args, gradient_accumulation_steps=accumulation))
         for state in _states():
-            undo.enter_context(overriding(state, num_processes=1, distributed_type=DistributedType.NO))
-            if as_main:
-                undo.enter_context(overriding(state, process_index=0, local_process_index=0))
+            backend = dist.get_default_backend_for_device(state.device)
+            kind = _kind_of(state.device) if ranks > 1 else DistributedType.NO
+            place = {"num_processes": ranks, "process_index": 0, "local_process_index": 0}
+            undo.enter_context(overriding(state, distributed_type=kind, backend=backend, **place))
         yield
+
+
+def become_rank(rank: int, ranks: int) -> None:
+    """Inside `as_ranks`. It is also the local one, so that only one rank takes itself for the main one."""
+    for state in _states():
+        state.num_processes, state.process_index, state.local_process_index = ranks, rank, rank
+
+
+def state_tables() -> list[dict[str, Any]]:
+    """Where `become_rank` writes."""
+    return list(map(vars, _states()))
+
+
+def _kind_of(device: torch.device) -> DistributedType:
+    kind = {"cuda": "GPU", "mps": "CPU"}.get(device.type, device.type.upper())
+    return DistributedType(f"MULTI_{kind}")
 
 
 def _states() -> list[Any]:

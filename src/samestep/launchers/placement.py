@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from samestep.text import PrintableError
 
 LOOPBACK = "127.0.0.1"
+# For a script on another library's trainer, which has no place of its own for the number.
+MICRO_BATCHES = "SAMESTEP_MICRO_BATCHES"
 # Below the ports that Linux lends to outgoing connections, and clear of torchrun's 29400 and 29500.
 _PORTS = range(20_000, 29_000)
 _CANDIDATES = 8

@@ -12,6 +12,7 @@ from samestep.runtime.run import require_context
 from samestep.step import validation
 from samestep.step.dtensors import broadcast_unsharded
 from samestep.step.optim.optimizers import Optimizers
+from samestep.step.optim.updater import is_known_to_shard
 from samestep.step.parts import StepParts
 from samestep.step.passes.passes import setup_for
 from samestep.step.passes.saved_state import JoinedState, SavedPassState
@@ -52,7 +53,8 @@ def assemble(
     if (sharded := refusals.checked_sharding(model)) is None:
         model.to(context.device)
     else:
-        refusals.check_step(model, given, loss_fn, reduction, recheck_every, divided)
+        refusals.check_step(model, given, reduction, divided)
+        divided = divided if all(map(is_known_to_shard, given)) else True
 
     optimizers = Optimizers(model, given, context.group, sharded=divided)
     setup = setup_for(context, model, loss_fn, precision, scaled=scaler is not None)

@@ -285,11 +285,12 @@ class Attempt:
 
         return put_back
 
-    def _possible(self, reruns: Iterator[Rerun]) -> Iterator[Rerun]:
+    def _possible(self, reruns: Iterator[Rerun | None]) -> Iterator[Rerun | None]:
         for rerun in reruns:
-            if self.left_early and rerun.is_joint:
+            is_joint = rerun is None or rerun.is_joint
+            if self.left_early and is_joint:
                 raise GeneratorExit
-            if not rerun.is_joint and (self.left_early or not self.can_rerun):
+            if not is_joint and (self.left_early or not self.can_rerun):
                 return
             yield rerun
 

@@ -105,9 +105,9 @@ class Lifecycle:
             explain(error)
             if attempt.is_run:
                 attempt.broken = attempt.broken or error
-            elif isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off:
-                attempt.drop()
-            else:
+                raise
+            attempt.drop()  # Or the half-done gradients would be taken for a stray backward's.
+            if not (isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off):
                 self._give_up()
             raise
 

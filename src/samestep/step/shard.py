@@ -66,6 +66,7 @@ def shard(
     lockstep, mesh = Lockstep.of(context), _mesh(context)
     tensors.install(list(model.buffers()))
     kept = set(tensors.install([p for p in model.parameters() if p in whole]))
+    as_built = {module: (type(module), set(vars(module))) for module in model.modules()}
     units, watch = [], BlockWatch(speaks=context.run.is_main)
     for name, module in (*chosen.items(), ("", model)):
         unit = Unit(lockstep, name or "the model", module)
@@ -76,7 +77,7 @@ def shard(
             _hand_to_fsdp(unit, mesh, kept)
         units.append(unit)
     _allow_views(model, chosen.values())
-    Sharded(lockstep, units[-1], units[:-1], watch, partial(_declare_root, model))
+    Sharded(lockstep, units[-1], units[:-1], watch, partial(_declare_root, model), as_built)
     return model
 
 

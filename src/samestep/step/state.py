@@ -4,7 +4,8 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from samestep.nested import map_tensors
 from samestep.runtime.comm.broadcast import is_writable
@@ -106,7 +107,7 @@ class StepState:
                 f"The saved Step has {len(shared['schedulers'])} scheduler(s), and this one has "
                 f"{len(self._schedulers)}. Build it as it was when the state was saved."
             )
-        self._model.load_state_dict(shared["model"])
+        _load_weights(self._model, shared["model"])
         buffers = dict(self._model.named_buffers())
         for name, saved in shared["other_buffers"].items():
             if name in buffers and buffers[name].shape == saved.shape and is_writable(buffers[name]):
@@ -122,3 +123,16 @@ class StepState:
         if self._scaler is not None and shared["scaler"]:
             self._scaler.load_state_dict(shared["scaler"])
         self.updates, self.skips_in_a_row = shared["updates"], shared["skips_in_a_row"]
+
+
+def _load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """A quantized layer gives entries that it does not take back. They must be as it has them already."""
+    missing, refused = model.load_state_dict(weights, strict=False)
+    own = model.state_dict() if refused else {}
+
+    def is_there(name: str) -> bool:
+        now, then = own.get(name), weights[name]
+        return isinstance(now, Tensor) and isinstance(then, Tensor) and torch.equal(now.cpu(), then.cpu())
+
+    if missing or not all(map(is_there, refused)):
+        model.load_state_dict(weights)  # Which raises, and names them.

@@ -83,6 +83,11 @@ class TensorFile:
         file.seek(0, os.SEEK_END)  # Not every store's file returns its position from this.
         self._size = file.tell() - self._start
 
+    def head(self, name: str, size: int) -> bytes:
+        """A tensor's first bytes."""
+        self._file.seek(self._start + self.entries[name]["data_offsets"][0])
+        return self._file.read(size)
+
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         entry = self.entries[name]
         dtype = _BY_CODE[entry["dtype"]]

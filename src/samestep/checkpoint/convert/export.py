@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Callable
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 import fsspec
@@ -44,12 +45,17 @@ class _Exporter:
     def __init__(
         self, location: str, step: int | None, name: str | None, warn: Callable[[str], None]
     ) -> None:
-        folder, slots = locate(location)
-        if step is not None:
-            if step not in (steps := sorted({slot.step for slot, published in slots.items() if published})):
-                raise CheckpointError(f"{folder} has no checkpoint of step {step}. It has steps {steps}.")
-            slots = {slot: published for slot, published in slots.items() if slot.step == step}
-        self.slot, manifest = _newest_whole(folder, slots, warn)
+        found = locate(location)
+        steps = sorted({slot.step for _, slots in found for slot, published in slots.items() if published})
+        if step not in (None, *steps):
+            raise CheckpointError(
+                f"{shown(location)} has no checkpoint of step {step}. It has steps {steps}."
+            )
+        found = [
+            (each, {s: whole for s, whole in slots.items() if step in (None, s.step)})
+            for each, slots in found
+        ]
+        folder, self.slot, manifest = _newest_whole(location, found, warn)
         name = name or ("Step" if "Step" in manifest.objects else next(iter(manifest.objects)))
         if name not in manifest.objects:
             raise CheckpointError(f"The checkpoint has no object {name!r}. {suggest(name, manifest.objects)}")
@@ -58,7 +64,7 @@ class _Exporter:
         self._was_chosen = (
             step is not None or Slot.parse(posixpath.basename(location.rstrip("/"))) is not None
         )
-        self._is_newest = not any(published and slot > self.slot for slot, published in slots.items())
+        self._is_newest = not any(whole and s > self.slot for _, slots in found for s, whole in slots.items())
 
     def weights(self, output: str) -> None:
         weights = self._encoded_weights()
@@ -114,6 +120,12 @@ class _Exporter:
 
     def _keep_newer(self, output: str) -> None:
         """Unless the user has named the step. A file that does not state its own is judged by its time."""
+        for path in self._manifest.beside.get("files", {}):
+            if Storage(output).key == Storage(posixpath.join(self._folder.location, path)).key:
+                raise CheckpointError(
+                    f"{shown(output)} has these weights already, and the checkpoint needs it as it is. "
+                    "Use that file, or export to another."
+                )
         if self._was_chosen or (there := read_header(output)) is None:
             return
         if (step := there.metadata.get("step", "")).isdecimal():
@@ -164,13 +176,13 @@ def _form(value: Any) -> Any:
 
 
 def _newest_whole(
-    folder: Folder, slots: dict[Slot, bool], warn: Callable[[str], None]
-) -> tuple[Slot, Manifest]:
-    for inspection in inspect_slots(folder, slots):
+    location: str, found: list[tuple[Folder, dict[Slot, bool]]], warn: Callable[[str], None]
+) -> tuple[Folder, Slot, Manifest]:
+    for inspection in chain.from_iterable(inspect_slots(*each) for each in reversed(found)):
         if isinstance(inspection.problem, Damaged):
             warn(f"Passing over {inspection.slot}: {inspection.problem}.")
         elif inspection.problem:
             raise inspection.problem
         elif inspection.manifest:
-            return inspection.slot, inspection.manifest
-    raise CheckpointError(f"No checkpoint in {folder} is whole.")
+            return inspection.folder, inspection.slot, inspection.manifest
+    raise CheckpointError(f"No checkpoint in {shown(location)} is whole.")

@@ -23,7 +23,10 @@ class Frozen:
     def __init__(self, step: Step) -> None:
         self._step = step
         self._digests: dict[str, str] = {}
-        self._checksums: dict[str, int] = {}
+        # As the script has built them, which is how a resume will find them.
+        self._checksums = _checksums(
+            {n: p for n, p in step.model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        )
 
     def leave_out(self, shared: dict[str, Any]) -> dict[str, Any]:
         """A Step's state without them. Each is hashed once, and one that the loop changes is saved."""
@@ -35,10 +38,9 @@ class Frozen:
             if not (parameter.requires_grad or parameter in trained or name in changed)
             and name in shared["model"]
         }
-        # A quantized weight's bits cannot be read as they lie.
-        readable = {name: rows for name, p in frozen.items() if is_plain_tensor(rows := local(p))}
-        sums = zip(readable, checksums(readable.values()), strict=True)
-        own = [name for name, now in sums if self._checksums.setdefault(name, now) != now]
+        own = [
+            name for name, now in _checksums(frozen).items() if self._checksums.setdefault(name, now) != now
+        ]
         changed.update(*parts_of(step).context.group.gather("comparing frozen weights", own))
         left_out = {}
         for name, parameter in frozen.items():
@@ -65,6 +67,12 @@ def fill_in(step: Step, shared: Mapping[str, Any]) -> None:
                 "checkpoint. Build the model from the same base weights, in the same dtype."
             )
         weights[name] = built[name].detach()
+
+
+def _checksums(parameters: Mapping[str, Tensor]) -> dict[str, int]:
+    """A quantized weight's bits cannot be read as they lie."""
+    readable = {name: rows for name, p in parameters.items() if is_plain_tensor(rows := local(p))}
+    return dict(zip(readable, checksums(readable.values()), strict=True))
 
 
 def _is_same(saved: Tensor, parameter: Tensor) -> bool:

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict, get_origin
 
 from samestep import migrations
+from samestep.checkpoint.format.beside import is_well_formed
 from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.store.folder import MANIFEST, Folder, Slot, part_name
 from samestep.errors import CheckpointError, Damaged
@@ -37,9 +37,17 @@ class Manifest:
     trend: dict[str, Any]
     unlisted: dict[str, Any]
     ranks: list[Any]
+    beside: dict[str, Any]
+
+    def all_files(self, slot: Slot) -> dict[str, Any]:
+        """By their paths in the folder, with the `bytes` and the `sha256` of each."""
+        parts = {f"{slot}/{name}": part for name, part in self.files.items()}
+        return {**parts, **self.beside.get("files", {})}
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
+        if not self.beside:
+            del document["beside"]
         return _compact(document | {"sha256": _checksum(document)}) + b"\n"
 
 
@@ -87,6 +95,8 @@ def _problem(manifest: Manifest) -> str | None:
         values = part["bytes"], part["sha256"], part["tensors"], *part["tensors"]
         if list(map(type, values)) != [int, str, list, *[str] * len(part["tensors"])]:
             return f"its entry for {name} is malformed"
+    if not is_well_formed(manifest.beside):
+        return "its entry for the files beside it is malformed"
     if not manifest.objects or any({"identity", "state"} - each.keys() for each in manifest.objects.values()):
         return "an object lacks its identity or its state"
     return None
@@ -101,11 +111,11 @@ def _has_flipped_version(document: dict[str, Any], checksum: object) -> bool:
     )
 
 
-def check_files(folder: Folder, slot: Slot, manifest: Manifest, names: Iterable[str]) -> None:
-    for name in names:
-        path, written = folder.show(f"{slot}/{name}"), manifest.files[name]
+def check_files(folder: Folder, slot: Slot, manifest: Manifest, share: slice) -> None:
+    for name, written in list(manifest.all_files(slot).items())[share]:
+        path = folder.show(name)
         try:
-            size, checksum = folder.measure(f"{slot}/{name}")
+            size, checksum = folder.measure(name)
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
         if size != written["bytes"]:

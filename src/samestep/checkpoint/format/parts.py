@@ -1,5 +1,6 @@
 """A checkpoint's safetensors files. A snapshot *is* the file, ready to be hashed and sent anywhere."""
 
+import math
 import mmap
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.store.folder import Folder, Slot
+from samestep.errors import CheckpointError
 from samestep.runtime.devices.host_memory import host_bytes
 from samestep.weights.layout import FileLayout, TensorFile
 
@@ -69,6 +71,7 @@ class Parts(ExitStack):
         super().__init__()
         self._folder, self._slot = folder, slot
         self._homes = {name: file for file, part in manifest.files.items() for name in part["tensors"]}
+        self._beside = manifest.beside.get("tensors", {})
         self._opened: dict[str, TensorFile] = {}
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
@@ -79,6 +82,17 @@ class Parts(ExitStack):
 
     def read_rows(self, name: str, rows: slice | None) -> Tensor:
         """With None, the whole tensor."""
-        if (part := self._homes[name]) not in self._opened:
-            self._opened[part] = TensorFile(self.enter_context(self._folder.open(f"{self._slot}/{part}")))
-        return self._opened[part].read(name, rows)
+        if name not in self._beside:
+            return self._file(f"{self._slot}/{self._homes[name]}").read(name, rows)
+        shape, places = self._beside[name]["shape"], self._beside[name]["places"]
+        if len(places) == 1 and (file := self._file(places[0][0])).entries[places[0][1]]["shape"] == shape:
+            return file.read(places[0][1], rows)
+        values = torch.cat([self._file(path).read(key).view(-1) for path, key in places])
+        if len(values) != math.prod(shape):
+            raise CheckpointError(f"The saved tensor {name:.80} does not fit its place in its file.")
+        return values.view(shape) if rows is None else values.view(shape)[rows].clone()
+
+    def _file(self, path: str) -> TensorFile:
+        if path not in self._opened:
+            self._opened[path] = TensorFile(self.enter_context(self._folder.open(path)))
+        return self._opened[path]

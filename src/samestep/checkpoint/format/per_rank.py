@@ -15,6 +15,8 @@ from samestep.runtime.devices.checksum import checksums
 
 # A longer dict is compared, and patched, as a whole.
 _MOST_KEYS = 4096
+# What a state has under this key, every process takes from rank 0.
+OF_MAIN = "rank 0's"
 
 
 class RankStates:
@@ -52,7 +54,7 @@ class RankStates:
 
 def _digests(value: Any) -> Any:
     if isinstance(value, dict) and len(value) <= _MOST_KEYS and all(type(key) in (str, int) for key in value):
-        return {key: _digests(item) for key, item in value.items()}
+        return {key: None if key == OF_MAIN else _digests(item) for key, item in value.items()}
     encoder = Encoder()
     try:
         # A set's order is the process's own.

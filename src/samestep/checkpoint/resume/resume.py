@@ -54,7 +54,7 @@ def _load(
     def check() -> None:
         nonlocal manifest
         manifest = read_manifest(folder, slot)
-        check_files(folder, slot, manifest, list(manifest.files)[run.rank :: run.world_size])
+        check_files(folder, slot, manifest, slice(run.rank, None, run.world_size))
 
     def restore() -> None:
         nonlocal changes

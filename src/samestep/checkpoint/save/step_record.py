@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import IO, Any
 
 from samestep.checkpoint.store.folder import Folder
+from samestep.checkpoint.store.trainers import inner_folders
 
-_RECORD = "record"
+RECORD = "record"
 
 
 class StepRecord:
@@ -34,7 +35,7 @@ class StepRecord:
             return
         with self._file_lock:
             if self._file is None:
-                (self._folder.local / _RECORD).mkdir(exist_ok=True)
+                (self._folder.local / RECORD).mkdir(exist_ok=True)
                 self._file = (self._folder.local / _new_name()).open("ab", buffering=0)
             self._file.write(line.encode())
 
@@ -50,17 +51,22 @@ class StepRecord:
             del self._unsent[:count]
 
 
+def record_folder(folder: Folder) -> Folder:
+    """The one that has the record: itself, or in a Trainer's `output_dir` one inside it."""
+    return next((each for each in (folder, *inner_folders(folder)[::-1]) if each.names(RECORD)), folder)
+
+
 def read_record(folder: Folder) -> Iterator[dict[str, Any]]:
     """In the order written. A step that ran again after a kill appears again."""
-    for name in folder.names(_RECORD):
-        for line in folder.read(f"{_RECORD}/{name}").splitlines() if name.endswith(".jsonl") else ():
+    for name in folder.names(RECORD):
+        for line in folder.read(f"{RECORD}/{name}").splitlines() if name.endswith(".jsonl") else ():
             with suppress(ValueError, LookupError, TypeError):  # The line that a kill cut short.
                 entry = json.loads(line)
                 yield entry | {"loss": float(entry["loss"]), "grad_norm": float(entry["grad_norm"])}
 
 
 def _new_name() -> str:
-    return f"{_RECORD}/{time.time_ns()}.jsonl"
+    return f"{RECORD}/{time.time_ns()}.jsonl"
 
 
 def _number(value: float) -> str:

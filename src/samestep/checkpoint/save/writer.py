@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from samestep.checkpoint.format.beside import describe
 from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.format.manifest import Manifest, Part
 from samestep.checkpoint.format.parts import SnapshotMemory
@@ -185,6 +186,7 @@ class Writer:
             ranks=[contribution.patches for contribution in contributions]
             if any(contribution.patches for contribution in contributions)
             else [],
+            beside=describe(contribution.beside for contribution in contributions),
         )
         self._record.send()
         confirm(self._folder, self._token)

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
+from samestep.checkpoint.format.beside import Beside, find_beside
 from samestep.checkpoint.format.environment import environment
 from samestep.checkpoint.format.frozen import Frozen
 from samestep.checkpoint.format.manifest import Manifest
@@ -61,10 +63,17 @@ class Contribution:
     random: Any
     # The models' tensors, which every process must see alike, since each writes some.
     dealt: list[str]
+    beside: Beside | None
 
 
 class Contents:
-    """Objects are named by class, with a number from the second of a class on."""
+    """Objects are named by class, with a number from the second of a class on.
+
+    Attributes:
+        beside: Has files that will lie beside the next checkpoint, which then leaves their tensors out.
+    """
+
+    beside: Path | None = None
 
     def __init__(self, run: Run, stateful: Sequence[object], *, save_frozen: bool) -> None:
         self._run = run
@@ -182,7 +191,11 @@ class Contents:
         tensors = {
             name: tensor for name, tensor in encoder.tensors.items() if writers.get(name, rank) == rank
         }
-        return Contribution(objects, unlisted, own, owned, streams, list(writers)), tensors
+        weights = {name: tensor for name, tensor in tensors.items() if name in writers}
+        beside = None if self.beside is None else find_beside(self.beside, weights)
+        for name in beside.tensors if beside else ():
+            del tensors[name]
+        return Contribution(objects, unlisted, own, owned, streams, list(writers), beside), tensors
 
     def restore(self, manifest: Manifest, parts: Parts, allowed: Collection[str]) -> Differences:
         """Load what the checkpoint has for each object. The caller has refused or allowed any change in

@@ -1,6 +1,7 @@
 """`samestep inspect`."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,32 +23,41 @@ def inspect(
 ) -> None:
     """List checkpoints and check their checksums. Exits with 1 if one is damaged."""
     from samestep.checkpoint.convert.inspection import inspect_slots, locate
+    from samestep.checkpoint.save.step_record import record_folder
+    from samestep.checkpoint.store.folder import Folder, Slot
 
     with reporting(CheckpointError, OSError):
-        place, slots = locate(folder)
-        inspections = list(inspect_slots(place, slots, read_tensors=not quick))
-        rows = [_row(inspection, "listed" if quick else "whole") for inspection in reversed(inspections)]
+        places = locate(folder)
+        inspections = [
+            found for each in reversed(places) for found in inspect_slots(*each, read_tensors=not quick)
+        ]
+        is_inner = places[0][0].key != Folder(folder).key and Slot.parse(Path(folder).name) is None
+        rows = [
+            _row(inspection, "listed" if quick else "whole", is_inner) for inspection in reversed(inspections)
+        ]
         show_table(["checkpoint", "saved (UTC)", "processes", "size", "state"], rows)
         say()
         if newest := next((f.manifest for f in inspections if f.manifest and not f.problem), None):
             say(f"Step {newest.step} holds: {', '.join(newest.objects)}")
             facts = {**newest.objects.get("Loader", {}).get("identity", {}), **newest.environment}
             say("; ".join(f"{name}: {value}" for name, value in facts.items()))
-        _show_record(place)
+        _show_record(record_folder(Folder(folder) if is_inner else places[0][0]))
     problems = [inspection.problem for inspection in inspections if inspection.problem]
     for problem in problems:
         say(problem)
     raise typer.Exit(1 if problems else 0)
 
 
-def _row(inspection: "Inspection", good: str) -> list[object]:
+def _row(inspection: "Inspection", good: str, is_inner: bool) -> list[object]:
+    """A checkpoint inside a Trainer's `output_dir` goes by its folder."""
+    name = Path(inspection.folder.location).name if is_inner else inspection.slot
     state = good if inspection.published else "unfinished"
     if inspection.problem:
         state = "damaged" if isinstance(inspection.problem, Damaged) else "newer format"
     if (manifest := inspection.manifest) is None:
-        return [inspection.slot, "", "", "", state]
-    size = decimal(sum(part["bytes"] for part in manifest.files.values()))
-    return [inspection.slot, manifest.saved_at[:19].replace("T", " "), manifest.processes, size, state]
+        return [name, "", "", "", state]
+    size = decimal(sum(part["bytes"] for part in manifest.all_files(inspection.slot).values()))
+    return [name, manifest.saved_at[:19].replace("T", " "), manifest.processes, size, state]
 
 
 def _show_record(folder: "Folder") -> None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from samestep.checkpoint import redirect
 from samestep.checkpoint.save.step_record import read_record
 from samestep.checkpoint.store.options import Options
 from samestep.diagnose.audit.observer import AuditObserver
@@ -20,7 +21,7 @@ from samestep.step.step import Step, parts_of
 class Replayer(AuditObserver):
     def __init__(self, trace: str, scratch: str, target: int) -> None:
         super().__init__(trace, scratch)
-        self._target = target
+        self._target = redirect.replayed = target
         self._names: dict[Step, str] = {}
         self._recorded: dict[tuple[int, str, int], dict[str, Any]] = {}
 
@@ -72,10 +73,7 @@ class Replayer(AuditObserver):
             if batch.step <= entry["step"] <= self._target:
                 self._recorded[entry["step"], entry["by"], entry["use"]] = entry
         if last is None:
-            self._refuse(
-                f"{folder} has no step record. Give the script the arguments of the run to replay. A trainer "
-                "from samestep.hf keeps no record, so its runs cannot be replayed."
-            )
+            self._refuse(f"{folder} has no step record. Give the script the arguments of the run to replay.")
         # The step that crashed has no line, and a URL lacks those since the last save.
         if self._target > last + 1 + (0 if folder.local else holders[-1].options.every or math.inf):
             self._refuse(

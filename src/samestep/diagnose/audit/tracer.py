@@ -44,7 +44,7 @@ class Tracer(AuditObserver):
     ) -> None:
         """`micro_batches` is the first run's."""
         super().__init__(trace, scratch)
-        redirect.micro_batches = lambda own: micro_batches or max(own, most_processes)
+        redirect.micro_batches = lambda own: micro_batches or most_processes + -most_processes % own
         self._steps, self._every, self._first, self._kill_at = steps, every, first, kill_at
         self._calls: Counter[tuple[int, int]] = Counter()
 

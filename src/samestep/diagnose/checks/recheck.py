@@ -63,15 +63,15 @@ class _Recheck(Observer):
     def before_backward(self, part: MicroBatch, results: Results) -> GradientListener | None:
         return self._own.see(results) if part is self._lent else None
 
-    def after_passes(self) -> Generator[Rerun, None, None]:
+    def after_passes(self) -> Generator[Rerun | None, None, None]:
         """Ends after the borrowed micro-batch if all agree. Otherwise all run the disputed one, and raise."""
         group, data, trial = self._group, self._packed, Checksums()
         if group.size > 1:
             following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
             data = torch.empty(self._sizes[following], dtype=torch.uint8, device="cpu")
             group.transfer([(self._packed, preceding)], [(data, following)])()
-        if (part := self._unpack(data)) is not None:
-            yield Rerun(part, trial.see, is_joint=True)
+        part = self._unpack(data)
+        yield None if part is None else Rerun(part, trial.see, is_joint=True)
         owns, trials = zip(*group.gather(_CALL, (self._own.read(), trial.read())), strict=True)
         lender = next((rank for rank, own in enumerate(owns) if own != trials[rank - 1]), None)
         if lender is None:

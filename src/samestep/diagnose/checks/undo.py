@@ -24,6 +24,7 @@ from samestep.runtime.objects.tables import (
 )
 from samestep.runtime.objects.walk import MAX_ITEMS, items_of
 from samestep.runtime.rng.generators import is_generator
+from samestep.step.dtensors import is_sharded
 
 # A longer dict or set is taken for data. Of a longer list, only growth is seen.
 _MOST_ITEMS = 2**16
@@ -101,6 +102,10 @@ def _tables(path: str, value: Any) -> Iterator[Table]:
         yield from (
             Table(path, each) for each in map(vars(value).get, MODULE_TABLES) if isinstance(each, dict)
         )
+        # A quantized weight has state of its own, which its layer may take over in its first call.
+        for name, weight in dict.items(own) if type(own := vars(value).get("_parameters")) is dict else ():
+            if weight is not None and type(weight) is not nn.Parameter and not is_sharded(weight):
+                yield Table(f"{path}.{name}", vars(weight))
 
 
 def _is_activation(value: Any) -> bool:

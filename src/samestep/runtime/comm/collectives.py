@@ -25,7 +25,7 @@ def collectives_so_far() -> int:
 
 
 @contextmanager
-def noticing_collectives(notice: Callable[[str], None]) -> Iterator[None]:
+def noticing_collectives(notice: Callable[[str], None], *, with_barriers: bool = False) -> Iterator[None]:
     """`notice(place)` runs before each, since one that the other processes lack would never return.
 
     The functions of `torch.distributed`, however they were imported, end in a method of `ProcessGroup`,
@@ -35,7 +35,7 @@ def noticing_collectives(notice: Callable[[str], None]) -> Iterator[None]:
         yield
         return
     with ExitStack() as undo:
-        for name in moving_methods():
+        for name in (*moving_methods(), *(["barrier"] if with_barriers else ())):
             undo.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
             setattr(dist.ProcessGroup, name, _noticed(getattr(dist.ProcessGroup, name), notice))
         yield

@@ -8,11 +8,17 @@ _OUT_OF_MEMORY = (
     "samestep: a pass holds one micro-batch, so Loader(micro_batches=...) with a larger number needs less "
     "memory for the same batch. It gives other bits, so choose it before a long run."
 )
+_FREED = (
+    "samestep: a sharded block's weights return only when backward reaches the block's output. Return an "
+    "auxiliary loss from the block's forward, or compute it before the output."
+)
 
 
 def explain(error: BaseException) -> None:
     if not explain_memory(error) and isinstance(error, RuntimeError):
         explain_nondeterminism(error)
+        if "storage of size 0" in str(error) and _FREED not in getattr(error, "__notes__", ()):
+            error.add_note(_FREED)
 
 
 def explain_memory(error: BaseException) -> str | None:

@@ -109,13 +109,13 @@ def reachable(
     """
 
     def leaves_out(value: object) -> bool:
-        return issubclass(type(value), _ARRAYS) or (not services and _is_service(value))
+        return issubclass(type(value), _ARRAYS) or (not services and is_service(value))
 
     found = walk(roots, partial(children, most_items=most_items), leaves_out)
     return {path: value for path, value, _ in found}
 
 
-def _is_service(value: object) -> bool:
+def is_service(value: object) -> bool:
     """A library's object that is not called and holds more than data, as a meter does not."""
     if callable(value) or issubclass(type(value), _DATA) or users_classes(type(value)):
         return False

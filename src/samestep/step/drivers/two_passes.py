@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,14 +14,12 @@ from samestep.step.losses.batch_loss import BatchLoss, Encoded, WholeBatch
 from samestep.step.losses.loss import Roots, Term, counts_nothing, detached, read_output
 from samestep.step.losses.result import Outcome
 from samestep.step.passes.buffers import BufferChanges
-from samestep.step.reduce.exact import ExactReduction
 
 
 class TwoPasses:
     """Both passes over a micro-batch have one random key, and gradients on, so that they run alike."""
 
     def __init__(self, batch_loss: BatchLoss, attempt: Attempt) -> None:
-        assert isinstance(attempt.reduction, ExactReduction)
         self._functions, self._attempt, self._reduction = batch_loss, attempt, attempt.reduction
         self._passes, self._buffers = attempt.passes, attempt.passes.setup.buffers
         self._parts = attempt.passes.local_batch.parts
@@ -28,11 +27,16 @@ class TwoPasses:
         self._held: tuple[Encoded, BufferChanges] | None = None
 
     def run(self) -> None:
+        ahead = partial(self._reduction.ahead, self._attempt.call)
         with self._passes.borrowing():
-            whole = self._gather([self._first_pass(part) for part in reversed(self._parts)])
-            if whole.size:
-                with self._attempt.observed(None):
-                    self._take_loss(whole)
+            with closing(ahead(self._parts[::-1])) as parts:
+                own = list(map(self._first_pass, parts))
+            whole = self._gather(own)
+            del own  # It would keep the first micro-batch's graph.
+            with closing(ahead([whole] if whole.size else [])) as once:
+                for _ in once:
+                    with self._attempt.observed(None):
+                        self._take_loss(whole)
         with closing(self._attempt.turns()) as turns:
             for part in turns:
                 try:
@@ -43,7 +47,7 @@ class TwoPasses:
 
     def _first_pass(self, part: MicroBatch) -> Encoded:
         """Last to first, so that the graph which stays is the one that backward needs first."""
-        passes, stays = self._passes, part is self._parts[0]
+        passes, stays = self._passes, part is self._parts[0] and self._reduction.can_hold_a_graph
         with self._attempt.observed(part), ExitStack() as undo:
             passes.enter(part, self._attempt.meetings.view(part, counts=True))
             undo.callback(passes.leave)
@@ -85,7 +89,7 @@ class TwoPasses:
         finally:
             passes.leave()
         # The gradients of parameters that the loss itself uses enter the sum with the first micro-batch.
-        self._direct = {p: p.grad for p in self._reduction.parameters if p.grad is not None}
+        self._direct = {p: p.grad for p in self._reduction.holders() if p.grad is not None}
         for parameter in self._direct:
             parameter.grad = None
         for part in self._parts:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from samestep.runtime.objects.tables import ABSENT
 from samestep.runtime.rng.generators import set_state
+from samestep.step.dtensors import local
 from samestep.step.optim.objects import SEQUENCES, OptimizerObjects, attributes, is_atom
 
 Path = tuple[Any, ...]
@@ -285,7 +286,7 @@ def _name_of(kind: type) -> tuple[str, str]:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return local(tensor).untyped_storage().data_ptr()
 
 
 def _generator_state(value: object) -> tuple[str, Any] | None:

@@ -1,6 +1,6 @@
 """fp32 master weights for an optimizer that must see the model's own parameters."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,11 +17,13 @@ class Masters:
         values: By half-precision parameter.
         stand_in: Put the masters in the optimizer's groups, not into the parameters. Giving a parameter
             another type, however briefly, would cut DistributedDataParallel's hooks off it.
+        wholes: By sharded parameter, the tensor that has its whole weights during an update.
     """
 
     def __init__(self, objects: OptimizerObjects) -> None:
         self._objects = objects
         self.values: dict[Tensor, Tensor] = {}
+        self.wholes: dict[Tensor, Tensor] = {}
         self.stand_in = False
         self._refused = False
 
@@ -32,28 +34,32 @@ class Masters:
             return
         everyone: set[Tensor] = set(self._objects.model.parameters())
         tensors = [(path, value) for path, value in self._objects.walk() if isinstance(value, Tensor)]
-        if not self.values and self._is_bypassed(new, everyone, tensors):
+        if not (self.values or self.wholes) and self._is_bypassed(new, everyone, tensors):
             self._refused = True
             return
         for path, tensor in tensors:
             keys = [key for key in path if isinstance(key, Tensor)]
             if tensor not in everyone and (keys[-1] in new if keys else not self.values):
                 tensor.data = tensor.data.to(sum_dtype(tensor.dtype))
-        self.values |= {parameter: parameter.detach().to(sum_dtype(parameter.dtype)) for parameter in new}
+        self.values |= {p: self.wholes.get(p, p).detach().to(sum_dtype(p.dtype)) for p in new}
 
     @contextmanager
-    def lent(self) -> Iterator[Mapping[Tensor, Tensor]]:
-        """Inside, the optimizer works on the masters. Yields what stands in for a parameter, if anything."""
-        halves = {parameter: parameter.data for parameter in self.values}
+    def lent(self, fetched: Collection[Tensor] = ()) -> Iterator[Mapping[Tensor, Tensor]]:
+        """Inside, the optimizer works on the masters. Yields what stands in for a parameter, if anything.
+
+        Of the sharded parameters, only the `fetched` have their weights here.
+        """
+        wholes = {parameter: whole for parameter, whole in self.wholes.items() if parameter in fetched}
+        halves = {p: wholes.get(p, p).data for p in self.values if p in wholes or p not in self.wholes}
         for parameter, weights in halves.items():
             master = self.values[parameter] = laid_out_like(weights, self.values[parameter])
             follow_edits(master, weights)
             if not self.stand_in:
                 parameter.data = master
-        if self.stand_in:
-            _substitute(self._objects.optimizers, self.values)
+        stand_ins = wholes | {parameter: self.values[parameter] for parameter in halves if self.stand_in}
+        _substitute(self._objects.optimizers, stand_ins)
         try:
-            yield self.values if self.stand_in else {}
+            yield stand_ins
         except Exception as error:
             if halves and "float" in str(error).lower():
                 error.add_note(
@@ -62,13 +68,12 @@ class Masters:
                 )
             raise
         finally:
-            if self.stand_in:
-                _substitute(self._objects.optimizers, {master: p for p, master in self.values.items()})
+            _substitute(self._objects.optimizers, {other: p for p, other in stand_ins.items()})
             for parameter, weights in halves.items() if not self.stand_in else ():
                 # The optimizer may have assigned to `.data`.
                 self.values[parameter], parameter.data = parameter.data, weights
             if halves:
-                torch._foreach_copy_(list(halves.values()), list(self.values.values()))
+                torch._foreach_copy_(list(halves.values()), [self.values[parameter] for parameter in halves])
 
     def _is_bypassed(
         self, half: set[Tensor], everyone: set[Tensor], tensors: list[tuple[tuple[object, ...], Tensor]]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from samestep.runtime.comm.collectives import noticing_collectives
+from samestep.step.dtensors import is_sharded, whole
 from samestep.step.optim.divided import join, part_of
 from samestep.step.optim.masters import Masters
 from samestep.step.optim.objects import OptimizerObjects
@@ -60,6 +61,7 @@ class WholeOptimizer(Updater):
         own = [parameter for parameter, pieces in self.pieces.items() if self.updates(pieces[0])]
         for parameter in set(self.masters.values).difference(own):
             del self.masters.values[parameter]
+        self._take_shards()
         self.masters.cover(own)
         new = set(own) - self._adopted
         self._adopted |= new
@@ -70,10 +72,26 @@ class WholeOptimizer(Updater):
                     if not parameter.is_cpu and isinstance(state := state_of(optimizer).get(parameter), dict):
                         fit(state, parameter, group)
 
+    def _take_shards(self) -> None:
+        """A sharded parameter's owner updates it whole, and has its state whole. A joint call."""
+        state = state_of(self.optimizer)
+        for parameter, (piece, *_) in self.pieces.items():
+            if piece.stand_in is None:
+                continue
+            self.masters.stand_in = True
+            for name, value in list(state.get(parameter, {}).items()):
+                if is_sharded(value):  # The optimizer has made it like the parameter, when it was built.
+                    state[parameter][name] = whole(value, "dividing optimizer state", to=piece.owner)
+            if self.updates(piece):
+                self.masters.wholes[parameter] = piece.stand_in.requires_grad_()
+            else:
+                state.pop(parameter, None)
+
     def uncut(self, parameter: Tensor) -> None:
         del self.pieces[parameter]
         self._adopted.discard(parameter)
         self.masters.values.pop(parameter, None)
+        self.masters.wholes.pop(parameter, None)
         self._gradients.pop(parameter, None)
 
     def drop_state(self, parameter: Tensor) -> None:
@@ -203,7 +221,7 @@ class WholeOptimizer(Updater):
         elif name == "state_dict":
             return self.guarded(method())
         self.may_have_state |= name == "load_state_dict"
-        if name in ("zero_grad", "add_param_group"):
+        if name in ("zero_grad", "add_param_group") or any(map(is_sharded, self.parameters())):
             return method()
         if not self.pieces and name == "load_state_dict":  # torch gives the state its parameter's type.
             self.masters.cover(parameter for parameter in self.parameters() if parameter.requires_grad)
@@ -223,7 +241,7 @@ class WholeOptimizer(Updater):
         before = {parameter: parameter.grad for parameter in gradients}
         with ExitStack() as cleanup:
             cleanup.callback(_set_gradients, before)
-            stand_ins = cleanup.enter_context(self.masters.lent())
+            stand_ins = cleanup.enter_context(self.masters.lent(gradients))
             holders = [stand_ins.get(parameter, parameter) for parameter in gradients]
             cleanup.callback(_set_gradients, dict.fromkeys(holders))
             for holder, gradient in zip(holders, gradients.values(), strict=True):

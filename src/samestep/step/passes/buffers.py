@@ -172,6 +172,10 @@ class Buffers:
         )
         self._attributes.exempt = exempt
 
+    def changed_by_passes(self) -> set[str]:
+        """The modules in which they have changed plain attributes."""
+        return {*self.noted, *self._attributes.exempt}.intersection(self.modules)
+
     def ignore(self, keys: Mapping[int, Collection[str]]) -> None:
         """By the id of a module's attributes."""
         self._attributes.ignored = keys

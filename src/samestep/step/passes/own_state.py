@@ -60,20 +60,26 @@ class OwnState:
 
     def set_aside(self) -> Callable[[], None]:
         """Leaves the tables as a pass finds them, and returns what puts this pass's state back."""
-        own, put_tensors_back = {}, self._tensors_aside()
-        if not all(map(is_, chain(*self._views, _END), self._flat)):
-            for at, (now, then) in enumerate(zip(self._tables, self._base, strict=True)):
-                if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
-                    own[at] = dict(now)
-            self._fill({at: self._base[at] for at in own})
+        put_tensors_back, own = self._tensors_aside(), self._tables_aside()
 
         def put_back() -> None:
+            if self._held is not None:  # A pass that has ended has put nothing aside.
+                self._tables_aside()
             self._fill(own)
             if self._held:
                 copy_all([tensor.data for tensor in self._shared], self._held)
             put_tensors_back()
 
         return put_back
+
+    def _tables_aside(self) -> dict[int, Table]:
+        own = {}
+        if not all(map(is_, chain(*self._views, _END), self._flat)):
+            for at, (now, then) in enumerate(zip(self._tables, self._base, strict=True)):
+                if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
+                    own[at] = dict(now)
+            self._fill({at: self._base[at] for at in own})
+        return own
 
     def _fill(self, contents: dict[int, Table]) -> None:
         for at, content in contents.items():

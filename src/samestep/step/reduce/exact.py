@@ -76,7 +76,6 @@ class ExactReduction(Reduction):
         self.add(self._passes.roots(loss), listeners)
 
     def add(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
-        """As `backward`, from any roots."""
         self._is_sending = self._number == self._last
         if self._is_sending:
             self._exchange.announce()
@@ -93,6 +92,9 @@ class ExactReduction(Reduction):
             self.add(done, listeners)
 
         return add
+
+    def holders(self) -> Iterable[Tensor]:
+        return self.parameters
 
     def make_way(self, collective: str) -> Callable[[], None]:
         if self._is_sending and self._group.size > 1:

@@ -1,9 +1,9 @@
 """What a step asks of the part that sums its gradients."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener, Rerun
@@ -12,12 +12,16 @@ from samestep.step.losses.result import Row
 from samestep.step.meet.exchange import Channel
 from samestep.step.passes.passes import Passes
 
+T = TypeVar("T")
+
 
 class Reduction(Protocol):
     # What `loss_fn` gets.
     model: nn.Module
     # Whether `finish` still works after a pass has raised.
     can_break_off: bool
+    # Whether a graph from `ahead` can still run backward in its turn.
+    can_hold_a_graph: bool = True
     # How the processes' passes meet.
     channel: Channel
 
@@ -26,6 +30,18 @@ class Reduction(Protocol):
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
         """Add the gradient of the current turn's loss."""
+
+    def add(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
+        """As `backward`, from any roots."""
+        raise TypeError(f"{type(self).__name__} starts backward only from a loss.")
+
+    def ahead(self, call: str, inputs: Sequence[T]) -> Generator[T, None, None]:
+        """Before the turns, those for passes that add nothing. Processes may have unequal numbers."""
+        yield from inputs
+
+    def holders(self) -> Iterable[Tensor]:
+        """The tensors on which a pass leaves the gradients of the parameters that train."""
+        return self.model.parameters()
 
     def backward_ahead(self, loss: Term, listeners: Sequence[GradientListener]) -> Callable[[], None]:
         """For a pass that has met others, and so has begun before its turn. Call the result in that turn."""
@@ -44,9 +60,9 @@ class Reduction(Protocol):
         """Between a forward and its backward, make way for a joint call."""
         return
 
-    def spare_turns(self, reruns: Iterator[Rerun]) -> Generator[Rerun, None, None]:
+    def spare_turns(self, reruns: Iterator[Rerun | None]) -> Generator[Rerun, None, None]:
         """After the turns, those for passes that do not count. Processes may have unequal numbers."""
-        yield from reruns
+        yield from filter(None, reruns)
 
     def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         """In a spare turn, run a backward whose gradients only the listeners get, if it can."""

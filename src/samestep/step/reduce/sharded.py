@@ -1,7 +1,7 @@
 """The exact reduction for a sharded model: the same tree and the same owners, reached block by block."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from samestep.step.passes.passes import Passes
 from samestep.step.pieces import Piece, sum_dtype
 from samestep.step.reduce.accumulate import densify, gradients_aside
 from samestep.step.reduce.lists import TensorList
-from samestep.step.reduce.reduction import Reduction
+from samestep.step.reduce.reduction import Reduction, T
 from samestep.step.sharding import refusals
 from samestep.step.sharding.lockstep import Unit
 from samestep.step.sharding.model import Sharded, sharded_of
@@ -32,7 +32,7 @@ _UPDATED_AT_ONCE = 2**23
 class ShardedReduction(Reduction):
     """For one set of trained parameters and one number of micro-batches, which are dealt in rounds."""
 
-    can_break_off = False
+    can_break_off = can_hold_a_graph = False
 
     def __init__(
         self, sharded: Sharded, optimizers: Optimizers, device: torch.device, micro_batches: int
@@ -66,15 +66,23 @@ class ShardedReduction(Reduction):
                     if passes.setup.weighting.asks:
                         self.pause()
                         passes.setup.weighting.ask()
-                    self._lockstep.serve()
                 self._sharded.end_pass()
                 self._sums.end(number for number in numbers if number is not None)
 
     def backward(self, loss: Term, listeners: Sequence[GradientListener]) -> None:
+        self.add(self._passes.roots(loss), listeners)
+
+    def add(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:
         self._sharded.refuse_stray_gradients()
-        if (roots := self._passes.roots(loss)) is not None:
+        if roots is not None:
             self._sharded.backward(roots.backward, lambda unit: self._give(unit, roots, listeners))
-        self._lockstep.serve()
+
+    def ahead(self, call: str, inputs: Sequence[T]) -> Generator[T, None, None]:
+        return self._sharded.in_turns(call, inputs)
+
+    def holders(self) -> Iterable[Tensor]:
+        names = self._optimizers.names
+        return [unit.gathered.get(names[p], p) for unit, pieces in self._pieces.items() for p in pieces]
 
     def make_way(self, collective: str) -> Callable[[], None]:
         return set_progress_aside(self._lockstep.units.values())
@@ -95,11 +103,10 @@ class ShardedReduction(Reduction):
     def pause(self) -> None:
         self._lockstep.serve()
 
-    def spare_turns(self, reruns: Iterator[Rerun]) -> Generator[Rerun, None, None]:
+    def spare_turns(self, reruns: Iterator[Rerun | None]) -> Generator[Rerun, None, None]:
         with self._sharded.running(self._call):
-            while any(self._group.gather(self._call, (rerun := next(reruns, None)) is not None)):
-                if rerun is not None:
-                    yield rerun
+            while any(self._group.gather(self._call, len(own := list(islice(reruns, 1))))):
+                yield from filter(None, own)
                 self._sharded.end_pass()
 
     def inspect(self, roots: Roots | None, listeners: Sequence[GradientListener]) -> None:

@@ -15,9 +15,9 @@ from torch import Tensor
 from samestep.runtime.comm.errors import JobError, who_has_what
 from samestep.runtime.comm.group import Group
 from samestep.runtime.run import Context
-from samestep.step.dtensors import is_sharded
+from samestep.step.dtensors import Request, fetch, is_sharded
 
-Kind = Literal["weights", "gradients", "meeting"]
+Kind = Literal["weights", "gradients", "meeting", "parameter"]
 _Need = tuple[Kind, int]
 _MEETING: _Need = "meeting", -1
 _OUTSIDE = "a sharded model's forward"
@@ -76,6 +76,9 @@ class Lockstep:
         self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
         self._numbers, self._serving, self._gathers = count(), False, 0
         self.on_gradients: Callable[[Unit, list[Any]], None] | None = None
+        self._parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._parameter_numbers: dict[int, int] = {}
+        self.before_lending: Callable[[Tensor], None] = lambda _: None
         self.bystander: Callable[[list[Any]], object] | None = None
 
     @staticmethod
@@ -88,6 +91,18 @@ class Lockstep:
     def enrol(self, unit: Unit) -> int:
         self.units[number := next(self._numbers)] = unit
         return number
+
+    def enrol_parameter(self, sharded: Tensor) -> None:
+        self._parameters[number := next(self._numbers)] = sharded
+        self._parameter_numbers[id(sharded)] = number
+
+    def has_parameter(self, tensor: Tensor) -> bool:
+        return self._parameters.get(self._parameter_numbers.get(id(tensor), -1)) is tensor
+
+    def parameter(self, sharded: Tensor) -> tuple[Tensor, bool]:
+        """Its whole values, and whether all processes have asked for them."""
+        values, is_joint = self._compare(("parameter", self._parameter_numbers[id(sharded)]), None)[1]
+        return values.view(sharded.shape), is_joint
 
     def ask(self, kind: Kind, unit: Unit, detail: object = None) -> list[Any]:
         """Every process's `detail`, by rank. It is None for those that only serve."""
@@ -135,6 +150,13 @@ class Lockstep:
         while True:
             everyone = self.group.gather(self.call or _OUTSIDE, (need, detail))
             needs, details = [each[0] for each in everyone], [each[1] for each in everyone]
+            if wanted := next((each for each in needs if each and each[0] == "parameter"), None):
+                self.before_lending(sharded := self._parameters[wanted[1]])
+                askers = [rank for rank, each in enumerate(needs) if each == wanted]
+                fetched = fetch(self.group, [Request(sharded, range(sharded.numel()), r) for r in askers])
+                if need == wanted:
+                    return need, [*fetched, len(askers) == len(needs)]
+                continue
             if _MEETING not in needs or any(each not in (None, _MEETING) for each in needs):
                 break
             values = [value if each == _MEETING else None for each, value in zip(needs, details, strict=True)]

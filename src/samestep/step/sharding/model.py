@@ -4,18 +4,21 @@ FSDP2 gathers and frees the weights. It leaves the gradients on the gathered par
 block by block.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from samestep.nested import tensors_in
-from samestep.step.dtensors import divided_like
+from samestep.step.dtensors import divided_like, is_sharded
 from samestep.step.sharding.block_checks import BlockWatch
 from samestep.step.sharding.lockstep import Lockstep, Unit
+from samestep.step.sharding.parts import PartCalls
+from samestep.step.sharding.progress import forget_progress
+from samestep.step.sharding.wholes import wholes_of
 
 T = TypeVar("T")
 
@@ -31,6 +34,8 @@ class Sharded:
     """
     Attributes:
         root: Has the parameters outside the blocks. They stay gathered while a step or an evaluation runs.
+        classes: Each module's own.
+        added: The names of the attributes that sharding has given each module.
     """
 
     def __init__(
@@ -40,9 +45,11 @@ class Sharded:
         blocks: list[Unit],
         watch: BlockWatch,
         declare_root: Callable[[], None],
+        as_built: Mapping[nn.Module, tuple[type, set[str]]],
     ) -> None:
+        """`as_built` has each module's class and the names of its attributes, from before FSDP2."""
         self.lockstep, self.root, self.blocks, self.watch = lockstep, root, blocks, watch
-        self._declare_root: Callable[[], None] | None = declare_root
+        self._declare_root = cache(declare_root)
         # Where each block was first and last called in the pass under way.
         self._first: dict[Unit, int] = {}
         self._last: dict[Unit, int] = {}
@@ -55,6 +62,12 @@ class Sharded:
             unit.module.register_forward_pre_hook(torch.compiler.disable(partial(self._before, unit)))
             unit.module.register_forward_hook(torch.compiler.disable(partial(self._after, unit)))
         root.module.register_load_state_dict_pre_hook(_divide_loaded)
+        self.classes = {module: kind for module, (kind, _) in as_built.items()}
+        self.added = {module: vars(module).keys() - names for module, (_, names) in as_built.items()}
+        for parameter in filter(is_sharded, root.module.parameters()):
+            lockstep.enrol_parameter(parameter)
+        self.wholes = wholes_of(lockstep)
+        self._part_calls = PartCalls(root, blocks, self._before_a_call)
 
     @contextmanager
     def running(self, call: str) -> Iterator[None]:
@@ -63,16 +76,14 @@ class Sharded:
         self.lockstep.call, self._active = call, True
         try:
             self._keep_root(True)
-            if self._declare_root is not None:
-                self._declare_root()
-                self._declare_root = None
+            self._declare_root()
             model.unshard()
             self.root.note_gathered()
             self._forget_pass()
-            yield
+            with self._part_calls.not_needed():
+                yield
         except BaseException:
-            with suppress(AttributeError):  # Older versions of torch lack it.
-                model.reset_iter_state()
+            forget_progress(self.lockstep.units.values())
             raise
         finally:
             self.lockstep.call, self._active, self._recording = outer, False, True
@@ -117,6 +128,10 @@ class Sharded:
     def refuse_stray_gradients(self) -> None:
         if any(unit.has_gradients() for unit in (self.root, *self.blocks)):
             raise RuntimeError(_OWN_BACKWARD)
+
+    def _before_a_call(self) -> None:
+        self.wholes.write_back()
+        self._declare_root()
 
     def _keep_root(self, keep: bool) -> None:
         self.root.module.set_reshard_after_forward(not keep, recurse=False)
@@ -169,6 +184,8 @@ def sharded_of(model: nn.Module) -> Sharded | None:
 
 def _divide_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """So that `load_state_dict` takes whole tensors too."""
+    if vars(model)[_ATTRIBUTE].wholes.is_open:
+        return
     for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         if isinstance(value := state.get(name), Tensor) and value.shape == parameter.shape:
             state[name] = divided_like(parameter, value)

@@ -36,3 +36,13 @@ def set_progress_aside(units: Iterable[Unit]) -> Callable[[], None]:
             setattr(*each)
 
     return put_back
+
+
+def forget_progress(units: Iterable[Unit]) -> None:
+    """After an error in a pass. Only later versions of torch have `reset_iter_state` for this."""
+    set_progress_aside(units := list(units))
+    for unit in units:
+        weights = unit.module._get_fsdp_state()._fsdp_param_group
+        if weights is not None and weights._all_gather_result is not None:  # A prefetch.
+            weights.finalize_backward()
+        unit.module.reshard()

@@ -10,9 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.runtime.promise import Promise
 from samestep.runtime.run import require_context
 from samestep.step.dtensors import is_sharded
-from samestep.step.losses.batch_loss import BatchLoss
+from samestep.step.optim.objects import OptimizerObjects
 from samestep.step.optim.optimizers import Optimizers
-from samestep.step.optim.updater import is_known_to_shard
+from samestep.step.optim.trial import coupling
+from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.sharding.blocks import has_no_forward
 from samestep.step.sharding.model import Sharded, sharded_of
 
@@ -53,7 +54,9 @@ def refuse_layer_drop(model: nn.Module, promise: Promise) -> None:
 
 
 def refuse_copy(*_: object) -> NoReturn:
-    raise TypeError("A sharded model cannot be copied. Copy it before you call shard, or build a second one.")
+    raise TypeError(
+        "A sharded model cannot be copied. Copy it before you call shard, or inside samestep.gathered(model)."
+    )
 
 
 def checked_sharding(model: nn.Module) -> Sharded | None:
@@ -73,14 +76,10 @@ def checked_sharding(model: nn.Module) -> Sharded | None:
 def check_step(
     model: nn.Module,
     optimizers: Sequence[Any],
-    loss_fn: object,
     reduction: str,
-    recheck_every: int | None,
     shard_optimizer: bool | None,
 ) -> None:
     for name, is_used in {
-        "BatchLoss": isinstance(loss_fn, BatchLoss),
-        "recheck_every": recheck_every is not None,
         'reduction="ddp"': reduction == "ddp",
         "shard_optimizer=False": shard_optimizer is False,
     }.items():
@@ -88,16 +87,27 @@ def check_step(
             raise ValueError(f"{name} does not work with a sharded model. Drop it, or drop shard.")
     own: set[Tensor] = set(model.parameters())
     for optimizer in optimizers:
-        if not is_known_to_shard(optimizer):
-            kind = type(optimizer)
-            raise ValueError(
-                f"{kind.__module__}.{kind.__name__} would need the whole model on every process, and this "
-                "one is sharded. Use a class of torch.optim itself, such as its AdamW, Adafactor or Muon."
-            )
         if not any(own.intersection(group["params"]) for group in optimizer.param_groups):
             raise ValueError(
                 "The optimizer has none of the sharded model's parameters. Build it after shard."
             )
+        if (
+            reason := None
+            if is_known_to_shard(optimizer)
+            else _needs_all(optimizer, is_vouched=bool(shard_optimizer))
+        ):
+            kind = type(optimizer)
+            raise ValueError(
+                f"{kind.__module__}.{kind.__name__} would need the whole model on every process, since "
+                f"{reason}, and this one is sharded. Use an optimizer that updates each parameter by itself, "
+                "such as AdamW, Lion, Adafactor or Muon."
+            )
+
+
+def _needs_all(optimizer: Any, *, is_vouched: bool) -> str | None:
+    if len(OptimizerObjects.optimizers_in(optimizer)) > 1 or hasattr(optimizer, "eval"):
+        return "it wraps another optimizer or moves the weights between steps"
+    return None if is_vouched or updater_of(optimizer) else coupling(optimizer)
 
 
 def check_divided(optimizers: Optimizers) -> None:
