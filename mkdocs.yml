@@ -27,6 +27,7 @@ nav:
       - migrating.md
       - ranks.md
       - transformers.md
+      - trl.md
   - Training:
       - step.md
       - optimizers.md

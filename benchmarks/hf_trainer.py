@@ -1,10 +1,11 @@
-"""samestep.hf beside the stock Trainer, on 2 processes: distilgpt2, in full and with LoRA.
+"""samestep.hf beside TRL's stock trainers, on 2 processes: distilgpt2 with SFT, LoRA and GRPO.
 
 They take turns step by step, so drift cancels. The first steps, in which samestep watches the passes, count
 for memory only.
 """
 
 import argparse
+import math
 import sys
 from pathlib import Path
 from statistics import median
@@ -12,41 +13,54 @@ from statistics import median
 from contestant import Contestant, turns
 from steps import spread
 
-PROCESSES, ACCUMULATION, MICRO_BATCH, TOKENS, WARM_UP = 2, 2, 2, 64, 5
+PROCESSES, TOKENS, NEW_TOKENS, WARM_UP = 2, 64, 16, 5
+# The accumulation, and the rows of a micro-batch.
+BATCHES = {"SFT": (2, 2), "LoRA": (2, 2), "GRPO": (1, 8), "GRPO, accumulating": (2, 4)}
 OURS, STOCK = "samestep", "stock"
 
 
 def train(kind, tuning, _, descriptor):
+    import datasets
+    import peft
     import torch
     import transformers
+    import trl
 
     class TakingTurns(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             next(own_turns)
 
-    own_turns = turns(descriptor, 1)
-    args = transformers.TrainingArguments(
-        "output",
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=ACCUMULATION,
-        max_steps=1000,
-        save_strategy="no",
-        disable_tqdm=True,
-        use_cpu=True,
-        ddp_find_unused_parameters=False,
-    )
-    transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    if tuning == "LoRA":
-        import peft
-
-        model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM"))
-    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50257, (1024, TOKENS))]
+    own_turns, (accumulation, rows) = turns(descriptor, 1), BATCHES[tuning]
+    options = {"callbacks": [TakingTurns()]}
     if kind == OURS:
-        from samestep.hf import Trainer
+        from samestep.hf import exact
+
+        options["micro_batches"] = accumulation * PROCESSES
+    settings = {
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": accumulation,
+        "max_steps": 1000,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+        "bf16": False,
+        "ddp_find_unused_parameters": False,
+    }
+    transformers.set_seed(0)
+    if tuning.startswith("GRPO"):
+        lengths = {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
+        stock, args = trl.GRPOTrainer, trl.GRPOConfig("output", num_generations=4, **lengths, **settings)
+        data = {"prompt": [f"{number}, {number + 1}, {number + 2}," for number in range(10, 250)]}
+        options["reward_funcs"] = lambda completions, **_: [float(len(text)) for text in completions]
     else:
-        from transformers import Trainer
-    Trainer(model, args, train_dataset=data, callbacks=[TakingTurns()]).train()
+        stock, args = trl.SFTTrainer, trl.SFTConfig("output", **settings)
+        data = {"input_ids": torch.randint(50257, (1024, TOKENS)).tolist()}
+    if tuning == "LoRA":
+        options["peft_config"] = peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM")
+    trainer = exact(stock) if kind == OURS else stock
+    trainer(
+        "distilbert/distilgpt2", args=args, train_dataset=datasets.Dataset.from_dict(data), **options
+    ).train()
 
 
 def race(tuning, count):
@@ -56,7 +70,7 @@ def race(tuning, count):
         Contestant(OURS, tuning, hosts, script=script) as ours,
     ):
         pairs = [(stock.turn(), ours.turn()) for _ in range(WARM_UP + count)][WARM_UP:]
-    samples = MICRO_BATCH * ACCUMULATION * PROCESSES
+    samples = math.prod(BATCHES[tuning]) * PROCESSES
     rates = [f"{samples / median(turn.seconds for turn in each):.2f}" for each in zip(*pairs, strict=True)]
     speed = spread([theirs.seconds / own.seconds for theirs, own in pairs], 2)
     peaks = [f"{turn.peak_bytes / 2**20:,.0f}" for turn in pairs[-1]]
@@ -65,7 +79,7 @@ def race(tuning, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tunings", nargs="*", default=["Full", "LoRA"])
+    parser.add_argument("tunings", nargs="*", default=list(BATCHES))
     parser.add_argument("--turns", type=int, default=25)
     args = parser.parse_args()
     print(

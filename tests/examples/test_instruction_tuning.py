@@ -18,3 +18,10 @@ def test_a_killed_run_resumes_on_another_size_to_the_unbroken_runs_digest(tmp_pa
     resumed, unbroken = launch(3, "cut"), launch(1, "whole")
     assert "starting at step 2 on 3" in resumed and "PromiseWarning" not in resumed, resumed
     assert re.search(r"digest \w+", resumed)[0] in unbroken
+
+
+@pytest.mark.slow
+def test_grpo_raises_the_reward(tmp_path):
+    result = samestep("launch", "-n", 2, ROOT / "examples/grpo.py", "--steps=10", f"--out={tmp_path}")
+    assert (found := re.search(r"(\S+) before, (\S+) after", result.stdout)), result.stdout + result.stderr
+    assert float(found[2]) > float(found[1]) + 0.1

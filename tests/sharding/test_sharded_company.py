@@ -80,7 +80,8 @@ def between_steps(sharded, run):
             model.blocks[2].down.bias.data = torch.ones(22)
             backup = copy.deepcopy(model.state_dict())
             model.load_state_dict(average.state_dict())
-            seen.append(model.eval()(TOKENS).sum().item())
+            if run.is_main:  # While the others go on, and write the weights again.
+                seen.append(model.eval()(TOKENS).sum().item())
             model.train().load_state_dict(backup)
     return ss.digest(model), ss.digest(average), average.eval()(TOKENS).tolist(), run.broadcast(seen)
 
@@ -109,7 +110,7 @@ def most_held():
         model, counts = ss.shard(nn.Sequential(*(nn.Linear(7, 5, bias=False) for _ in range(8)))), []
         with ss.gathered(model), torch.no_grad():
             for parameter in model.parameters():
-                parameter.mul_(0.5)
+                parameter.norm()
                 counts.append(sum(type(t) is torch.Tensor and t.shape == (5, 7) for t in gc.get_objects()))
         return max(counts)
 

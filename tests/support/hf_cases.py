@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -14,6 +15,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.nn.functional import all_gather
 
 import samestep as ss
@@ -66,6 +68,15 @@ def bert(kind, dropout):
     sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2, "max_position_embeddings": 16}
     drops = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), dropout)
     return kind(transformers.DistilBertConfig(vocab_size=WORDS, **sizes, **drops))
+
+
+def write(model, folder):
+    """save_pretrained writes on rank 0 alone."""
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    save_file(
+        {k: v.clone() for k, v in model.state_dict().items()}, f"{folder}/model.safetensors", {"format": "pt"}
+    )
 
 
 def lora(dropout):
@@ -402,9 +413,7 @@ def qlora(dropout, **options):
     """With bitsandbytes' own layers and optimizer."""
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes)).save_pretrained(
-            folder
-        )
+        write(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes)), folder)
         bits = options or {
             "load_in_4bit": True,
             "bnb_4bit_quant_type": "nf4",
@@ -427,7 +436,7 @@ def softmax_loss(dropout):
     from sentence_transformers.sentence_transformer import losses, modules
 
     with tempfile.TemporaryDirectory() as folder:
-        bert(transformers.DistilBertModel, dropout).save_pretrained(folder)
+        write(bert(transformers.DistilBertModel, dropout), folder)
         tokenizer().save_pretrained(folder)
         model = st.SentenceTransformer(
             modules=[modules.Transformer(folder), modules.Pooling(16)], device="cpu"
@@ -466,7 +475,7 @@ def sharded_generating_callback(dropout):
 
 def grown_vocabulary(dropout, fsdp=False):
     (model := gpt2(dropout)).resize_token_embeddings(WORDS - 4)
-    model.save_pretrained(folder := _KEPT.name)  # peft compares the vocabulary with this one's.
+    write(model, folder := _KEPT.name)  # peft compares the vocabulary with this one's.
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.resize_token_embeddings(WORDS, mean_resizing=False)
     best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
@@ -537,5 +546,10 @@ def each(function, names, *arguments):
         try:
             results[name] = function(name, *arguments)
         except Exception:
-            results[name] = traceback.format_exc()
+            print(
+                f"FAILED {name}:",
+                results.setdefault(name, traceback.format_exc()),
+                file=sys.stderr,
+                flush=True,
+            )
     return results

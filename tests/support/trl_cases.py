@@ -11,7 +11,7 @@ import peft
 import torch
 import transformers
 
-from support.hf_cases import WORDS, preferences, texts, tokenizer
+from support.hf_cases import WORDS, preferences, texts, tokenizer, write
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 _scratch = tempfile.TemporaryDirectory()
@@ -33,7 +33,7 @@ def folder_of(seed):
     config = transformers.LlamaConfig(vocab_size=WORDS, initializer_range=0.2, **sizes, **ids)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        transformers.LlamaForCausalLM(config).save_pretrained(path := f"{_scratch.name}/{seed}")
+        write(transformers.LlamaForCausalLM(config), path := f"{_scratch.name}/{seed}")
     words().save_pretrained(path)
     return path
 

@@ -244,3 +244,30 @@ def test_each_ends_right_or_names_the_cause(library, tmp_path):
             faults[case] = [each[:200] for each in (expected, *outcomes, *told)]
     print(f"\n{library}: {len(plain) // len(DTYPES)} optimizers, cases {dict(counts)}")
     assert not faults, "\n".join(f"{case}: {fault}" for case, fault in faults.items())
+
+
+def sharded_or_not(folder, shards, name, make, dtype):
+    for until in (CUT, STEPS) if shards else (STEPS,):
+        model, loader = start(name, dtype)
+        model = ss.shard(model, [nn.Conv1d, nn.Linear]) if shards else model
+        step = ss.Step(model, optimizer := make(model), loss_fn)
+        call(optimizer, "train")
+        with ss.Checkpoints(folder / f"{name} {dtype} {shards}", step, loader):
+            for batch in loader.repeat(steps=until):
+                step(batch)
+    return ss.digest(model)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("library", ["timm", "pytorch_optimizer"])
+def test_with_a_sharded_model_each_ends_right_or_is_refused(library, tmp_path):
+    plain = agreed_on(1, each_case, library, partial(sharded_or_not, tmp_path, False))
+    sharded = run_on(2, each_case, library, partial(sharded_or_not, tmp_path, True))[0]
+    working = [case for case in plain if " " not in plain[case][0]]
+    refused = {case for case in working if "would need the whole model" in sharded[case][0]}
+    faults = {case: sharded[case] for case in working if case not in refused and sharded[case] != plain[case]}
+    print(
+        f"\n{library}: {len(working) - len(refused)} cases right, refused {sorted({n for n, _ in refused})}"
+    )
+    assert not faults, "\n".join(f"{case}: {str(fault)[:300]}" for case, fault in faults.items())
+    assert {name.lower() for name, _ in refused}.isdisjoint({"lion", "adabelief", "adopt", "nadamw"})

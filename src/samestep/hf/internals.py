@@ -77,12 +77,14 @@ def check_trl_methods(kind: type, args: Any) -> None:
         raise _gone(f"{base.__name__}._precompute_ref_logps", "trl", TESTED_TRL)
 
 
-def keeps_trl_metrics(trainer: Any) -> bool:
-    """Each of TRL's stable trainers does, and only some of its experimental ones."""
+def home_of_trl_metrics(trainer: Any) -> str | None:
+    """The attribute in which it notes them. TRL's stable trainers agree on one."""
     lacking = [name for name in ("_metrics", "_total_train_tokens") if not hasattr(trainer, name)]
     if lacking and (base := _trl_base(type(trainer))):
         raise _gone(f"{base.__name__}.{lacking[0]}", "trl", TESTED_TRL)
-    return not lacking and any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    if not any(base.__module__.startswith("trl.") for base in type(trainer).__mro__):
+        return None
+    return next((name for name in ("_metrics", "_stored_metrics", "stats") if hasattr(trainer, name)), None)
 
 
 def keeps_rollouts(trainer: Any) -> bool:

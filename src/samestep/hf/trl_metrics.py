@@ -1,17 +1,20 @@
 """TRL's trainers note metrics as they compute a loss. Here every process gets every micro-batch's."""
 
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any
 
-from samestep.hf.internals import keeps_trl_metrics
+from samestep.hf.internals import home_of_trl_metrics
 from samestep.hf.world import as_ranks
 from samestep.overrides import overriding
 from samestep.runtime.comm.group import Group
 
 _Lists = dict[str, dict[str, list[Any]]]
+_OF_A_LOSS = re.compile("loss|training_step")
 _GATHERS = ("gather", "gather_for_metrics", "reduce")
 
 
@@ -19,7 +22,8 @@ class TrlMetrics:
     """With any other trainer, it notes nothing."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._are_kept = trainer, keeps_trl_metrics(trainer)
+        self._trainer, self._name = trainer, home_of_trl_metrics(trainer)
+        self._are_kept = self._name is not None
         self._own: list[tuple[int, _Lists, int, int]] = []
 
     @contextmanager
@@ -58,7 +62,7 @@ class TrlMetrics:
 
     def tables(self) -> list[dict[str, Any]]:
         """Where passes note them."""
-        return [vars(self._trainer.state), *self._trainer._metrics.values()] if self._are_kept else []
+        return [vars(self._trainer.state), *self._lists().values()] if self._are_kept else []
 
     def merge(self, group: Group) -> None:
         """A joint call."""
@@ -68,23 +72,21 @@ class TrlMetrics:
         everyone = [entry for entries in group.gather("TRL's metrics", own) for entry in entries]
         trainer.state.num_input_tokens_seen += max((entry[3] for entry in everyone), default=0)
         for _, lists, tokens, _ in sorted(everyone, key=itemgetter(0)):
-            trainer._total_train_tokens += tokens
+            self._set_tokens(self._tokens()[0] + tokens, self._tokens()[1])
             for mode, metrics in lists.items():
                 for name, values in metrics.items():
-                    trainer._metrics[mode][name] += values
-                if "num_tokens" in metrics and trainer._total_train_tokens:
-                    trainer._metrics[mode]["num_tokens"] = [trainer._total_train_tokens]
-                elif "num_tokens" in metrics:
-                    trainer._metrics[mode]["num_tokens"] = [trainer.state.num_input_tokens_seen]
+                    self._lists()[mode][name] += values
+                if "num_tokens" in metrics:
+                    self._lists()[mode]["num_tokens"] = [self._tokens()[0] or self._tokens()[1]]
 
     def state_dict(self) -> dict[str, Any]:
         if not self._are_kept:
             return {}
-        return {"tokens": self._trainer._total_train_tokens, "train": dict(self._trainer._metrics["train"])}
+        return {"tokens": self._tokens()[0], "train": dict(self._lists()["train"])}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._are_kept and state:
-            self._trainer._total_train_tokens = state["tokens"]
+            self._set_tokens(state["tokens"], self._tokens()[1])
             self._swap({"train": state["train"]})
 
     def _apart_in_losses(self, gather: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +94,9 @@ class TrlMetrics:
 
         def call(*arguments: Any, **options: Any) -> Any:
             caller = sys._getframe(1)
-            is_loss = caller.f_globals["__name__"].startswith("trl.") and "loss" in caller.f_code.co_qualname
+            is_loss = caller.f_globals["__name__"].startswith("trl.") and _OF_A_LOSS.search(
+                caller.f_code.co_qualname
+            )
             with as_ranks(self._trainer.args) if is_loss else nullcontext():
                 return gather(*arguments, **options)
 
@@ -100,14 +104,22 @@ class TrlMetrics:
 
     def _tokens(self) -> tuple[int, int]:
         """Offline trainers add their own to the first, and on-policy ones all ranks' to the second."""
-        return self._trainer._total_train_tokens, self._trainer.state.num_input_tokens_seen
+        return getattr(self._trainer, "_total_train_tokens", 0), self._trainer.state.num_input_tokens_seen
 
     def _set_tokens(self, own: int, of_all: int) -> None:
         self._trainer._total_train_tokens, self._trainer.state.num_input_tokens_seen = own, of_all
 
+    def _lists(self) -> _Lists:
+        """By mode."""
+        trainer = self._trainer
+        if self._name == "stats":
+            return {"train": trainer.stats}
+        return {mode: getattr(trainer, str(self._name))[mode] for mode in ("train", "eval")}
+
     def _swap(self, new: _Lists) -> _Lists:
-        old = {mode: dict(metrics) for mode, metrics in self._trainer._metrics.items()}
-        for mode, metrics in self._trainer._metrics.items():
+        old = {mode: dict(metrics) for mode, metrics in self._lists().items()}
+        for mode, metrics in self._lists().items():
+            blank = {} if isinstance(metrics, defaultdict) else {name: list[Any]() for name in metrics}
             metrics.clear()
-            metrics.update(new.get(mode, {}))
+            metrics.update(blank | new.get(mode, {}))
         return old

@@ -20,7 +20,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
 
     Every process enters it, between steps. Any of them may then read the parameters, copy the model or call
     it, while the others hand out their shards. All must make the same writes. A parameter is fetched when it
-    is used, and freed when nothing refers to it. With an unsharded model, the block does nothing.
+    is used. It is freed when nothing refers to it, or if it was written, at the end. With an unsharded
+    model, the block does nothing.
 
     Example:
         ```py
@@ -35,7 +36,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(sharded.wholes)
         # Every process comes to a collective, and until then some may need the others' shards.
-        stack.enter_context(noticing_collectives(lambda _: _rest(sharded), with_barriers=True))
+        stack.enter_context(noticing_collectives(lambda _: _wait(sharded), with_barriers=True))
         stack.enter_context(overriding(type(model), __deepcopy__=_unsharded_copy))
         for module in (module for module in model.modules() if hasattr(module, "generation_config")):
             stack.enter_context(_generating_alone(module))
@@ -63,11 +64,16 @@ def for_a_joint_call(model: nn.Module) -> Iterator[None]:
         sharded.wholes.refresh()
 
 
+def _wait(sharded: Sharded) -> None:
+    if sharded.wholes.is_open:
+        sharded.lockstep.serve()
+
+
 def _rest(sharded: Sharded) -> None:
     if sharded.wholes.is_open:
         with overriding(sharded.wholes, is_open=False):
-            sharded.wholes.write_back()
             sharded.lockstep.serve()
+            sharded.wholes.write_back()
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from samestep.runtime.comm.errors import JobError, who_has_what
 from samestep.runtime.comm.group import Group
 from samestep.runtime.run import Context
 from samestep.step.dtensors import Request, fetch, is_sharded
+from samestep.step.sharding.wholes import Wholes
+from samestep.weights.layout import as_bytes
 
 Kind = Literal["weights", "gradients", "meeting", "parameter"]
 _Need = tuple[Kind, int]
@@ -41,6 +43,7 @@ class Unit:
         self.number = lockstep.enrol(self)
         self.places: dict[str, tuple[torch.nn.Module, str]] = {}
         self.gathered: dict[str, Tensor] = {}
+        self._is_checked = False
 
     def note_gathered(self) -> None:
         self.gathered = self.gathered or {name: getattr(*place) for name, place in self.places.items()}
@@ -59,7 +62,23 @@ class Unit:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
-        self._lockstep.all_gather(self, output_tensor, input_tensor)
+        if not self._is_checked and not torch.equal(as_bytes(input_tensor), self._shards()):
+            raise RuntimeError(
+                f"FSDP2 in PyTorch {torch.__version__} packs shards in a way that samestep does not know."
+            )
+        self._is_checked = True
+        self._lockstep.ask("weights", self)
+        self._lockstep.group.all_gather(as_bytes(output_tensor), as_bytes(input_tensor))
+
+    def lend(self) -> None:
+        """Take part in another process's gather, without FSDP2, which may be in the middle of its own."""
+        own, group = self._shards(), self._lockstep.group
+        group.all_gather(own.new_empty(group.size * len(own)), own)
+
+    @torch.no_grad()
+    def _shards(self) -> Tensor:
+        parameters = self.module._get_fsdp_state()._fsdp_param_group.fsdp_params
+        return torch.cat([as_bytes(parameter._sharded_param_data) for parameter in parameters])
 
 
 class Lockstep:
@@ -74,11 +93,11 @@ class Lockstep:
         self.group = group
         self.call: str | None = None
         self.units: WeakValueDictionary[int, Unit] = WeakValueDictionary()
-        self._numbers, self._serving, self._gathers = count(), False, 0
+        self._numbers = count()
         self.on_gradients: Callable[[Unit, list[Any]], None] | None = None
         self._parameters: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._parameter_numbers: dict[int, int] = {}
-        self.before_lending: Callable[[Tensor], None] = lambda _: None
+        self.wholes = Wholes(self.parameter, self.has_parameter)
         self.bystander: Callable[[list[Any]], object] | None = None
 
     @staticmethod
@@ -99,79 +118,59 @@ class Lockstep:
     def has_parameter(self, tensor: Tensor) -> bool:
         return self._parameters.get(self._parameter_numbers.get(id(tensor), -1)) is tensor
 
-    def parameter(self, sharded: Tensor) -> tuple[Tensor, bool]:
-        """Its whole values, and whether all processes have asked for them."""
-        values, is_joint = self._compare(("parameter", self._parameter_numbers[id(sharded)]), None)[1]
-        return values.view(sharded.shape), is_joint
+    def parameter(self, sharded: Tensor) -> Tensor:
+        """Its whole values."""
+        values: Tensor = self._ask(("parameter", self._parameter_numbers[id(sharded)]), None)[0]
+        return values.view(sharded.shape)
 
     def ask(self, kind: Kind, unit: Unit, detail: object = None) -> list[Any]:
         """Every process's `detail`, by rank. It is None for those that only serve."""
-        return self._compare((kind, unit.number), detail)[1]
+        return self._ask((kind, unit.number), detail)
 
     def serve(self) -> None:
         """Take part in what the others ask for, until all have come here."""
-        while (found := self._compare(None, None))[0] is not None:
-            self._take_part(*found)
+        self._ask(None, None)
 
     def meet(self, value: Any) -> list[Any]:
         """As `Group.meet`. Until all have come to it, this process serves those that lag."""
-        while (found := self._compare(_MEETING, value))[0] != _MEETING:
-            self._take_part(*found)
-        return found[1]
+        return self._ask(_MEETING, value)
 
-    def all_gather(self, unit: Unit, whole: Tensor, own: Tensor) -> None:
-        if not self._serving:
-            self.ask("weights", unit)
-        self._gathers += 1
-        self.group.all_gather(whole, own)
-
-    def _take_part(self, need: _Need | None, details: list[Any]) -> None:
-        assert need is not None
-        if need[0] == "weights":
-            self._lend(self.units[need[1]])
-        else:
-            assert self.on_gradients is not None
-            self.on_gradients(self.units[need[1]], details)
-
-    def _lend(self, unit: Unit) -> None:
-        """A pass that waits in a meeting keeps what it has gathered."""
-        self._serving, keeps, before = True, unit.is_gathered(), self._gathers
-        try:
-            unit.module.reshard()
-            unit.module.unshard()
-            if self._gathers == before:  # That only ended a prefetch.
-                self._lend(unit)
-            elif not keeps:
-                unit.module.reshard()
-        finally:
-            self._serving = False
-
-    def _compare(self, need: _Need | None, detail: object) -> tuple[_Need | None, list[Any]]:
+    def _ask(self, need: _Need | None, detail: object) -> list[Any]:
+        """Serves the others until it is this need's turn."""
         while True:
             everyone = self.group.gather(self.call or _OUTSIDE, (need, detail))
-            needs, details = [each[0] for each in everyone], [each[1] for each in everyone]
-            if wanted := next((each for each in needs if each and each[0] == "parameter"), None):
-                self.before_lending(sharded := self._parameters[wanted[1]])
-                askers = [rank for rank, each in enumerate(needs) if each == wanted]
-                fetched = fetch(self.group, [Request(sharded, range(sharded.numel()), r) for r in askers])
-                if need == wanted:
-                    return need, [*fetched, len(askers) == len(needs)]
-                continue
-            if _MEETING not in needs or any(each not in (None, _MEETING) for each in needs):
-                break
-            values = [value if each == _MEETING else None for each, value in zip(needs, details, strict=True)]
-            if need == _MEETING:
-                return need, values
-            assert self.bystander is not None
-            self.bystander(values)
-        if len(different := set(filter(None, needs)) - {_MEETING}) > 1:
+            turn = self._choose([each[0] for each in everyone])
+            details: list[Any] = [own if each == turn else None for each, own in everyone]
+            if turn is not None and turn[0] == "parameter":
+                sharded, askers = (
+                    self._parameters[turn[1]],
+                    [r for r, each in enumerate(everyone) if each[0] == turn],
+                )
+                details = fetch(
+                    self.group, [Request(sharded, range(sharded.numel()), rank) for rank in askers]
+                )
+            if turn == need:
+                return details
+            assert turn is not None
+            if turn[0] == "weights":
+                self.units[turn[1]].lend()
+            elif turn[0] == "gradients":
+                assert self.on_gradients is not None
+                self.on_gradients(self.units[turn[1]], details)
+            elif turn == _MEETING:
+                assert self.bystander is not None
+                self.bystander(details)
+
+    def _choose(self, needs: Sequence[_Need | None]) -> _Need | None:
+        """A meeting comes last. Between steps, the processes may each run what they like, in turn."""
+        wanted = list(dict.fromkeys(need for need in needs if need not in (None, _MEETING)))
+        if len(wanted) > 1 and self.call is not None:
             raise JobError(
                 f"The processes run different blocks of a sharded model ({who_has_what(self._show(needs))}). "
                 "Every micro-batch must run the same blocks in the same order. Turn off layer drop and early "
                 "exits, or give shard(blocks=...) a class that holds the choice inside it."
             )
-        details = [None if each == _MEETING else own for each, own in zip(needs, details, strict=True)]
-        return next(iter(different), None), details
+        return next(iter(wanted), _MEETING if _MEETING in needs else None)
 
     def _show(self, needs: Sequence[_Need | None]) -> list[str]:
         return [

@@ -18,7 +18,6 @@ from samestep.step.sharding.block_checks import BlockWatch
 from samestep.step.sharding.lockstep import Lockstep, Unit
 from samestep.step.sharding.parts import PartCalls
 from samestep.step.sharding.progress import forget_progress
-from samestep.step.sharding.wholes import wholes_of
 
 T = TypeVar("T")
 
@@ -64,10 +63,11 @@ class Sharded:
         root.module.register_load_state_dict_pre_hook(_divide_loaded)
         self.classes = {module: kind for module, (kind, _) in as_built.items()}
         self.added = {module: vars(module).keys() - names for module, (_, names) in as_built.items()}
-        for parameter in filter(is_sharded, root.module.parameters()):
+        self._shards = {name: p for name, p in root.module.named_parameters() if is_sharded(p)}
+        for parameter in self._shards.values():
             lockstep.enrol_parameter(parameter)
-        self.wholes = wholes_of(lockstep)
-        self._part_calls = PartCalls(root, blocks, self._before_a_call)
+        self.wholes = lockstep.wholes
+        self._part_calls = PartCalls(root, blocks, self._declare_root, self._show_writes)
 
     @contextmanager
     def running(self, call: str) -> Iterator[None]:
@@ -129,9 +129,10 @@ class Sharded:
         if any(unit.has_gradients() for unit in (self.root, *self.blocks)):
             raise RuntimeError(_OWN_BACKWARD)
 
-    def _before_a_call(self) -> None:
-        self.wholes.write_back()
-        self._declare_root()
+    def _show_writes(self, unit: Unit) -> None:
+        unit.note_gathered()
+        for name, gathered in unit.gathered.items() if self.wholes.is_open else ():
+            self.wholes.show(self._shards[name], gathered)
 
     def _keep_root(self, keep: bool) -> None:
         self.root.module.set_reshard_after_forward(not keep, recurse=False)
@@ -143,7 +144,7 @@ class Sharded:
             unit.drop_gradients()
 
     def _before(self, unit: Unit, *_: object) -> None:
-        unit.note_gathered()
+        self._show_writes(unit)
         if self._on_complete is not None:
             return  # A checkpoint recomputes it.
         if unit is self.root:

@@ -14,21 +14,25 @@ from samestep.step.sharding.lockstep import Unit
 class PartCalls:
     """FSDP2 gathers the parameters outside the blocks only when the whole model is called."""
 
-    def __init__(self, root: Unit, blocks: list[Unit], before_call: Callable[[], None]) -> None:
-        """`before_call` runs before the outermost call of the model or of a part."""
-        self._root, self._before_call = root, before_call
+    def __init__(
+        self,
+        root: Unit,
+        blocks: list[Unit],
+        declare_root: Callable[[], None],
+        on_gathered: Callable[[Unit], None],
+    ) -> None:
+        self._root, self._declare_root, self._on_gathered = root, declare_root, on_gathered
         in_blocks = {module for block in blocks for module in block.module.modules()}
         outside = {
             p for module in root.module.modules() if module not in in_blocks for p in module.parameters(False)
         }
         # Whether each needs the root's parameters.
         self._parts = {block.module: False for block in blocks} | {
-            module: module is not root.module
+            module: True
             for module in root.module.modules()
             if module not in in_blocks and any(is_sharded(p) and p in outside for p in module.parameters())
         }
         self._parts[root.module] = False
-        self._outermost: nn.Module | None = None
         self._gatherer: nn.Module | None = None
         self._hooks: list[RemovableHandle] = []
         self._listen()
@@ -50,16 +54,13 @@ class PartCalls:
             self._hooks.append(module.register_forward_hook(after, always_call=True))
 
     def _before(self, module: nn.Module, _: object) -> None:
-        if self._outermost is None:
-            self._outermost = module
-            self._before_call()
+        self._declare_root()
         if self._parts[module] and not self._root.is_gathered():
             self._gatherer = module
             self._root.module.unshard()
+            self._on_gathered(self._root)
 
     def _after(self, module: nn.Module, *_: object) -> None:
-        if module is self._outermost:
-            self._outermost = None
         if module is self._gatherer:
             self._gatherer = None
             self._root.module.reshard()

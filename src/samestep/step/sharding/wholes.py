@@ -11,10 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from samestep.nested import map_leaves, tensors_in
-from samestep.overrides import overriding
 from samestep.runtime.devices.checksum import checksums
-from samestep.step.dtensors import divided_like, is_sharded, local, own_rows
-from samestep.step.sharding.lockstep import Lockstep
+from samestep.step.dtensors import divided_like, is_sharded, local, own_rows, whole
 
 # Of the attributes, those that have the values.
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
@@ -29,95 +27,93 @@ _ABOUT = {
 @dataclass
 class _Whole:
     values: Tensor
-    # Every process has asked for it, so all are at one place in the code.
-    is_joint: bool
     checksum: list[int]
     # Of the memory that the script was given, which dies with the last view of it.
     lent: list[StorageWeakRef] = field(default_factory=list)
 
+    def is_in_use(self) -> bool:
+        self.lent = [each for each in self.lent if not each.expired()]
+        return bool(self.lent)
+
 
 class Wholes(TorchFunctionMode):
-    """What the script writes to one goes back to the shards. One that it has let go of is freed.
+    """One that the script has only read is freed when it lets go of it.
+
+    What it writes reaches the shards only in `write_back`, when no process reads them any more. Until then,
+    each process sees its own writes and no other's, as with an unsharded model.
 
     Attributes:
         is_open: Only then does it act.
     """
 
-    def __init__(self, lockstep: Lockstep) -> None:
+    def __init__(self, fetch: Callable[[Tensor], Tensor], is_parameter: Callable[[Tensor], bool]) -> None:
         super().__init__()
-        self._lockstep, self.is_open = lockstep, False
+        self._fetch, self._is_parameter, self.is_open = fetch, is_parameter, False
         self._held: dict[Tensor, _Whole] = {}
+        self._written: set[Tensor] = set()
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-        options, name = options or {}, getattr(function, "__name__", "")
-        is_attribute = name in ("__get__", "__set__", "__delete__")
-        needs_values = (
-            getattr(function.__self__, "__name__", "") in _VIEWS if is_attribute else name not in _ABOUT
-        )
-        if not (self.is_open and needs_values):
-            return function(*arguments, **options)
-        tensors = list(tensors_in((arguments, options)))
+        options = options or {}
+        tensors = list(tensors_in((arguments, options))) if self.is_open and _needs_values(function) else []
         if not any(map(is_sharded, tensors)):
             return function(*arguments, **options)
-        if name == "__set__" and self._lockstep.has_parameter(arguments[0]):
-            function = _assign
-        change: Callable[[Tensor], Tensor] = self._whole
-        if others := [t for t in tensors if is_sharded(t) and not self._lockstep.has_parameter(t)]:
-            self.write_back()  # The script's own DTensor decides the form.
-            change = partial(_divided, others[0])
+        if is_sharded(first := tensors[0]) and not self._is_parameter(first):  # The script's own DTensor.
+            change: Callable[[Tensor], Tensor] = partial(self._divided, first)
+        else:
+            change, function = self._whole, _assign if function.__name__ == "__set__" else function
         arguments, options = map_leaves((arguments, options), change, torch.is_tensor)
         return function(*arguments, **options)
 
+    def show(self, sharded: Tensor, gathered: Tensor) -> None:
+        """Give a forward what the script has written."""
+        if (held := self._held.get(sharded)) is not None:
+            gathered.data.copy_(held.values)
+
     def refresh(self) -> None:
         """Those of which the script has kept a view since the last block."""
-        for parameter, whole in self._held.items():
-            values, whole.is_joint = self._lockstep.parameter(parameter)
-            whole.checksum = checksums([whole.values.copy_(values)])
+        for parameter, held in self._held.items():
+            held.checksum = checksums([held.values.copy_(self._fetch(parameter))])
 
-    def write_back(self, only: Tensor | None = None) -> None:
-        """With `only`, for a process that asks for it while this one may be ahead of it."""
-        with overriding(self, is_open=False):
-            for parameter, whole in list(self._held.items()):
-                if only is None or (parameter is only and whole.is_joint):
-                    self._settle(parameter, whole, writes=True)
+    def write_back(self) -> None:
+        for parameter, held in list(self._held.items()):
+            if checksums([held.values]) != held.checksum:
+                local(parameter).copy_(held.values[own_rows(parameter)])
+            if not held.is_in_use():
+                del self._held[parameter]
+        self._written.clear()
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        if not is_sharded(tensor):
-            return tensor
+        if not self._is_parameter(tensor):
+            return whole(tensor, "using a DTensor with a whole parameter") if is_sharded(tensor) else tensor
         if tensor not in self._held:
-            for parameter, whole in list(self._held.items()):
-                if all(each.expired() for each in whole.lent):
-                    self._settle(parameter, whole, writes=whole.is_joint)
-            values, is_joint = self._lockstep.parameter(tensor)
-            self._held[tensor] = _Whole(values, is_joint, checksums([values]))
-        whole = self._held[tensor]
-        lent = torch.from_dlpack(whole.values)
-        whole.lent = [each for each in whole.lent if not each.expired()]
-        whole.lent.append(StorageWeakRef(lent.untyped_storage()))
+            self._free()
+            self._held[tensor] = _Whole(values := self._fetch(tensor), checksums([values]))
+        lent = torch.from_dlpack((held := self._held[tensor]).values)
+        held.is_in_use()
+        held.lent.append(StorageWeakRef(lent.untyped_storage()))
         return lent
 
-    def _settle(self, parameter: Tensor, whole: _Whole, *, writes: bool) -> None:
-        if (now := checksums([whole.values])) != whole.checksum:
-            if not writes:
-                return
-            local(parameter).copy_(whole.values[own_rows(parameter)])
-            whole.checksum = now
-        if all(each.expired() for each in whole.lent):
-            del self._held[parameter]
+    def _divided(self, like: Tensor, tensor: Tensor) -> Tensor:
+        tensor = self._whole(tensor) if self._is_parameter(tensor) and tensor in self._held else tensor
+        return divided_like(like, tensor) if tensor.shape == like.shape else tensor
+
+    def _free(self) -> None:
+        for parameter in [
+            p for p, held in self._held.items() if p not in self._written and not held.is_in_use()
+        ]:
+            if checksums([self._held[parameter].values]) == self._held[parameter].checksum:
+                del self._held[parameter]
+            else:
+                self._written.add(parameter)
 
 
-def wholes_of(lockstep: Lockstep) -> Wholes:
-    """One for all of a run's sharded models."""
-    if not isinstance(wholes := getattr(lockstep.before_lending, "__self__", None), Wholes):
-        lockstep.before_lending = (wholes := Wholes(lockstep)).write_back
-    return wholes
+def _needs_values(function: Any) -> bool:
+    if (name := getattr(function, "__name__", "")) in ("__get__", "__set__", "__delete__"):
+        return getattr(function.__self__, "__name__", "") in _VIEWS
+    return name not in _ABOUT
 
 
-def _divided(like: Tensor, tensor: Tensor) -> Tensor:
-    return divided_like(like, tensor) if tensor.shape == like.shape else tensor
-
-
-def _assign(whole: Tensor, values: Tensor) -> None:
-    if (whole.shape, whole.dtype) != (values.shape, values.dtype):
+def _assign(target: Tensor, values: Tensor) -> None:
+    if (target.shape, target.dtype) != (values.shape, values.dtype):
         raise ValueError("A sharded parameter keeps its shape and type. Change those before you shard it.")
-    whole.copy_(values.detach())
+    target.copy_(values.detach())
