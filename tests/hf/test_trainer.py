@@ -203,6 +203,16 @@ def test_gradients_that_only_the_stock_trainer_would_clip_are_refused(tmp_path):
         trainer.train()
 
 
+def test_adafactors_own_rate_is_logged_as_by_the_stock_trainer(tmp_path):
+    rates = []
+    for stock in True, False:
+        trainer = short(tmp_path / str(stock), stock=stock, dropout=0)
+        trainer.optimizer = transformers.Adafactor(trainer.model.parameters(), warmup_init=True)
+        trainer.lr_scheduler = transformers.optimization.AdafactorSchedule(trainer.optimizer)
+        rates.append([entry["learning_rate"] for entry in result(trainer)["history"] if "loss" in entry])
+    assert rates[1] == pytest.approx(rates[0], rel=1e-3, abs=0) and all(rates[0])
+
+
 def test_each_seed_gives_its_own_dropout(tmp_path):
     arguments = [{"seed": seed, "data_seed": 0, "max_steps": 2, "save_strategy": "no"} for seed in (1, 2, 1)]
     first, second, third = (result(short(tmp_path, arguments=each))["digest"] for each in arguments)

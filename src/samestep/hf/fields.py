@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import transformers
@@ -98,7 +99,8 @@ def unknown_fields() -> list[dataclasses.Field[Any]]:
 def check_fields(args: Any) -> None:
     for name, (applies, reason) in REFUSED.items():
         if hasattr(args, name) and applies(value := getattr(args, name)):
-            raise ValueError(f"samestep.hf refuses {name}={getattr(value, 'value', value)!r:.60}. {reason}")
+            shown = shorten(repr(getattr(value, "value", value)), 60, placeholder=" ...")
+            raise ValueError(f"samestep.hf refuses {name}={shown}. {reason}")
     for field in unknown_fields():
         value = getattr(args, field.name, field.default)
         if value and value != field.default:

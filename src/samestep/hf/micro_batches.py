@@ -33,12 +33,14 @@ def count_micro_batches(trainer: Any, context: Context, resumed: str | None) -> 
         resumed = next(map(str, checkpoints_in(Path(trainer._real_output_dir)).values()), None)
     count, processes = stated(trainer) or resuming.micro_batches_of(resumed), context.run.world_size
     context.group.agree("Trainer.train()", {"micro_batches": count}, "Give every process the same number.")
+    stock = int(trainer.args.gradient_accumulation_steps * processes)
+    if count not in (None, stock) and stated(trainer) is None:
+        context.run.log.info("samestep: a step has %d micro-batches, as in the run that is resumed.", count)
     if count is not None:
         return count
-    count = int(trainer.args.gradient_accumulation_steps * processes)
     if redirect.micro_batches is not None:
-        return redirect.micro_batches(count)
+        return redirect.micro_batches(stock)
     if processes > 1:
-        refusal = _NOT_GIVEN.format(processes=processes, count=count, variable=MICRO_BATCHES)
+        refusal = _NOT_GIVEN.format(processes=processes, count=stock, variable=MICRO_BATCHES)
         context.promise.refuse("micro-batches", refusal)
-    return count
+    return stock

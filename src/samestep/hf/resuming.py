@@ -23,6 +23,9 @@ from samestep.step.sharding.weights import load_into
 from samestep.step.step import Step
 from samestep.text import printable
 
+# What `ignore_data_skip` allows to change.
+OF_THE_DATA = ("dataset", "dataset length", "batch_size", "batch_sampler", "micro_batches")
+
 
 def is_ours(path: str) -> bool:
     return bool(Folder(path).slots())
@@ -83,7 +86,12 @@ def adopt(context: Context, path: str, step: Step, scheduler: Any) -> None:
 @contextmanager
 def _in_a_trainers_words() -> Iterator[None]:
     def reworded(message: object) -> str:
-        return str(message).replace("Checkpoints(..., allow_changes", "Trainer(..., allow_changes")
+        text = str(message).replace("Checkpoints(..., allow_changes", "Trainer(..., allow_changes")
+        if any(f"'{name}'" in text or f'"{name}"' in text for name in OF_THE_DATA):
+            text += (
+                " For other data or another batch, set ignore_data_skip=True, which begins the epoch again."
+            )
+        return text
 
     try:
         with warnings.catch_warnings(record=True) as caught:

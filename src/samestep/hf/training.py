@@ -26,7 +26,7 @@ from samestep.hf.saving import Saving
 from samestep.hf.sharding import callbacks_see_it_whole
 from samestep.hf.state import TrainerProgress
 from samestep.hf.trl_metrics import TrlMetrics
-from samestep.hf.update import Updates, fire
+from samestep.hf.update import Updates, advance, fire
 from samestep.hf.world import as_ranks, join
 from samestep.loading.batch import Batch
 from samestep.loading.loader import steps_into_epoch
@@ -39,7 +39,6 @@ from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step
 
 _FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
-_OF_THE_DATA = ("dataset", "dataset length", "batch_size", "batch_sampler", "micro_batches")
 
 _log = logging.getLogger("samestep")
 
@@ -75,7 +74,7 @@ class Training:
         stateful = self._step, self._loader, trainer.lr_scheduler, self._progress
         contents = Contents(self._context.run, stateful, save_frozen=not is_peft_model(trainer.model))
         if resumed is not None and resuming.is_ours(resumed):
-            allowed = [*trainer.allow_changes, *(_OF_THE_DATA if args.ignore_data_skip else ())]
+            allowed = [*trainer.allow_changes, *(resuming.OF_THE_DATA if args.ignore_data_skip else ())]
             resuming.resume(self._context, resumed, contents, allowed)
         elif resumed is not None:
             resuming.adopt(self._context, resumed, self._step, trainer.lr_scheduler)
@@ -146,7 +145,7 @@ class Training:
         result, micro_batches = self._updates(batch, self._steps_in_epoch)
         self._latest = result.grad_norm, trainer._get_learning_rate()
         if not result.skipped and not isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR):
-            trainer.lr_scheduler.step()
+            advance(trainer.lr_scheduler)
         self._add_to_log(result)
         state.global_step += 1
         done = self._steps_in_epoch * self.micro_batches + micro_batches

@@ -5,12 +5,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.optimization import AdafactorSchedule
 
 from samestep.hf.counts import Counter
 from samestep.hf.passes import run_training_steps
 from samestep.hf.rollouts import Rollouts
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.loading.batch import Batch
+from samestep.overrides import overriding
+from samestep.step.dtensors import is_sharded
 from samestep.step.losses.result import StepResult
 from samestep.step.sharding.model import sharded_of
 from samestep.step.step import Step, parts_of
@@ -97,6 +100,15 @@ class Updates:
         if event not in self._told:
             self._told.add(event)
             fire(self._trainer, event)
+
+
+def advance(scheduler: Any) -> None:
+    """AdafactorSchedule reads the rate of each group that has a gradient, and ours are gone by now."""
+    with ExitStack() as undo:
+        for group in scheduler.optimizer.param_groups if isinstance(scheduler, AdafactorSchedule) else ():
+            if not is_sharded(first := group["params"][0]) and scheduler.optimizer.state.get(first):
+                undo.enter_context(overriding(first, grad=first.new_zeros(()).expand_as(first)))
+        scheduler.step()
 
 
 def fire(trainer: Any, event: str) -> None:
