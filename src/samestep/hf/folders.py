@@ -1,5 +1,6 @@
 """What an `output_dir` holds of earlier runs, and the step record that tells whether this is one of them."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
@@ -72,6 +73,8 @@ class Recorder(Observer):
         (root / WORK).mkdir(parents=True, exist_ok=True)
         take_up_record(root)
         self.earlier = checkpoints_in(root) if trainer.state.global_step == 0 else {}
+        if trainer.state.global_step == 0 and not self.earlier:  # Of a run that has left nothing else.
+            shutil.rmtree(root / WORK / RECORD, ignore_errors=True)
         entries = read_record(Folder(root / WORK)) if self.earlier else ()
         self._fingerprints = {entry["step"]: entry["fingerprint"] for entry in entries}
         self.refusal: str | None = None

@@ -9,7 +9,10 @@ from typing import Any
 
 import transformers
 
+from samestep.runtime.objects.origin import package_of
+
 _DERIVED = ("dataloader_drop_last", "generation_batch_size", "steps_per_generation")
+_DERIVING = ("sentence_transformers", "trl")
 _NOTES = "_samestep_given"
 _LATE = (
     "{} derives {} from the number of processes, and samestep.hf cannot tell what the script gave. Import "
@@ -20,8 +23,13 @@ _assign = transformers.TrainingArguments.__setattr__
 
 def _noting(args: Any, name: str, value: Any) -> None:
     _assign(args, name, value)
-    if name in _DERIVED and sys._getframe(1).f_code.co_name != "__post_init__":
-        vars(args)[_NOTES] = given(args) | {name: value}
+    if name in _DERIVED:
+        caller = sys._getframe(1)
+        if (
+            caller.f_code.co_name != "__post_init__"
+            or package_of(caller.f_globals["__name__"]) not in _DERIVING
+        ):
+            vars(args)[_NOTES] = given(args) | {name: value}
 
 
 transformers.TrainingArguments.__setattr__ = _noting  # type: ignore[method-assign]

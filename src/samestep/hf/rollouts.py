@@ -50,7 +50,10 @@ def size_rollouts(args: Any, micro_batches: int) -> None:
         else:
             raise too_late(args, "generation_batch_size")
         own = given(args)
-    size = own["generation_batch_size"] or step * (own["steps_per_generation"] or accumulation) / accumulation
+    size = (
+        own.get("generation_batch_size")
+        or step * (own["steps_per_generation"] or accumulation) / accumulation
+    )
     if step % size == 0 and size % groups == 0 and getattr(args, "num_iterations", 1) == 1:
         size = step  # Several rollouts from the same weights are one.
     if size % step or size % groups:

@@ -1,14 +1,12 @@
 """`fsdp=`, which turns `samestep.shard` on, and the code that runs around a model that is sharded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from samestep.overrides import overriding
 from samestep.step.gathered import gathered
 from samestep.step.shard import shard
 from samestep.step.sharding.model import sharded_of
@@ -23,21 +21,17 @@ def shard_if_asked(model: Any, args: Any) -> None:
         shard(model, args.fsdp_config.get("transformer_layer_cls_to_wrap") or None)
 
 
-@contextmanager
-def callbacks_see_it_whole(trainer: Any) -> Iterator[None]:
-    if (sharded := sharded_of(trainer.model)) is None:
-        yield
-        return
-    stock = trainer.callback_handler.call_event
+def show_callbacks_the_whole_model(handler: Any) -> None:
+    stock = handler.call_event
 
     def call_event(event: str, *arguments: Any, **options: Any) -> Any:
         # A script may also log on one process alone.
         is_joint = "loss" in options["logs"] if event == "on_log" else event not in _APART
-        with gathered(trainer.model) if is_joint and sharded.lockstep.call is None else nullcontext():
+        sharded = sharded_of(handler.model)
+        with gathered(handler.model) if is_joint and sharded and not sharded.lockstep.call else nullcontext():
             return stock(event, *arguments, **options)
 
-    with overriding(trainer.callback_handler, call_event=call_event):
-        yield
+    handler.call_event = call_event
 
 
 def save_sharded(trainer: Any, output_dir: str) -> None:

@@ -21,7 +21,7 @@ from samestep.hf.internals import check_subclass, check_transformers, check_trl_
 from samestep.hf.micro_batches import stated
 from samestep.hf.model import take_over
 from samestep.hf.rollouts import refuse_outside_generation, size_evaluation, size_rollouts
-from samestep.hf.sharding import save_sharded
+from samestep.hf.sharding import save_sharded, show_callbacks_the_whole_model
 from samestep.hf.training import Training
 from samestep.overrides import overriding
 from samestep.step.gathered import for_a_joint_call
@@ -74,6 +74,8 @@ class Trainer(transformers.Trainer):
         with overriding(args, enable_jit_checkpoint=False, fsdp=None, fsdp_plugin_args=None):
             super().__init__(model, args, *stock, **options)
         take_over(self.accelerator)
+        if self._shards or (self.model is not None and sharded_of(self.model)):
+            show_callbacks_the_whole_model(self.callback_handler)
         # With False, accelerate would split a stream's files by rank.
         self.accelerator.dataloader_config.dispatch_batches = None
 

@@ -23,7 +23,6 @@ from samestep.hf.micro_batches import count_micro_batches
 from samestep.hf.model import all_that_trains, prepare
 from samestep.hf.rollouts import Rollouts
 from samestep.hf.saving import Saving
-from samestep.hf.sharding import callbacks_see_it_whole
 from samestep.hf.state import TrainerProgress
 from samestep.hf.trl_metrics import TrlMetrics
 from samestep.hf.update import Updates, advance, fire
@@ -88,10 +87,6 @@ class Training:
         self._stopping = False
 
     def run(self) -> Any:
-        with callbacks_see_it_whole(self._trainer):
-            return self._run()
-
-    def _run(self) -> Any:
         trainer, state, group = self._trainer, self._trainer.state, self._context.group
         self._stop = self._cleanup.enter_context(signals.stop_requests(signals.STOP_SIGNALS, group.alert))
         self._cleanup.enter_context(enforcing(self._stop, group))
