@@ -16,7 +16,7 @@ from samestep.checkpoint.format.manifest import read_manifest
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.cli.main import app
 from samestep.hf import world
-from support.hf_cases import Calling, build, result
+from support.hf_cases import Calling, build, result, weights
 from sweeps.architectures import build as architecture
 
 
@@ -134,6 +134,28 @@ def test_a_resume_keeps_no_clock_reading_and_refuses_state_that_has_no_holder(tm
         built, trainer = time.time(), short(tmp_path / "resumed" / str(is_late), callbacks=[Late()])
         with pytest.raises(ss.PromiseError, match=r"Late 0\.average") if is_late else nullcontext():
             trainer.train(tmp_path / f"{is_late}/causal/checkpoint-2")
+
+
+def test_a_resume_that_would_lack_a_callbacks_hook_is_refused(tmp_path):
+    def register(model, step):
+        if step == 1:
+            model.lm_head.register_forward_hook(lambda *call: call[2] / 2)
+
+    short(tmp_path, callbacks=[Calling("on_step_end", register)]).train()
+    with pytest.raises(ss.PromiseError, match="hooks on the model that this one lacks"):
+        short(tmp_path, callbacks=[Calling("on_step_end", register)]).train(tmp_path / "causal/checkpoint-2")
+
+
+def test_a_callbacks_limit_on_the_norm_holds(tmp_path):
+    found = []
+    for stock in True, False:
+        trainer = short(tmp_path / str(stock), {"optim": "sgd"}, stock=stock, dropout=0)
+        trainer.add_callback(
+            Calling("on_step_end", lambda _, __, args=trainer.args: setattr(args, "max_grad_norm", 0.01))
+        )
+        trainer.train()
+        found.append(weights(trainer.model))
+    torch.testing.assert_close(*found, atol=1e-6, rtol=0)
 
 
 def test_running_out_of_memory_in_a_sharded_backward_says_so(tmp_path):

@@ -52,6 +52,13 @@ BY_THE_COUNT = {
         self.args.world_size * (summed(model, inputs) / items)
     ),
     "in place": in_place,
+    "the processes first": lambda self, m, inputs, items: (
+        summed(m, inputs) * self.accelerator.num_processes / items
+    ),
+    "numbers": lambda _, m, inputs, items: (
+        summed(m, inputs) / items.numpy().item() * torch.distributed.get_world_size()
+    ),
+    "a whole number": lambda _, model, inputs, items: summed(model, inputs) / int(items.clamp_(min=1)),
     "a process's share": lambda self, m, inputs, items: (
         summed(m, inputs) / (items / self.accelerator.num_processes)
     ),
@@ -69,6 +76,7 @@ MEANS = {
 def rows(micro_batches, uneven):
     ids = torch.randint(32, (2 * micro_batches, 8), generator=torch.Generator().manual_seed(0))
     labels = ids.masked_fill(uneven & (torch.arange(8) < torch.arange(len(ids))[:, None]), -100)
+    labels[: 2 * uneven] = -100  # The first micro-batch then shows nothing of how a loss treats the count.
     return {"input_ids": ids, "labels": labels}
 
 

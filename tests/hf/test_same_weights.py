@@ -15,6 +15,7 @@ SLOW = (
     *("smoothed_and_grouped", "adapter", "bf16", "fp16", "split_stream", "masked_with_workers", "plateau"),
     *("generation", "dpo", "dpo_precomputed", "sharded_adapter", "compiled"),
     *("sft", "own_loader", "own_distributed_sampler", "own_loss_and_sampler"),
+    *("staged", "sharded_staged"),
     *("adalora", "changing_data", "changing_data_without_workers", "changing_a_frozen_weight"),
     *("lora_in_8_bits", "softmax_loss", "sharded_callbacks", "sharded_with_another_optimizer"),
     *("generating_callback", "sharded_generating_callback", "grown_vocabulary", "sharded_grown_vocabulary"),
@@ -117,7 +118,7 @@ def test_a_callbacks_change_to_the_data_does_not_depend_on_what_was_prefetched(s
 @pytest.mark.slow
 def test_code_around_a_sharded_model_does_what_it_does_to_an_unsharded_one(quick, slow):
     found = quick["one"] | slow["one"]
-    for name in ("callbacks", "grown_vocabulary"):
+    for name in ("callbacks", "staged", "grown_vocabulary"):
         assert found[f"sharded_{name}"] == succeeded(found[name])
     # The blocks of an encoder and a decoder sum a gradient in another order.
     sharded, plain = (found[f"{kind}generating_callback"]["history"][-1] for kind in ("sharded_", ""))

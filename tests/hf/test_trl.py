@@ -11,7 +11,7 @@ from support.processes import ROOT, agreed_on, run_on
 QUICK = ("grpo", "gkd")
 # By case, the trainer's name in the manual.
 WORKING = {
-    **dict.fromkeys(["grpo", "grpo_of_three_steps", "grpo_with_entropy", "grpo_with_lora"], "GRPO"),
+    **dict.fromkeys(["grpo", "grpo_of_two_steps", "grpo_with_entropy", "grpo_with_lora"], "GRPO"),
     **dict.fromkeys(["grpo_sharded", "grpo_on_a_stream"], "GRPO"),
     "rloo": "RLOO",
     "gkd": "GKD",
@@ -61,7 +61,7 @@ def launch(names, *arguments):
 
 def runs(names, folder):
     one, two = run_on(1, launch, names, folder / "1", 4), run_on(2, launch, names, folder / "2", 2)
-    return one[0], *two, *run_on(3, launch, names, folder / "3", 2, folder / "2")
+    return one[0], *two, *run_on(3, launch, names, folder / "3", 1, folder / "2")
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +132,16 @@ def refusals(folder):
 
     with pytest.raises(ss.PromiseError, match=r"\[outside-generation\] use_vllm=True"):
         build(grpo, folder, arguments={"use_vllm": True})
+    with pytest.raises(ValueError, match="must be divisible by num_generations"):
+        build(grpo, folder, 1, stock=True).train()
+    seen = []
+
+    def counting(completions, **_):
+        seen.append(None)
+        return [float(len(text) + 64 * (len(seen) > 4)) for text in completions]
+
+    with pytest.raises(ss.PromiseError, match=r"\[pass-state\] .*(counting|seen)"):
+        build(grpo, folder, reward_funcs=[counting], arguments={"num_iterations": 1}).train()
     with pytest.raises(ValueError, match="12 completions, which do not make whole steps of 8"):
         build(grpo, folder, arguments={"generation_batch_size": 12}).train()
 

@@ -78,6 +78,9 @@ def between_steps(sharded, run):
             model.blocks[1].up.weight[3] = 0
             model.embedding.weight.data[:, 2].zero_()
             model.blocks[2].down.bias.data = torch.ones(22)
+            swapped, model.blocks[2].up.bias.data = model.blocks[2].up.bias.data, torch.zeros(50)
+            seen.append(model.blocks[2].up.bias.sum().item())
+            model.blocks[2].up.bias.data = swapped
             backup = copy.deepcopy(model.state_dict())
             model.load_state_dict(average.state_dict())
             if run.is_main:  # While the others go on, and write the weights again.
@@ -99,7 +102,7 @@ def unsharded(tmp_path_factory):
     return agreed_on(1, everything, False, tmp_path_factory.mktemp("unsharded"))
 
 
-@pytest.mark.parametrize(("hosts", "env"), [slow("a", {}), slow("aa", {}), ("aba", STRICT)])
+@pytest.mark.parametrize(("hosts", "env"), [slow("a", {}), ("aa", {}), slow("aba", STRICT)])
 def test_the_bits_are_the_unsharded_models(unsharded, hosts, env, tmp_path):
     found = agreed_on(len(hosts), everything, True, tmp_path, hosts=hosts, env=env)
     assert [name for name in found if found[name] != unsharded[name]] == []

@@ -368,6 +368,51 @@ def callbacks(dropout):
     return language(dropout) | {"kind": Registering, "callbacks": [Average()]}
 
 
+class Staged(transformers.TrainerCallback):
+    """It thaws a layer and lowers the limit once, anneals the trainer's number, and saves its average."""
+
+    def __init__(self):
+        self.is_done = False
+
+    def on_train_begin(self, args, state, control, model, **_):
+        model.transformer.h.requires_grad_(False)
+        self.average = [parameter.clone() for parameter in model.parameters()]
+
+    @torch.no_grad()
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step >= 2 and not self.is_done:
+            model.transformer.h.requires_grad_(True)
+            self.is_done, args.max_grad_norm = True, args.max_grad_norm / 10
+        self.trainer.weight *= 0.5
+        for average, parameter in zip(self.average, model.parameters(), strict=True):
+            average.lerp_(parameter, 0.5)
+        if control.should_save:
+            self.on_save(args, state, control, model)
+
+    def on_save(self, args, state, control, model, **_):
+        for average, parameter in zip(self.average, model.parameters(), strict=True):
+            average.data, parameter.data = parameter.data, average.data
+
+
+class Weighing(transformers.Trainer):
+    def __init__(self, *stock, **options):
+        super().__init__(*stock, **options, callbacks=[staged := Staged()])
+        self.weight, staged.trainer = 1.0, self
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
+        loss = outputs.loss + self.weight * outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def staged(dropout):
+    return language(dropout) | {"kind": Weighing}
+
+
+def sharded_staged(dropout):
+    return language(dropout, fsdp=True) | {"kind": Weighing}
+
+
 def sharded_callbacks(dropout):
     return callbacks(dropout) | {"arguments": {"fsdp": True}}
 

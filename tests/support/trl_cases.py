@@ -81,10 +81,9 @@ def grpo(_):
     return on_policy("GRPO", num_iterations=2)
 
 
-def grpo_of_three_steps(_):
-    return on_policy(
-        "GRPO", generation_batch_size=24, num_iterations=2, loss_type="grpo", scale_rewards="batch"
-    )
+def grpo_of_two_steps(_):
+    """Three processes do not divide it."""
+    return on_policy("GRPO", generation_batch_size=16, loss_type="grpo", scale_rewards="batch")
 
 
 def grpo_with_entropy(_):

@@ -25,6 +25,8 @@ class Counts(NamedTuple):
     items: float | None
     flos: float
     tokens: int
+    # The first micro-batch that has some of the items.
+    counted: int | None
 
 
 class Counter:
@@ -53,6 +55,7 @@ class Counter:
             math.fsum(items) if len(items) == len(counts) else None,
             math.fsum(count.flos for count in counts),
             sum(count.tokens for count in counts),
+            min((count.counted for count in counts if count.counted is not None), default=None),
         )
 
     def _count(self, part: MicroBatch, device: torch.device) -> Counts:
@@ -64,6 +67,5 @@ class Counter:
         with overriding(trainer.state, num_input_tokens_seen=0):
             trainer._track_num_input_tokens(part.data)
             tokens = trainer.state.num_input_tokens_seen
-        return Counts(
-            1, None if items is None else float(items), trainer.floating_point_ops(part.data), tokens
-        )
+        items = None if items is None else float(items)
+        return Counts(1, items, trainer.floating_point_ops(part.data), tokens, part.number if items else None)

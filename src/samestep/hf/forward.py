@@ -31,10 +31,10 @@ class Forwards:
         return closing(sharded.in_turns(call, batches))
 
     @contextmanager
-    def keyed(self, purpose: str, *position: int) -> Iterator[None]:
-        """As the only rank, on the random streams of this position, and leaving the buffers as they were."""
+    def keyed(self, purpose: str, *position: int, ranks: int = 1) -> Iterator[None]:
+        """As `Ranks.alone`, on the random streams of this position, and leaving the buffers as they were."""
         start = self._buffers.snapshot()
-        with self._streams, self._ranks.alone():
+        with self._streams, self._ranks.alone(ranks):
             self._streams.key(purpose, *position)
             try:
                 yield

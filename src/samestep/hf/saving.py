@@ -24,7 +24,10 @@ from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.trainers import WORK
 from samestep.files import sync
 from samestep.hf.folders import Recorder, put_away_record, set_aside
+from samestep.runtime.devices.checksum import checksums, is_plain_tensor
+from samestep.runtime.objects.origin import is_users_module
 from samestep.runtime.run import Context
+from samestep.step.dtensors import local
 from samestep.step.step import parts_of
 from samestep.storage import Storage
 from samestep.text import printable
@@ -65,6 +68,7 @@ class Saving:
         self._recorder: Recorder | None = None
         # The latest that a run can resume from.
         self.saved_step: int | None = None
+        self._latest: tuple[Path, list[int]] | None = None
         self._jointly(f"Cannot use {printable(root)}", self._open)
         cleanup.push(self._tidy)
         self._promise.settle()
@@ -90,10 +94,37 @@ class Saving:
             self._checkpoints.wait()
         together(partial(self._publish, work, target, resumable=resumable))
         if resumable:
-            self.saved_step = state.global_step
+            self.saved_step, self._latest = state.global_step, (target, self._checksums())
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(target))
         together(partial(self._rotate, work, target.name))
+
+    def after_callbacks(self) -> None:
+        """`on_save` may put back weights that were swapped for the files, and a resume needs those. Joint."""
+        if self._latest is None or self._checkpoints is None:
+            return
+        (target, then), self._latest = self._latest, None
+        if not any(self._group.gather("saving", self._checksums() != then)):
+            return
+        self._contents.beside = target
+        self._checkpoints.save()
+        self._checkpoints.wait()
+
+        def replace() -> None:
+            (slot,), earlier = Folder(self._work).published(), Folder(target).published()
+            (self._work / str(slot)).rename(target / str(slot))
+            sync(target)
+            for each in earlier:
+                Folder(target).remove(each)
+
+        self._jointly(f"Saving {printable(str(target))} failed", replace)
+
+    def _checksums(self) -> list[int]:
+        """Of the weights, if a callback of the script's listens."""
+        callbacks = self._trainer.callback_handler.callbacks
+        if not any(is_users_module(getattr(each.on_save, "__module__", None)) for each in callbacks):
+            return []
+        return checksums(filter(is_plain_tensor, map(local, self._trainer.model.parameters())))
 
     def finish(self) -> None:
         """With a limit of 1, only the best stays. The stock code would delete the last under its own name."""

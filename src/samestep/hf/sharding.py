@@ -18,6 +18,10 @@ _APART = ("on_substep_end", "on_prediction_step", "on_push_begin")
 
 def shard_if_asked(model: Any, args: Any) -> None:
     if args.fsdp and sharded_of(model) is None:
+        if any(config.peft_type == "ADALORA" for config in getattr(model, "peft_config", {}).values()):
+            raise ValueError(
+                "AdaLoRA reads its weights and gradients outside their layers. Drop fsdp, or use LoRA."
+            )
         shard(model, args.fsdp_config.get("transformer_layer_cls_to_wrap") or None)
 
 

@@ -13,12 +13,14 @@ from samestep.checkpoint.state.unlisted.changes import Changes
 from samestep.errors import CheckpointError
 from samestep.hf.rollouts import Rollouts
 from samestep.hf.trl_metrics import TrlMetrics
+from samestep.runtime.objects.members import hooks_of
+from samestep.runtime.objects.origin import is_users_module
 from samestep.runtime.run import require_context
 from samestep.step.step import Step
 
 # The Loader keeps what callbacks change in the data.
 _KEPT_ELSEWHERE = (
-    *("args", "state", "control", "accelerator", "lr_scheduler", "callback_handler"),
+    *("state", "control", "accelerator", "lr_scheduler", "callback_handler"),
     *("processing_class", "train_dataset", "eval_dataset", "data_collator"),
 )
 
@@ -35,14 +37,16 @@ class TrainerProgress:
         """`with_state` takes in the TrainerState too, for checkpoints that have no file of it."""
         self._trainer, self._trl_metrics, self._with_state = trainer, trl_metrics, with_state
         self._rollouts, self.epoch = rollouts, 0
-        elsewhere = [trainer, *(getattr(trainer, name) for name in _KEPT_ELSEWHERE)]
+        elsewhere = [trainer, trainer.args, *(getattr(trainer, name) for name in _KEPT_ELSEWHERE)]
         self._changes = Changes(self._with_state_of_their_own, step, elsewhere)
         # Until `on_train_begin` has run, in which a callback may build or reset its state.
         self._waiting: Mapping[str, Any] | None = {}
+        self._hooks = 0
 
     def after_train_begin(self) -> None:
         """A joint call."""
         waiting, self._waiting, context = self._waiting, None, require_context("Trainer")
+        self._changes.look()
         if waiting and (lost := self._changes.load_state_dict(waiting)) and context.run.is_main:
             context.promise.note(
                 "lost-state",
@@ -61,6 +65,26 @@ class TrainerProgress:
             if isinstance(callback, EarlyStoppingCallback)
         )
 
+    def before_first_step(self) -> None:
+        """After a resume. A joint call."""
+        hooks, self._hooks = self._hooks, 0
+        if self._count_hooks() < hooks:
+            require_context("Trainer").promise.refuse(
+                "lost-state",
+                "The saved run had hooks on the model that this one lacks, as when a callback registers one "
+                "at a certain step. Register it in on_train_begin, and let it look at the step.",
+            )
+
+    def _count_hooks(self) -> int:
+        """The script's own, which every process has."""
+        hooks = (
+            getattr(hook, "func", hook)
+            for module in self._trainer.model.modules()
+            for hook in hooks_of(module)
+        )
+        count = sum(is_users_module(getattr(hook, "__module__", None) or "builtins") for hook in hooks)
+        return int(min(require_context("Trainer").group.gather("counting hooks", count)))
+
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         state = {
@@ -73,6 +97,7 @@ class TrainerProgress:
                 for name, callback in self._callbacks().items()
             },
             "tallies": self._trl_metrics.state_dict(),
+            "hooks": self._hooks or self._count_hooks(),
             "rollouts": self._rollouts.state_dict(),
             OF_MAIN: self._changes.state_dict(is_stopping=trainer.control.should_training_stop)
             if self._waiting is None
@@ -109,6 +134,7 @@ class TrainerProgress:
                     setattr(callback, key, value)
         self._trl_metrics.load_state_dict(state["tallies"])
         self._rollouts.load_state_dict(state.get("rollouts", {}))
+        self._hooks = state.get("hooks", 0)
         if self._waiting is None:
             self._changes.load_state_dict(state[OF_MAIN])
         else:
@@ -126,7 +152,8 @@ class TrainerProgress:
         """transformers' callbacks have none beyond what they export."""
         callbacks = self._trainer.callback_handler.callbacks
         others = [each for each in callbacks if not type(each).__module__.startswith("transformers.")]
-        return _named([*others, *self._trainer.accelerator._custom_objects])
+        stock = {"the trainer": self._trainer, "the arguments": self._trainer.args}
+        return _named([*others, *self._trainer.accelerator._custom_objects]) | stock
 
 
 def _named(objects: Iterable[Any]) -> dict[str, Any]:

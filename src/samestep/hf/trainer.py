@@ -24,6 +24,7 @@ from samestep.hf.rollouts import refuse_outside_generation, size_evaluation, siz
 from samestep.hf.sharding import save_sharded, show_callbacks_the_whole_model
 from samestep.hf.training import Training
 from samestep.overrides import overriding
+from samestep.runtime.objects.origin import is_users_module
 from samestep.step.gathered import for_a_joint_call
 from samestep.step.sharding.model import sharded_of
 
@@ -212,6 +213,8 @@ def _exact(cls: type) -> type:
                 return super()._precompute_ref_logps(*stock, **options)
 
     Exact.__name__, Exact.__qualname__, Exact.__doc__ = cls.__name__, cls.__qualname__, cls.__doc__
+    if is_users_module(cls.__module__):  # So that the checks look inside it, as they do in any subclass.
+        Exact.__module__ = cls.__module__
     return Exact
 
 
@@ -233,6 +236,8 @@ def _take_arguments(trainer: Trainer, args: Any) -> None:
     size_evaluation(args)
     if (count := stated(trainer)) is not None:
         size_rollouts(args, count)
+    elif isinstance(size := getattr(args, "generation_batch_size", None), int):
+        vars(args)["generation_batch_size"] = int(size)  # Until `train` knows the number.
 
 
 def _redirected(path: str) -> str:

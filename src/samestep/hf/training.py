@@ -62,6 +62,7 @@ class Training:
         self._batches_per_epoch = batches * ranks
         self._loader = training_loader(Source.of(dataloader), args, count)
         trainer._init_training_state(max_steps, steps_per_epoch, self._epochs, resumed, trial)
+        trainer.current_gradient_accumulation_steps = 1
         self._model = trainer.model_wrapped = prepare(trainer)
         self._step = self._build_step(max_steps)
         trainer.callback_handler.train_dataloader = dataloader
@@ -137,6 +138,8 @@ class Training:
     def _take_step(self, batch: Batch) -> None:
         trainer, state = self._trainer, self._trainer.state
         fire(trainer, "on_step_begin")
+        if self._resumes and state.global_step == trainer._initial_global_step:
+            self._progress.before_first_step()
         result, micro_batches = self._updates(batch, self._steps_in_epoch)
         self._latest = result.grad_norm, trainer._get_learning_rate()
         if not result.skipped and not isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR):
@@ -159,11 +162,14 @@ class Training:
             *(self._ignore_keys, self._started),
             learning_rate=learning_rate,
         )
+        if self._saving is not None:
+            self._saving.after_callbacks()
         if received := self._sync_control():
             if self._saving is not None and self._saving.saved_step != trainer.state.global_step:
                 self._stopping = True
                 trainer._save_checkpoint(self._model, self._trial)
                 fire(trainer, "on_save")
+                self._saving.after_callbacks()
             if self._context.run.is_main:
                 where = trainer.state.global_step, trainer.args.output_dir
                 _log.warning("samestep: stopping on %s. Step %d is saved in %s.", received, *where)

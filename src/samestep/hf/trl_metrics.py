@@ -12,9 +12,16 @@ from samestep.hf.internals import home_of_trl_metrics
 from samestep.hf.world import as_ranks
 from samestep.overrides import overriding
 from samestep.runtime.comm.group import Group
+from samestep.runtime.run import require_context
 
 _Lists = dict[str, dict[str, list[Any]]]
 _OF_A_LOSS = re.compile("loss|training_step")
+_REWARD = re.compile("rewards/(.+)/mean")
+_OTHER_REWARD = (
+    "The reward {} gave other values when a micro-batch ran again, so the weights would follow the number of "
+    "processes and change across a resume. Compute it from its arguments and the global generators alone, "
+    "and keep nothing from one call to the next."
+)
 _GATHERS = ("gather", "gather_for_metrics", "reduce")
 
 
@@ -46,8 +53,8 @@ class TrlMetrics:
                 self._set_tokens(*self._start)
 
     @contextmanager
-    def apart(self, number: int | None) -> Iterator[None]:
-        """Set aside what the block notes, until `merge`. Without a number, drop it."""
+    def apart(self, number: int, *, counts: bool = True) -> Iterator[None]:
+        """Set aside what the block notes, until `merge`. A check's rerun only has its rewards compared."""
         if not self._are_kept:
             yield
             return
@@ -55,9 +62,11 @@ class TrlMetrics:
         self._set_tokens(*self._start)
         yield
         (own, of_all), (own_before, all_before) = self._tokens(), self._start
-        if number is not None:
-            self._own.append((number, self._swap({}), own - own_before, of_all - all_before))
-        self._swap({})
+        noted = self._swap({})
+        if counts:
+            self._own.append((number, noted, own - own_before, of_all - all_before))
+        else:
+            self._compare_rewards(noted, next(entry[1] for entry in self._own if entry[0] == number))
         self._set_tokens(*self._start)
 
     def tables(self) -> list[dict[str, Any]]:
@@ -88,6 +97,12 @@ class TrlMetrics:
         if self._are_kept and state:
             self._set_tokens(state["tokens"], self._tokens()[1])
             self._swap({"train": state["train"]})
+
+    def _compare_rewards(self, again: _Lists, real: _Lists) -> None:
+        """Advantages hide a change that is alike within each group, until a later step."""
+        for name, values in again["train"].items():
+            if (match := _REWARD.fullmatch(name)) and repr(values) != repr(real["train"].get(name)):
+                require_context("Trainer").promise.note("pass-state", _OTHER_REWARD.format(match[1]))
 
     def _apart_in_losses(self, gather: Callable[..., Any]) -> Callable[..., Any]:
         """TRL's losses gather for the log. To meet there, a process would hold all of its activations."""

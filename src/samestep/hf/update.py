@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 from transformers.optimization import AdafactorSchedule
 
 from samestep.hf.counts import Counter
+from samestep.hf.items import Conventions
 from samestep.hf.passes import run_training_steps
 from samestep.hf.rollouts import Rollouts
 from samestep.hf.trl_metrics import TrlMetrics
@@ -28,6 +29,7 @@ class Updates:
         self._trainer, self._step, self._model, self._trl_metrics = trainer, step, model, trl_metrics
         self._context = parts_of(step).context
         self._count, self._rollouts = Counter(trainer, self._context), rollouts
+        self._conventions = Conventions(trainer, model, self._context, trl_metrics)
         self._told: set[str] = set()
         self._is_hooked = False
         self._epoch: int | None = None
@@ -61,9 +63,12 @@ class Updates:
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
         counts = self._count(batch)
+        convention = self._conventions.of(batch, counts)
+        limit = trainer.args.max_grad_norm  # Which a callback may change.
+        self._step.clip_norm = limit if limit and limit > 0 else None
         with self._rollouts.step(steps_into_epoch):
             run_training_steps(
-                trainer, self._step, self._model, batch, counts, self._trl_metrics, self._rollouts
+                trainer, self._step, self._model, batch, counts, convention, self._trl_metrics, self._rollouts
             )
         self._check_clipping(batch)
         for _ in range(len(batch) - 1):

@@ -117,6 +117,7 @@ class Promise:
             waiver = f"To go on regardless, pass samestep.init(allow={sorted({*self._allowed, *refused})})."
             refusal = error("\n".join([*(texts[cause] for cause in refused), waiver]))
             refusal.causes = tuple(refused)
+            self._noted = {cause: text for cause, text in self._noted.items() if cause not in refused}
             raise refusal
         for cause, text in texts.items():
             if cause not in self._told:

@@ -3,7 +3,6 @@
 They are found by their bytes, since those files may rename a tensor, or split it as a layer's experts are.
 """
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samestep.checkpoint.format.manifest import BESIDE
+from samestep.checkpoint.store.folder import Slot
 from samestep.storage import Storage
 from samestep.weights.layout import DTYPES, TensorFile, as_bytes
 
-_PATH = re.compile(r"(\w[\w .+=-]*/)*\w[\w .+=-]*\.safetensors")
 _HEAD_BYTES = 16
 # A file's path in the folder, and a tensor's name in it.
 _Place = tuple[str, str]
@@ -31,8 +31,10 @@ class Beside(NamedTuple):
 def find_beside(root: Path, tensors: Mapping[str, Tensor]) -> Beside:
     with ExitStack() as opened:
         paths = (path.relative_to(root).as_posix() for path in sorted(root.rglob("*.safetensors")))
+        paths = (path for path in paths if Slot.parse(path.partition("/")[0]) is None)
         files = {
-            p: TensorFile(opened.enter_context((root / p).open("rb"))) for p in filter(_PATH.fullmatch, paths)
+            p: TensorFile(opened.enter_context((root / p).open("rb")))
+            for p in filter(BESIDE.fullmatch, paths)
         }
         by_head: dict[tuple[str, bytes], list[tuple[int, _Place]]] = {}
         for path, file in files.items():
@@ -72,12 +74,3 @@ def describe(finds: Iterable[Beside | None]) -> dict[str, Any]:
     sums = map(Storage(known[0].root).measure, paths)
     files = {path: {"bytes": size, "sha256": text} for path, (size, text) in zip(paths, sums, strict=True)}
     return {"files": files, "tensors": tensors}
-
-
-def is_well_formed(field: Mapping[str, Any]) -> bool:
-    """Above all, it names no file outside the folder."""
-    files, entries = field.get("files", {}), field.get("tensors", {}).values()
-    return all(
-        _PATH.fullmatch(path) and (type(facts["bytes"]), type(facts["sha256"])) == (int, str)
-        for path, facts in files.items()
-    ) and all(entry["places"] and all(place[0] in files for place in entry["places"]) for entry in entries)

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, TypedDict, get_origin
 
 from samestep import migrations
-from samestep.checkpoint.format.beside import is_well_formed
 from samestep.checkpoint.format.divergence import DivergenceDetector
 from samestep.checkpoint.store.folder import MANIFEST, Folder, Slot, part_name
 from samestep.errors import CheckpointError, Damaged
 
 FORMAT = "samestep-checkpoint"
 VERSION = 1
+# The path of a file beside a checkpoint, which cannot lead out of the folder.
+BESIDE = re.compile(r"(\w[\w .+=-]*/)*\w[\w .+=-]*\.safetensors")
 
 
 class Part(TypedDict):
@@ -46,8 +48,6 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}
-        if not self.beside:
-            del document["beside"]
         return _compact(document | {"sha256": _checksum(document)}) + b"\n"
 
 
@@ -95,11 +95,19 @@ def _problem(manifest: Manifest) -> str | None:
         values = part["bytes"], part["sha256"], part["tensors"], *part["tensors"]
         if list(map(type, values)) != [int, str, list, *[str] * len(part["tensors"])]:
             return f"its entry for {name} is malformed"
-    if not is_well_formed(manifest.beside):
+    if not _is_well_formed(manifest.beside):
         return "its entry for the files beside it is malformed"
     if not manifest.objects or any({"identity", "state"} - each.keys() for each in manifest.objects.values()):
         return "an object lacks its identity or its state"
     return None
+
+
+def _is_well_formed(beside: dict[str, Any]) -> bool:
+    files, entries = beside.get("files", {}), beside.get("tensors", {}).values()
+    return all(
+        BESIDE.fullmatch(path) and (type(facts["bytes"]), type(facts["sha256"])) == (int, str)
+        for path, facts in files.items()
+    ) and all(entry["places"] and all(place[0] in files for place in entry["places"]) for entry in entries)
 
 
 def _has_flipped_version(document: dict[str, Any], checksum: object) -> bool:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from samestep import migrations
 from samestep.loading.batch import Batch, local_batch_of
+from samestep.overrides import overriding
 from samestep.runtime.run import Context
 from samestep.step.meet.activations import Activations
 from samestep.step.meet.calls import Call, Meeting
@@ -116,10 +118,10 @@ class Ranks:
             self.kept.leave()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """For a pass that is the only rank."""
-        with self:
-            self.enter(ALONE)
+    def alone(self, ranks: int = 1) -> Iterator[None]:
+        """For a pass that is the only rank, or that finds its own calls on all of so many."""
+        with overriding(self, size=ranks), self:
+            self.enter(View(0, ranks, partial(_meet_nobody, ranks=ranks)))
             try:
                 yield
             finally:
@@ -152,8 +154,8 @@ class Ranks:
         return kept
 
 
-def _meet_nobody(call: Call) -> Meeting:
-    return Meeting([call._replace(tensors=list(map(copied, call.tensors)))])
+def _meet_nobody(call: Call, ranks: int = 1) -> Meeting:
+    return Meeting([call._replace(tensors=list(map(copied, call.tensors))) for _ in range(ranks)])
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:

@@ -57,10 +57,10 @@ class Wholes(TorchFunctionMode):
         tensors = list(tensors_in((arguments, options))) if self.is_open and _needs_values(function) else []
         if not any(map(is_sharded, tensors)):
             return function(*arguments, **options)
-        if is_sharded(first := tensors[0]) and not self._is_parameter(first):  # The script's own DTensor.
-            change: Callable[[Tensor], Tensor] = partial(self._divided, first)
-        else:
-            change, function = self._whole, _assign if function.__name__ == "__set__" else function
+        if self._is_parameter(first := tensors[0]) and function.__name__ == "__set__":
+            return self._assign(first, self._whole(arguments[1]))
+        is_scripts = is_sharded(first) and not self._is_parameter(first)  # Its own DTensor decides the form.
+        change = partial(self._divided, first) if is_scripts else self._whole
         arguments, options = map_leaves((arguments, options), change, torch.is_tensor)
         return function(*arguments, **options)
 
@@ -93,6 +93,15 @@ class Wholes(TorchFunctionMode):
         held.lent.append(StorageWeakRef(lent.untyped_storage()))
         return lent
 
+    def _assign(self, parameter: Tensor, values: Tensor) -> None:
+        """To its `data`. Views of what it had keep those values, as a backup must."""
+        if (parameter.shape, parameter.dtype) != (values.shape, values.dtype):
+            raise ValueError(
+                "A sharded parameter keeps its shape and type. Change those before you shard it."
+            )
+        copy = values.detach().to(parameter.device, copy=True, memory_format=torch.contiguous_format)
+        self._held[parameter] = _Whole(copy, [])
+
     def _divided(self, like: Tensor, tensor: Tensor) -> Tensor:
         tensor = self._whole(tensor) if self._is_parameter(tensor) and tensor in self._held else tensor
         return divided_like(like, tensor) if tensor.shape == like.shape else tensor
@@ -111,9 +120,3 @@ def _needs_values(function: Any) -> bool:
     if (name := getattr(function, "__name__", "")) in ("__get__", "__set__", "__delete__"):
         return getattr(function.__self__, "__name__", "") in _VIEWS
     return name not in _ABOUT
-
-
-def _assign(target: Tensor, values: Tensor) -> None:
-    if (target.shape, target.dtype) != (values.shape, values.dtype):
-        raise ValueError("A sharded parameter keeps its shape and type. Change those before you shard it.")
-    target.copy_(values.detach())

@@ -44,28 +44,36 @@ class Changes:
     def __init__(
         self, roots: Callable[[], Mapping[str, Any]], step: Step, elsewhere: Collection[Any]
     ) -> None:
-        """What is `elsewhere` is saved in another way, or is no state."""
+        """What is `elsewhere` is saved in another way, or is no state.
+
+        Roots whose name starts with "the" are libraries' objects, of which only public settings are kept.
+        """
         self._roots, self._step, self._elsewhere = roots, step, elsewhere
         self._started = [clock() for clock in _CLOCKS]
-        self._marks = {
-            path: _mark(entry.state) for path, entry in self._entries(with_methods=False)[0].items()
-        }
+        self._marks: list[dict[str, object]] = []
+        self.look()
+
+    def look(self) -> None:
+        """At a point that a resumed run comes to as well, before it is loaded."""
+        self._marks.append(
+            {path: _mark(entry.state) for path, entry in self._entries(with_methods=False)[0].items()}
+        )
 
     def state_dict(self, *, is_stopping: bool) -> dict[str, Any]:
         changed = {
             path: entry
             for path, entry in self._entries()[0].items()
             if not self._is_a_time(entry.value)
-            and ((mark := _mark(entry.state)) is None or mark != self._marks.get(path))
+            and (
+                (mark := _mark(entry.state)) is None or any(mark != marks.get(path) for marks in self._marks)
+            )
         }
         # Flags alone may be why it stops, and would stop it again.
-        has_more = {_root(path) for path, entry in changed.items() if type(entry.value) is not bool} | {
-            _MODEL
-        }
+        has_more = {_root(path) for path, entry in changed.items() if type(entry.value) is not bool}
         return {
             path: (entry.kind, entry.state)
             for path, entry in changed.items()
-            if not is_stopping or _root(path) in has_more
+            if not is_stopping or _root(path) in has_more or _is_librarys(path)
         }
 
     @torch.no_grad()
@@ -106,9 +114,13 @@ class Changes:
                 inner = f"{path}/{key if type(key) in (str, int) else at}"
                 if id(value) in elsewhere or (is_own and isinstance(value, Tensor)):
                     continue
+                if _is_librarys(path) and path in roots and path != _MODEL and key.startswith("_"):
+                    continue
+                if _is_librarys(path) and any(tensor.grad_fn for tensor in tensors_in(value)):
+                    continue  # A pass's.
                 if (read := reader.read(value)) is not None:
                     entries[inner] = _Entry(holder, key, value, *read)
-                elif _opens(value, of_model=_root(path) == _MODEL):
+                elif _opens(value, of_library=_is_librarys(path)):
                     yield inner, value
 
         roots = {_MODEL: model}
@@ -119,6 +131,11 @@ class Changes:
                 )
             else:
                 roots[name] = root
+        for name, parameter in model.named_parameters():
+            trains = parameter.requires_grad
+            entries[f"{_MODEL}.{name}/requires_grad"] = _Entry(
+                parameter, "requires_grad", trains, "data", trains
+            )
         holders = {path: value for path, value, _ in walk(roots, inside, lambda _: False)}
         return entries, holders
 
@@ -146,7 +163,7 @@ class _Reader:
             for name, keys, number_of in (("by parameter", Tensor, id), ("by id", int, _same)):
                 if all(isinstance(key, keys) and number_of(key) in self._names for key in value):
                     kind, state = name, {self._names[number_of(key)]: item for key, item in value.items()}
-        if kind != "methods" and any(t.grad_fn or _memory(t) in self._memory for t in tensors_in(state)):
+        if kind != "methods" and any(_memory(t) in self._memory for t in tensors_in(state)):
             return None
         try:
             Encoder().encode(map_leaves(state, _form, is_sharded), "")
@@ -162,13 +179,13 @@ def _members(holder: Any, *, is_own: bool) -> list[tuple[Any, Any]]:
     return members
 
 
-def _opens(value: Any, *, of_model: bool) -> bool:
+def _opens(value: Any, *, of_library: bool) -> bool:
     kind = type(value)
     if issubclass(kind, dict | list | tuple | deque | nn.Module) or users_classes(kind):
         return True
     if package_of(kind.__module__) in _KNOWN_PACKAGES or kind.__name__.endswith("Config"):
         return True
-    return not (of_model or isinstance(value, Tensor) or callable(value) or is_service(value))
+    return not (of_library or isinstance(value, Tensor) or callable(value) or is_service(value))
 
 
 def _has_methods(value: Any) -> bool:
@@ -226,6 +243,10 @@ def _form(sharded: Tensor) -> Tensor:
 
 def _root(path: str) -> str:
     return path.partition("/")[0].partition(".")[0]
+
+
+def _is_librarys(path: str) -> bool:
+    return path.startswith("the ")
 
 
 def _same(value: Any) -> Any:
