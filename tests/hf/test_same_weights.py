@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 import samestep as ss
 from support.processes import run_on
 
-QUICK = ("causal", "stream", "best_and_early", "gathered_negatives", "sharded", "callbacks", "qlora")
+QUICK = ("causal", "stream", "best_and_early", "gathered_negatives", "sharded", "callbacks")
 SLOW = (
     *("smoothed_and_grouped", "adapter", "bf16", "fp16", "split_stream", "masked_with_workers", "plateau"),
     *("generation", "dpo", "dpo_precomputed", "sharded_adapter", "compiled"),
     *("sft", "own_loader", "own_distributed_sampler", "own_loss_and_sampler"),
-    *("staged", "sharded_staged"),
+    *("qlora", "staged", "sharded_staged"),
     *("adalora", "changing_data", "changing_data_without_workers", "changing_a_frozen_weight"),
     *("lora_in_8_bits", "softmax_loss", "sharded_callbacks", "sharded_with_another_optimizer"),
     *("generating_callback", "sharded_generating_callback", "grown_vocabulary", "sharded_grown_vocabulary"),
