@@ -45,7 +45,7 @@ def test_it_keeps_its_order_its_dropout_and_its_weighting(tmp_path):
 @pytest.mark.filterwarnings("ignore:Bits may differ")
 def test_so_does_one_whose_step_has_only_the_first_entries(tmp_path):
     (path,) = shutil.copytree(RELEASED, tmp_path / "run").glob("step-*/manifest.json")
-    document = {"unlisted": {}, "ranks": []} | json.loads(path.read_text())
+    document = {"unlisted": {}, "ranks": [], "beside": {}} | json.loads(path.read_text())
     for key in ("members", "optimizers", "attributes"):  # As at commit c614f3d.
         del document["objects"]["Step"]["state"][key]
     path.write_bytes(Manifest(**{key: document[key] for key in Manifest.__annotations__}).to_bytes())
