@@ -213,6 +213,17 @@ def test_adafactors_own_rate_is_logged_as_by_the_stock_trainer(tmp_path):
     assert rates[1] == pytest.approx(rates[0], rel=1e-3, abs=0) and all(rates[0])
 
 
+def test_a_sampler_with_its_own_generator_resumes_in_a_late_epoch(tmp_path):
+    class Drawing(transformers.Trainer):
+        def _get_train_sampler(self, train_dataset=None):
+            return torch.utils.data.SubsetRandomSampler(range(4), torch.Generator().manual_seed(0))
+
+    arguments = {"max_steps": 6, "save_steps": 4, "eval_strategy": "no"}
+    expected = result(short(tmp_path, kind=Drawing, arguments=arguments))
+    resumed = short(tmp_path / "resumed", kind=Drawing, arguments=arguments)
+    assert result(resumed, tmp_path / "causal/checkpoint-4") == expected
+
+
 def test_each_seed_gives_its_own_dropout(tmp_path):
     arguments = [{"seed": seed, "data_seed": 0, "max_steps": 2, "save_strategy": "no"} for seed in (1, 2, 1)]
     first, second, third = (result(short(tmp_path, arguments=each))["digest"] for each in arguments)

@@ -325,9 +325,9 @@ class Average(transformers.TrainerCallback):
             average.lerp_(parameter, 1 / self.updates)
             own.lerp_(parameter, torch.rand((), generator=self.random).item())
             first = self.by_parameter.setdefault(parameter, parameter.detach().clone())
-            parameter.lerp_((average + own + first) / 3, 0.3)
+            parameter.lerp_((average + own + first) / 3, getattr(model.config, "pull", 0.3))
         if state.global_step == 2:
-            model.transformer.drop.p = 0.3
+            model.transformer.drop.p, model.config.pull = 0.3, 0.6
         if state.is_world_process_zero:
             self.last_logged = state.global_step
 
@@ -560,7 +560,7 @@ def build(name, folder, accumulation=MICRO_BATCHES, *, dropout=0.1, stock=False,
     }
     args = config(str(Path(folder, name)), **common | parts.pop("arguments") | dict(arguments))
     trainer = (kind if stock else hf.exact(kind))(args=args, **parts)
-    if stock and isinstance(trainer.model, transformers.DistilBertForSequenceClassification):
+    if stock and type(trainer.model).__name__.startswith(("DistilBertForSeq", "T5")):
         trainer.model_accepts_loss_kwargs = False  # It ignores the count, and stock would add up its means.
     return trainer
 

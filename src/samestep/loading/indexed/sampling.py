@@ -126,7 +126,8 @@ class Sampling:
 
     def _objects(self) -> DataObjects:
         dataset = None if self._dataset is self._sampler else self._dataset
-        return DataObjects({"sampler": self._sampler}, without=dataset)
+        sampler = self._sampler.batch_sampler if self.is_cut else self._sampler  # Ours is not looked into.
+        return DataObjects({"sampler": sampler}, without=dataset)
 
     def _read(self, number: int) -> SamplerEpoch:
         sizes: list[int] = []

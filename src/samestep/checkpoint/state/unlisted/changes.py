@@ -108,8 +108,7 @@ class Changes:
 
         def inside(path: str, holder: Any) -> Iterator[tuple[str, Any]]:
             is_own = id(holder) in own
-            if is_own and (id(holder) in ruled or holder._non_persistent_buffers_set):
-                return
+            is_ruled = is_own and (id(holder) in ruled or bool(holder._non_persistent_buffers_set))
             for at, (key, value) in enumerate(_members(holder, is_own=is_own)):
                 inner = f"{path}/{key if type(key) in (str, int) else at}"
                 if id(value) in elsewhere or (is_own and isinstance(value, Tensor)):
@@ -119,7 +118,8 @@ class Changes:
                 if _is_librarys(path) and any(tensor.grad_fn for tensor in tensors_in(value)):
                     continue  # A pass's.
                 if (read := reader.read(value)) is not None:
-                    entries[inner] = _Entry(holder, key, value, *read)
+                    # Its helpers are followed all the same, so that their paths last.
+                    entries.update({} if is_ruled else {inner: _Entry(holder, key, value, *read)})
                 elif _opens(value, of_library=_is_librarys(path)):
                     yield inner, value
 
