@@ -40,9 +40,9 @@ test-vendor: $(VENV)/.dev $(VENV)/.bench
 test-vision: $(VENV)-vision/.ready
 	$(VENV)-vision/bin/pytest -m vision tests/sweeps/test_vision_sweep.py tests/sweeps/test_code_for_ddp.py tests/examples/test_vision_examples.py
 
-# On the lowest version of each dependency that pyproject.toml allows.
+# On the lowest version of each dependency that pyproject.toml allows. That TRL has only Triton kernels for GRPO.
 test-oldest: $(VENV)-oldest/.ready
-	PATH=$(abspath $(VENV)-oldest/bin):$$PATH pytest -n 2 --dist loadfile
+	TRITON_INTERPRET=1 PATH=$(abspath $(VENV)-oldest/bin):$$PATH pytest -n 2 --dist loadfile
 
 # These two use $(PYTHON) as it is, and need no network once gpu-kit has run. See docs/gpus.md.
 test-gpu bench-gpu: | $(KIT)/.ready
