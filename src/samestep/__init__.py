@@ -1,6 +1,7 @@
 """Data-parallel training with the same weights, bit for bit, on any number of processes.
 
-The names below are the public API. Every submodule but `hooks` and `hf` is private.
+The names below are the public API. Every submodule is private, but `hooks`, `hf`, `lightning` and
+`accelerate`.
 """
 
 from importlib import import_module
@@ -96,7 +97,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("hooks", "hf"):
+        if name in ("hooks", "hf", "lightning", "accelerate"):
             return import_module(f"samestep.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'samestep' has no attribute {name!r}")

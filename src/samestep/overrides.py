@@ -28,3 +28,17 @@ def with_variables(**values: str) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextmanager
+def shadowing(holder: object, **values: object) -> Iterator[None]:
+    """As `overriding`, for methods of the holder's class. It leaves no attribute behind."""
+    own = vars(holder)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(before)

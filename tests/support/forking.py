@@ -11,10 +11,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 _COMMON = ["torch", "torch._dynamo", "numpy.ma", "numpy.random", "pytest", "hypothesis", "support.preload"]
-_HUGGING_FACE = ["datasets", "peft", "transformers.modeling_utils", "transformers.trainer"]
-_IMPORTS_THOSE = re.compile(
-    r"^ *(import|from) (datasets|peft|transformers|support\.hf_cases)\b", re.MULTILINE
-)
+# By what a test's file imports.
+_LIBRARIES = {
+    r"datasets|peft|transformers|support\.hf_cases": (
+        *("datasets", "peft", "transformers.modeling_utils", "transformers.trainer"),
+    ),
+    r"lightning|accelerate|support\.(lightning|accelerate)_cases": ("lightning.pytorch", "accelerate"),
+}
 _starting = threading.Lock()
 
 
@@ -25,21 +28,26 @@ def fork(function, target, *args):
     with _starting:
         # Those libraries read their variables as they are imported.
         settings = frozenset(item for item in os.environ.items() if item[0].startswith("HF_"))
-        server = _server(settings if _uses_hugging_face(file) else None)
+        libraries = _libraries_of(file)
+        server = _server(libraries, settings if libraries else None)
         with patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
             process.start()
     return process
 
 
 @cache
-def _uses_hugging_face(file):
-    return file is not None and bool(_IMPORTS_THOSE.search(Path(file).read_text()))
+def _libraries_of(file):
+    text = "" if file is None else Path(file).read_text()
+    found = (
+        names for words, names in _LIBRARIES.items() if re.search(rf"(?m)^ *(import|from) ({words})\b", text)
+    )
+    return next(found, ())
 
 
 @cache
-def _server(hugging_face):
+def _server(libraries, _settings):
     server = forkserver.ForkServer()
-    server.set_forkserver_preload([*(_HUGGING_FACE if hugging_face is not None else ()), *_COMMON])
+    server.set_forkserver_preload([*libraries, *_COMMON])
     path = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
     with patch.dict(os.environ, PYTHONPATH=path):
         server.ensure_running()

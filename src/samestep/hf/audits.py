@@ -10,6 +10,7 @@ from samestep.checkpoint.save.step_record import record_folder
 from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.options import Options
 from samestep.hf.folders import checkpoints_in
+from samestep.hf.resuming import micro_batches_of
 
 
 def start_of_replay(output_dir: str, resumed: str | None) -> str | None:
@@ -21,6 +22,13 @@ def start_of_replay(output_dir: str, resumed: str | None) -> str | None:
     return (
         None if resumed is None or Path(resumed).parent.resolve() == Path(output_dir).resolve() else resumed
     )
+
+
+def saved_micro_batches(output_dir: str, resumed: str | None) -> int | None:
+    """For a replay from the start, the run's later checkpoints tell."""
+    if resumed is None and redirect.replayed is not None:
+        resumed = next(map(str, checkpoints_in(Path(output_dir)).values()), None)
+    return micro_batches_of(resumed)
 
 
 def attach(trainer: Any, stateful: tuple[Any, ...], cleanup: ExitStack) -> Checkpoints | None:

@@ -11,7 +11,8 @@ import torch
 from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from samestep.hf.data import Source, evaluation_batches
+from samestep.frameworks.data import Source, evaluation_batches
+from samestep.hf.data import data_seed, source_of
 from samestep.hf.forward import Forwards
 from samestep.hf.model import prepare
 from samestep.hf.trl_metrics import TrlMetrics
@@ -52,7 +53,7 @@ class EvaluationLoop:
         names = ("losses", "predictions", "label_ids", "inputs")
         kept: dict[str, list[Any]] = {name: [] for name in names}
         samples, metrics = 0, {}
-        for outcome, is_last in _with_last(self._outcomes(Source.of(dataloader))):
+        for outcome, is_last in _with_last(self._outcomes(source_of(dataloader))):
             samples += outcome.samples
             for name, value in outcome.values.items():
                 if value is not None and (name == "losses" or predicting or not args.batch_eval_metrics):
@@ -76,7 +77,8 @@ class EvaluationLoop:
 
     def _outcomes(self, source: Source) -> Iterator[_Outcome]:
         context = self._context
-        batches, activity = evaluation_batches(source, self._args, context.run), context.group.activity
+        share, activity = slice(context.run.rank, None, context.run.world_size), context.group.activity
+        batches = evaluation_batches(source, data_seed(self._args), share)
         while True:
             activity.phase = "evaluate"
             with self._forwards.in_turns("Trainer.evaluate()", list(islice(batches, 1))) as turns:

@@ -12,13 +12,13 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from samestep.arguments import whole_number
 from samestep.checkpoint import redirect
+from samestep.frameworks.micro_batches import stated
 from samestep.hf import resuming, saving, world
 from samestep.hf.audits import start_of_replay
 from samestep.hf.evaluation import EvaluationLoop
 from samestep.hf.fields import check_fields
 from samestep.hf.given import keep_last_batch
 from samestep.hf.internals import check_subclass, check_transformers, check_trl_methods
-from samestep.hf.micro_batches import stated
 from samestep.hf.model import take_over
 from samestep.hf.rollouts import refuse_outside_generation, size_evaluation, size_rollouts
 from samestep.hf.sharding import save_sharded, show_callbacks_the_whole_model
@@ -116,7 +116,7 @@ class Trainer(transformers.Trainer):
             return evaluation.run(dataloader, metric_key_prefix, predicting=description == "Prediction")
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        if (count := self._training.micro_batches if self._training else stated(self)) is None:
+        if (count := self._training.micro_batches if self._training else stated(self.micro_batches)) is None:
             return super().get_total_train_batch_size(args)
         return int(args.per_device_train_batch_size * count)
 
@@ -234,7 +234,7 @@ def _take_arguments(trainer: Trainer, args: Any) -> None:
     refuse_outside_generation(args, world.join(args))
     keep_last_batch(args)
     size_evaluation(args)
-    if (count := stated(trainer)) is not None:
+    if (count := stated(trainer.micro_batches)) is not None:
         size_rollouts(args, count)
     elif isinstance(size := getattr(args, "generation_batch_size", None), int):
         vars(args)["generation_batch_size"] = int(size)  # Until `train` knows the number.

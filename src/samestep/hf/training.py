@@ -16,10 +16,11 @@ from transformers.utils.logging import get_logger
 
 from samestep.checkpoint import redirect
 from samestep.checkpoint.state.contents import Contents
+from samestep.frameworks.data import training_loader
+from samestep.frameworks.micro_batches import count_micro_batches
 from samestep.hf import resuming
-from samestep.hf.audits import attach
-from samestep.hf.data import Source, data_seed, training_loader
-from samestep.hf.micro_batches import count_micro_batches
+from samestep.hf.audits import attach, saved_micro_batches
+from samestep.hf.data import data_seed, source_of
 from samestep.hf.model import all_that_trains, prepare
 from samestep.hf.rollouts import Rollouts
 from samestep.hf.saving import Saving
@@ -50,7 +51,13 @@ class Training:
     ) -> None:
         self._trainer, self._trial, self._ignore_keys, self._cleanup = trainer, trial, ignore_keys, cleanup
         self._context = join(args := trainer.args)
-        self.micro_batches = count = count_micro_batches(trainer, self._context, resumed)
+        self.micro_batches = count = count_micro_batches(
+            self._context,
+            trainer.micro_batches,
+            saved_micro_batches(trainer._real_output_dir, resumed),
+            args.gradient_accumulation_steps,
+            "Trainer(..., ",
+        )
         # accelerate would take whichever seed torch was given last.
         trainer.accelerator.dataloader_config.data_seed = data_seed(args)
         rollouts = Rollouts(trainer, self._context, count)
@@ -60,7 +67,9 @@ class Training:
             sizes = trainer.set_initial_training_values(args, dataloader)
         self._epochs, steps_per_epoch, _, self._samples, _, batches, max_steps = sizes
         self._batches_per_epoch = batches * ranks
-        self._loader = training_loader(Source.of(dataloader), args, count)
+        self._loader = training_loader(
+            source_of(dataloader), count, data_seed(args), pins=args.dataloader_pin_memory
+        )
         trainer._init_training_state(max_steps, steps_per_epoch, self._epochs, resumed, trial)
         trainer.current_gradient_accumulation_steps = 1
         self._model = trainer.model_wrapped = prepare(trainer)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState, is_initialized
 
+from samestep.frameworks.accelerate_state import kind_of, shared_states, tell_accelerate
 from samestep.overrides import overriding
 from samestep.runtime.run import Context, Run, active_context, context_of
 from samestep.runtime.start import init
@@ -26,7 +25,7 @@ def join(args: Any) -> Context:
         run = init(args.seed, device="cpu" if on_cpu else "auto", timeout=args.ddp_timeout, backend=backend)
         _started_here.add(run)
         context = context_of(run)
-    _tell_accelerate(args, context.run)
+    _tell_transformers(args, context.run)
     return context
 
 
@@ -35,14 +34,8 @@ def leave() -> None:
         context.run.close()
 
 
-def _tell_accelerate(args: Any, run: Run) -> None:
-    """It misses srun, and every launcher on a CPU without use_cpu. Each process would think itself alone."""
-    for state in _states():
-        state.num_processes, state.process_index = run.world_size, run.rank
-        state.local_process_index, state.device = run.local_rank, run.device
-        if run.world_size > 1:
-            state.distributed_type = _kind_of(run.device)
-            state.backend = state.backend or dist.get_default_backend_for_device(run.device)
+def _tell_transformers(args: Any, run: Run) -> None:
+    tell_accelerate(run)
     # With several GPUs in sight, the stock Trainer would spread each micro-batch over them.
     args.distributed_state, args._n_gpu = PartialState(), min(args.n_gpu, 1)
     vars(args)["_setup_devices"] = run.device
@@ -55,9 +48,9 @@ def as_ranks(args: Any, ranks: int = 1, *, accumulation: int = 1) -> Iterator[No
     """In the block, a trainer finds itself the first of so many processes, whatever the real number."""
     with ExitStack() as undo:
         undo.enter_context(overriding(args, gradient_accumulation_steps=accumulation))
-        for state in _states():
+        for state in shared_states():
             backend = dist.get_default_backend_for_device(state.device)
-            kind = _kind_of(state.device) if ranks > 1 else DistributedType.NO
+            kind = kind_of(state.device) if ranks > 1 else DistributedType.NO
             place = {"num_processes": ranks, "process_index": 0, "local_process_index": 0}
             undo.enter_context(overriding(state, distributed_type=kind, backend=backend, **place))
         yield
@@ -65,20 +58,10 @@ def as_ranks(args: Any, ranks: int = 1, *, accumulation: int = 1) -> Iterator[No
 
 def become_rank(rank: int, ranks: int) -> None:
     """Inside `as_ranks`. It is also the local one, so that only one rank takes itself for the main one."""
-    for state in _states():
+    for state in shared_states():
         state.num_processes, state.process_index, state.local_process_index = ranks, rank, rank
 
 
 def state_tables() -> list[dict[str, Any]]:
     """Where `become_rank` writes."""
-    return list(map(vars, _states()))
-
-
-def _kind_of(device: torch.device) -> DistributedType:
-    kind = {"cuda": "GPU", "mps": "CPU"}.get(device.type, device.type.upper())
-    return DistributedType(f"MULTI_{kind}")
-
-
-def _states() -> list[Any]:
-    """All instances of either class share their attributes."""
-    return [PartialState(), *([AcceleratorState()] if is_initialized() else [])]
+    return list(map(vars, shared_states()))

@@ -9,6 +9,7 @@ from samestep.text import printable_lines
 
 # Users' scripts hold these names, so none may change. docs/promise.md explains each.
 CAUSES = (
+    "alternating-updates",
     "buffer-writes",
     "changed-data",
     "changed-environment",
@@ -34,6 +35,7 @@ CAUSES = (
     "optimizer",
     "other-run",
     "outside-generation",
+    "own-count",
     "parameter-writes",
     "pass-state",
     "rank-in-data",

@@ -50,7 +50,7 @@ class Lifecycle:
     def __exit__(self, _: object, error: BaseException | None, trace: object) -> None:
         if error is not None and not isinstance(error, GeneratorExit):
             explain(error)
-            self._give_up()
+            self.give_up()
 
     def begin(self, batch: Batch, frame: FrameType | None, *, can_meet: bool) -> Attempt:
         """`frame` runs the user's own loop. Only passes that a function runs `can_meet`. A joint call."""
@@ -108,13 +108,13 @@ class Lifecycle:
                 raise
             attempt.drop()  # Or the half-done gradients would be taken for a stray backward's.
             if not (isinstance(error, torch.OutOfMemoryError) and attempt.reduction.can_break_off):
-                self._give_up()
+                self.give_up()
             raise
 
     def drop(self, attempt: Attempt, following: Batch) -> None:
         """A loop that broke off, as for a caught error, is a skipped step. Others may be waiting in it."""
         if not (attempt.left_early or attempt.passes.dropped):
-            self._give_up()
+            self.give_up()
             raise RuntimeError(mistakes.NO_UPDATE)
         attempt.drop()
         attempt.passes.local_batch.uses -= attempt.passes.batch is following
@@ -155,7 +155,7 @@ class Lifecycle:
     def _break_off(self, attempt: Attempt) -> None:
         if self.attempt is attempt and not attempt.reduction.can_break_off:
             self._context.run.log.warning("samestep: %s is skipped, since %s.", attempt.call, BROKE_OFF)
-            self._give_up()
+            self.give_up()
             return
         for observer in self._parts.observers:
             observer.on_abandon(self._step)
@@ -165,7 +165,7 @@ class Lifecycle:
         if loop is not None:
             loop.close()
 
-    def _give_up(self) -> None:
+    def give_up(self) -> None:
         """Nothing of the attempt has reached the weights."""
         attempt, self.attempt = self.attempt, None
         if attempt is not None and attempt.passes.local_batch.uses == attempt.passes.use + 1:

@@ -39,7 +39,9 @@ class Meetings:
 
     Attributes:
         tables: Dicts of the driver's, in which each pass has its own entries.
+        asides: The driver's `set_aside` of whatever else each pass has to itself.
         failure: The error that came first, once all passes have ended.
+        refusal: What to say of a collective, if the driver can only run passes in order.
         records: Reruns will follow, which get their collectives' results from the real passes.
     """
 
@@ -47,10 +49,12 @@ class Meetings:
         self, passes: Passes, reduction: Reduction, set_aside: SetAside, *, is_own_loop: bool
     ) -> None:
         self._passes, self._reduction, self._driver_aside = passes, reduction, set_aside
-        self._context, self._ranks, self._is_own_loop = passes.setup.context, passes.setup.ranks, is_own_loop
+        self._context, self._ranks = passes.setup.context, passes.setup.ranks
         self._parts = passes.local_batch.parts
         self._run_pass: Callable[[MicroBatch], None] | None = None
+        self.refusal = _OWN_LOOP if is_own_loop else _BATCH_LOSS
         self.tables: Sequence[Table] = ()
+        self.asides: Sequence[SetAside] = ()
         self.records = False
         self._record: list[Meeting] = []
         self._turns: Turns | None = None
@@ -118,8 +122,7 @@ class Meetings:
         if self._passes.local_batch.micro_batches == 1:
             return self._seen(Meeting([call]))
         if self._run_pass is None:
-            refusal = _OWN_LOOP if self._is_own_loop else _BATCH_LOSS
-            self._context.promise.refuse("collective", refusal.format(f"{call.name} {call.site}"))
+            self._context.promise.refuse("collective", self.refusal.format(f"{call.name} {call.site}"))
         go_on = self._reduction.make_way(f"{call.name} {call.site}")
         meeting = (self._turns or self._begin(part)).meet(call)
         go_on()
@@ -164,6 +167,7 @@ class Meetings:
         assert self._state is not None and self._ranks.switches is not None
         holders = self._state, self._ranks.switches, self._passes, self._reduction
         put_backs = [self._driver_aside(), *(holder.set_aside() for holder in holders)]
+        put_backs += [set_aside() for set_aside in self.asides]
 
         def put_back() -> None:
             for each in put_backs:

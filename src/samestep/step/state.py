@@ -71,13 +71,19 @@ class StepState:
         model = self._model.state_dict()
         return {
             "model": model,
-            "other_buffers": {
-                name: tensor for name, tensor in self._model.named_buffers() if name not in model
-            },
             **self._optimizers.shared_state(),
             "schedulers": [plain(scheduler.state_dict()) for scheduler in self._schedulers],
             **({"epoch": self._epoch} if self._by_epoch else {}),
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
+            **self.rest(model),
+        }
+
+    def rest(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        """Of `shared`, what is in no state_dict of the script's. `model` is the model's."""
+        return {
+            "other_buffers": {
+                name: tensor for name, tensor in self._model.named_buffers() if name not in model
+            },
             "updates": self.updates,
             "skips_in_a_row": self.skips_in_a_row,
             **({} if self._attributes is None else {"attributes": self._attributes.state_dict()}),
@@ -99,15 +105,16 @@ class StepState:
     def load(self, shared: Mapping[str, Any], owned: Mapping[str, Any], fresh: Collection[str] = ()) -> None:
         """`owned` has every process's part. It may be lazy: only this process's keys are read.
 
-        These stay as they are: the optimizers if `param_groups` is None, the schedulers if `schedulers` is,
-        and the optimizer state of the parameters named in `fresh`.
+        These stay as they are: the weights if `model` is None, the optimizers if `param_groups` is, the
+        schedulers if `schedulers` is, and the optimizer state of the parameters named in `fresh`.
         """
         if shared["schedulers"] is not None and len(shared["schedulers"]) != len(self._schedulers):
             raise ValueError(
                 f"The saved Step has {len(shared['schedulers'])} scheduler(s), and this one has "
                 f"{len(self._schedulers)}. Build it as it was when the state was saved."
             )
-        _load_weights(self._model, shared["model"])
+        if shared["model"] is not None:
+            _load_weights(self._model, shared["model"])
         buffers = dict(self._model.named_buffers())
         for name, saved in shared["other_buffers"].items():
             if name in buffers and buffers[name].shape == saved.shape and is_writable(buffers[name]):

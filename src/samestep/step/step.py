@@ -18,8 +18,10 @@ from samestep.step.drivers.loss_fn import compiled, run_loss_fn
 from samestep.step.lifecycle import Lifecycle
 from samestep.step.losses.batch_loss import BatchLoss
 from samestep.step.losses.result import StepResult
+from samestep.step.meet.turns import SetAside
 from samestep.step.parts import StepParts
 from samestep.step.passes.graph import LossFunction
+from samestep.step.passes.passes import Passes
 
 _FIXED = ("model", "optimizer", "loss_fn", "scheduler", "scaler")
 
@@ -192,14 +194,30 @@ def run_passes(
     batch: Batch,
     body: Callable[[MicroBatch, bool], object],
     tables: Sequence[dict[str, Any]] = (),
+    asides: Sequence[SetAside] = (),
 ) -> None:
     """As `for_each`. `body` is also told whether the pass counts, which a rerun does not.
 
     The caller's variables are what passes can reach. In the `tables`, each pass has its own entries.
     """
     attempt = step._begin(batch, sys._getframe(1), can_meet=True)
-    attempt.meetings.tables = tables
+    attempt.meetings.tables, attempt.meetings.asides = tables, asides
     step._lifecycle.open_loop(attempt).run(lambda part: body(part, attempt.counts))
+
+
+def begin_passes(step: Step, batch: Batch, frame: FrameType, refusal: str) -> tuple[Iterator[Any], Passes]:
+    """As `micro_batches`, for a loop that `frame` runs over an iterator of ours.
+
+    `refusal` is the message for a collective in a pass.
+    """
+    attempt = step._begin(batch, frame, can_meet=False)
+    attempt.meetings.refusal = refusal
+    return step._lifecycle.open_loop(attempt).turns(), attempt.passes
+
+
+def abandon_passes(step: Step) -> None:
+    """Before any backward, after which no other process waits for this one."""
+    step._lifecycle.give_up()
 
 
 def _for_each(step: Step, batch: Batch, body: Callable[[Any], object]) -> None:

@@ -17,9 +17,10 @@ _NOT_USERS = (
     "<frozen ",
     *(os.path.join(each, "") for each in (sysconfig.get_path("stdlib"), *samestep.__path__, *torch.__path__)),
 )
-_OURS = ("runtime", "loading", "step", "checkpoint", "diagnose", "trainer", "scaler", "hf")
+_OURS = ("runtime", "loading", "step", "checkpoint", "diagnose", "trainer", "scaler")
+_ON_FRAMEWORKS = ("frameworks", "hf", "lightning", "accelerate")
 _MACHINERY = (
-    *(f"samestep.{part}." for part in _OURS),
+    *(f"samestep.{part}." for part in (*_OURS, *_ON_FRAMEWORKS)),
     *("torch.optim.", "torch._dynamo.", "torch.distributed.", "torch.utils.data.dataloader"),
 )
 

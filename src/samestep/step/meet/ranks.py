@@ -71,7 +71,7 @@ class Ranks:
         """A joint call. In a short batch, the micro-batches that have samples are the ranks."""
         local_batch, self._numbers = local_batch_of(batch), None
         self.size, self.may_meet = local_batch.micro_batches, self.is_shown and (self._is_new or self.has_met)
-        if not (self.is_shown and _is_short(batch)):
+        if not (self.is_shown and is_short(batch)):
             return
         own = {part.number: part.count for part in local_batch.parts}
         counts = {number: n for each in self._context.group.gather(call, own) for number, n in each.items()}
@@ -166,7 +166,7 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
 ALONE = View(0, 1, _meet_nobody)
 
 
-def _is_short(batch: Batch) -> bool:
+def is_short(batch: Batch) -> bool:
     """Alike on all processes."""
     local_batch = local_batch_of(batch)
     if local_batch.batch_size is not None:

@@ -65,6 +65,10 @@ class World:
             context.cleanup.callback(_of_runs.pop, id(context))
         return _of_runs[id(context)]
 
+    @staticmethod
+    def shows_a_pass(context: Context) -> bool:
+        return id(context) in _of_runs and _of_runs[id(context)].group.view is not None
+
     def show(self, size: int) -> None:
         """Until `hide`. The backend's name is the device's under any launcher, since code branches on it."""
         real = _world.default_pg

@@ -42,13 +42,17 @@ class Changes:
     """Build it before a resume. It keeps what has changed since, by the path that leads to it."""
 
     def __init__(
-        self, roots: Callable[[], Mapping[str, Any]], step: Step, elsewhere: Collection[Any]
+        self,
+        roots: Callable[[], Mapping[str, Any]],
+        step: Step,
+        elsewhere: Collection[Any],
+        leaves_out: Callable[[Any, Any], bool] = lambda holder, key: False,
     ) -> None:
-        """What is `elsewhere` is saved in another way, or is no state.
+        """What is `elsewhere`, or what it `leaves_out`, is saved in another way or is no state.
 
         Roots whose name starts with "the" are libraries' objects, of which only public settings are kept.
         """
-        self._roots, self._step, self._elsewhere = roots, step, elsewhere
+        self._roots, self._step, self._elsewhere, self._leaves_out = roots, step, elsewhere, leaves_out
         self._started = [clock() for clock in _CLOCKS]
         self._marks: list[dict[str, object]] = []
         self.look()
@@ -111,7 +115,11 @@ class Changes:
             is_ruled = is_own and (id(holder) in ruled or bool(holder._non_persistent_buffers_set))
             for at, (key, value) in enumerate(_members(holder, is_own=is_own)):
                 inner = f"{path}/{key if type(key) in (str, int) else at}"
-                if id(value) in elsewhere or (is_own and isinstance(value, Tensor)):
+                if (
+                    id(value) in elsewhere
+                    or (is_own and isinstance(value, Tensor))
+                    or self._leaves_out(holder, key)
+                ):
                     continue
                 if _is_librarys(path) and path in roots and path != _MODEL and key.startswith("_"):
                     continue

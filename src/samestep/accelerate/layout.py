@@ -1,0 +1,111 @@
+"""The one layout that a script sees: the stock processes and accumulation that would give its batch."""
+
+import dis
+from collections.abc import Callable
+from numbers import Real
+from types import FrameType
+from typing import Any
+
+from samestep.checkpoint import redirect
+from samestep.errors import CheckpointError
+from samestep.frameworks.micro_batches import count_micro_batches, stated
+from samestep.runtime.run import Context
+
+_TOO_LATE = (
+    "The saved run has micro_batches={saved}, and the script has already sized its epochs or its schedule for "
+    "{assumed}. Pass Accelerator(..., micro_batches={saved}), or set SAMESTEP_MICRO_BATCHES={saved}."
+)
+
+
+class Layout:
+    """
+    Attributes:
+        has_scaled: The script has multiplied or divided by `num_processes`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        given: int | None,
+        accumulation: Callable[[], int],
+        guess: Callable[[], int | None],
+    ) -> None:
+        """`guess` tells the micro-batches of a run that the script is likely to resume."""
+        self._context, self._given, self._accumulation = context, stated(given), accumulation
+        self._guessed = None if self._given else context.run.broadcast(guess())
+        self._settled: int | None = None
+        self._is_used = self.has_scaled = False
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settled is not None
+
+    @property
+    def micro_batches(self) -> int:
+        """Until it is settled, the likeliest."""
+        if count := self._settled or self._given or self._guessed:
+            return count
+        stock = self.accumulation * self._context.run.world_size
+        return self.accumulation if redirect.micro_batches is None else redirect.micro_batches(stock)
+
+    @property
+    def accumulation(self) -> int:
+        return self._accumulation()
+
+    @property
+    def ranks(self) -> int:
+        return max(1, self.micro_batches // self.accumulation)
+
+    def length(self, batches: int) -> int:
+        """Of a prepared loader: the steps of an epoch, once divided by the accumulation and rounded up."""
+        self._is_used = True
+        return -(-batches * self.accumulation // self.micro_batches)
+
+    def settle(self, saved: int | None) -> int:
+        """Before the first step, or a load. A joint call."""
+        if self._settled is None:
+            taker = "Accelerator(..., "
+            count = count_micro_batches(self._context, self._given, saved, self.accumulation, taker)
+            if saved is not None and count != self.micro_batches and (self._is_used or self.has_scaled):
+                raise CheckpointError(_TOO_LATE.format(saved=count, assumed=self.micro_batches))
+            self._settled = count
+        return self._settled
+
+    def processes(self, caller: FrameType) -> Any:
+        """`num_processes`, for a script that is sizing its run."""
+        following = next(i for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti)
+        # A float would take an int of any class for what it is.
+        is_factor = following.opname == "BINARY_OP" and following.argrepr in ("*", "*=")
+        return (_Factor if is_factor else _Processes)(self._context.run.world_size, self._scaled)
+
+    def _scaled(self) -> int:
+        self.has_scaled = True
+        return self.ranks
+
+
+class _Factor:
+    """Multiplies and divides numbers as the layout's processes, so that no schedule follows the real ones."""
+
+    def __init__(self, real: int, ranks: Callable[[], int]) -> None:
+        self._real, self._ranks = real, ranks
+
+    def __index__(self) -> int:
+        return self._real
+
+    def __mul__(self, other: Any) -> Any:
+        return other * (self._ranks() if isinstance(other, Real) else self._real)
+
+    __rmul__ = __mul__
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / (self._ranks() if isinstance(other, Real) else self._real)
+
+
+class _Processes(_Factor, int):
+    """In all else it is the real number."""
+
+    def __new__(cls, real: int, _: Callable[[], int]) -> "_Processes":
+        return int.__new__(cls, real)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (self._real,)

@@ -1,0 +1,224 @@
+"""What a pass adds to the module's logs, metrics and lists: taken from each, and then added on all processes."""
+
+import inspect
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from samestep.frameworks.gather import detached, gather_nested
+from samestep.lightning import metrics
+from samestep.lightning.library import part, pl
+from samestep.lightning.metrics import MetricState
+from samestep.overrides import shadowing
+from samestep.runtime.run import Context
+from samestep.step.losses.loss import exact_sum
+
+_OPTIONS = list(inspect.signature(pl.LightningModule.log).parameters)[3:]
+LIGHTNINGS_ATTRIBUTES = frozenset(vars(pl.LightningModule())) | {"_hparams", "_hparams_initial"}
+_extract_batch_size = part("utilities.data").extract_batch_size
+# An attribute, or a key in it.
+Place = tuple[Any, ...]
+
+
+class Logged(NamedTuple):
+    name: str
+    # A number, or the name of a metric in the module.
+    value: Any
+    options: dict[str, Any]
+
+
+@dataclass
+class Tally:
+    """One pass's."""
+
+    number: int
+    samples: int
+    logs: list[Logged] = field(default_factory=list)
+    metrics: dict[str, MetricState] = field(default_factory=dict)
+    items: dict[Place, list[Any]] = field(default_factory=dict)
+    # Whatever else goes to the other processes with it.
+    output: Any = None
+
+
+class Tallies:
+    def __init__(self, context: Context, module: Any) -> None:
+        self._context, self._module = context, module
+        self._metrics: dict[str, Metric] = {}
+        self._tally: Tally | None = None
+        metrics.stop_syncing(
+            [module, *(each for one in module.trainer.callbacks for each in vars(one).values())]
+        )
+
+    def find_metrics(self) -> dict[str, Metric]:
+        modules = list(self._module.named_modules())
+        self._loggers = [module for _, module in modules if isinstance(module, pl.LightningModule)]
+        self._metrics = {name: module for name, module in modules if isinstance(module, Metric)}
+        return self._metrics
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Around passes, after which the metrics are as they were."""
+        with ExitStack() as undo:
+            for metric in self.find_metrics().values():
+                undo.callback(metrics.put, metric, metrics.state_of(metric))
+            for module in self._loggers:
+                undo.enter_context(shadowing(module, log=self._log))
+            self._lengths = self.lengths()
+            yield
+
+    def lengths(self) -> dict[Place, int]:
+        return {place: len(items) for place, items in self._lists()}
+
+    @contextmanager
+    def cut_to(self, lengths: dict[Place, int] | None) -> Iterator[None]:
+        """In the block, the lists lack what they have got since they had those `lengths`."""
+        self._lengths = self.lengths() if lengths is None else lengths
+        items = self._take_items()
+        try:
+            yield
+        finally:
+            self._add_items(items)
+
+    @contextmanager
+    def taking(self, number: int, samples: int) -> Iterator[Tally]:
+        """Around one pass, inside `collecting`."""
+        self._tally = tally = Tally(number, samples)
+        for metric in self._metrics.values():
+            metrics.put(metric, metrics.empty(metric))
+        try:
+            yield tally
+        finally:
+            states = ((name, metrics.state_of(metric)) for name, metric in self._metrics.items())
+            tally.metrics = {name: detached(state) for name, state in states if state.updates}
+            tally.items = detached(self._take_items())
+
+    def set_aside(self) -> Callable[[], None]:
+        """Lets another pass run in the middle of this one. Returns what lets this one go on."""
+        tally, items = self._tally, self._take_items()
+        states = [(metric, metrics.state_of(metric)) for metric in self._metrics.values()]
+
+        def put_back() -> None:
+            self._tally = tally
+            self._add_items(items)
+            for metric, state in states:
+                metrics.put(metric, state)
+
+        return put_back
+
+    def share(self, call: str, own: list[Tally]) -> list[Tally]:
+        """Those of all processes, in order. A joint call."""
+        return sorted(chain(*gather_nested(self._context, call, own)), key=lambda tally: tally.number)
+
+    def add(self, tallies: Sequence[Tally]) -> None:
+        """Of one batch, as if one pass had run all of it. Call it inside the hook that the passes ran for."""
+        logs: dict[tuple[str, int], list[tuple[Logged, int]]] = defaultdict(list)
+        for tally in tallies:
+            self._add_items(tally.items)
+            seen: Counter[str] = Counter()
+            for each in tally.logs:
+                seen[each.name] += 1
+                logs[each.name, seen[each.name]].append((each, tally.samples))
+        logged = [calls[0][0] for calls in logs.values()]
+        by_step = {each.value for each in logged if isinstance(each.value, str) and self._is_by_step(each)}
+        self._add_metrics(tallies, by_step)
+        for calls in logs.values():
+            self._log_whole(calls)
+
+    def _add_metrics(self, tallies: Sequence[Tally], by_step: set[str]) -> None:
+        updated = {
+            name: self._metrics[name] for name in self._metrics if any(name in t.metrics for t in tallies)
+        }
+        before = {name: metrics.state_of(metric) for name, metric in updated.items()}
+        for name, metric in updated.items():
+            metrics.put(
+                metric, metrics.added(metric, (t.metrics[name] for t in tallies if name in t.metrics))
+            )
+        for name in by_step:  # With the batch's state in every metric that it may be made of.
+            if any(other == name or other.startswith(f"{name}.") for other in updated):
+                self._metrics[name]._computed = None
+                self._metrics[name]._forward_cache = self._metrics[name].compute()
+        for name, metric in updated.items():
+            metrics.put(metric, metrics.added(metric, (before[name], metrics.state_of(metric))))
+
+    def _is_by_step(self, logged: Logged) -> bool:
+        on_step = logged.options.get("on_step")
+        return bool(self._module.trainer.training if on_step is None else on_step)
+
+    def _log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        assert self._tally is not None
+        options = dict(zip(_OPTIONS, arguments, strict=False)) | options
+        if isinstance(value, Metric):
+            if (found := next((n for n, m in self._metrics.items() if m is value), None)) is None:
+                raise ValueError(f"The metric that is logged as {name!r} must be an attribute of the module.")
+            value = found
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach().reshape(()).clone()
+        elif not isinstance(value, Real):
+            raise ValueError(f"self.log({name!r}, ...) takes one number or a metric, not {value!r:.80}.")
+        self._tally.logs.append(Logged(name, value, options))
+
+    def _log_whole(self, calls: list[tuple[Logged, int]]) -> None:
+        name, value, options = calls[0][0]
+        sizes = [int(logged.options.get("batch_size") or samples) for logged, samples in calls]
+        if isinstance(value, str):
+            value = self._metrics[value]
+        else:
+            reduction = options.get("reduce_fx", "mean")
+            value = whole(
+                [logged.value for logged, _ in calls], sizes, getattr(reduction, "__name__", reduction)
+            )
+        # Nothing is left to sync, and this pair of options says so without a warning.
+        settled = {"batch_size": sum(sizes), "sync_dist": True, "rank_zero_only": True}
+        self._module.log(name, value, **options | settled)
+
+    def _lists(self) -> Iterator[tuple[Place, list[Any]]]:
+        for name, value in vars(self._module).items():
+            if name not in LIGHTNINGS_ATTRIBUTES and isinstance(value, list):
+                yield (name,), value
+            elif name not in LIGHTNINGS_ATTRIBUTES and isinstance(value, dict) and len(value) <= 256:
+                yield from (((name, key), items) for key, items in value.items() if isinstance(items, list))
+
+    def _take_items(self) -> dict[Place, list[Any]]:
+        taken = {}
+        for place, items in list(self._lists()):
+            if len(items) > (length := self._lengths.get(place, 0)):
+                taken[place] = items[length:]
+                del items[length:]
+                if len(place) == 2 and place not in self._lengths:
+                    del vars(self._module)[place[0]][place[1]]
+        return taken
+
+    def _add_items(self, taken: Mapping[Place, list[Any]]) -> None:
+        for (*names, key), items in taken.items():
+            holder = vars(self._module)[names[0]] if names else vars(self._module)
+            holder.setdefault(key, []).extend(items)
+
+
+def whole(values: Sequence[Any], sizes: Sequence[int], reduction: str = "mean") -> Any:
+    """Of one number for each micro-batch. The sums are exact, so no order matters."""
+    if len(values) == 1:
+        return values[0]
+    numbers = list(map(float, values))
+    if (name := reduction.lower()) in ("max", "min"):
+        return math.nan if any(map(math.isnan, numbers)) else (max if name == "max" else min)(numbers)
+    if name == "sum":
+        return exact_sum(numbers)
+    return exact_sum(number * size for number, size in zip(numbers, sizes, strict=True)) / sum(sizes)
+
+
+def samples_in(data: Any, known: int | None) -> int:
+    """`known` is the number that the loader gave its collate_fn, if that can be seen."""
+    if known is not None:
+        return known
+    try:
+        return int(_extract_batch_size(data))
+    except part("utilities.exceptions").MisconfigurationException:
+        return 1

@@ -1,0 +1,251 @@
+"""Stock callbacks and loggers, rarer hooks, and what SamestepStrategy refuses."""
+
+import datetime
+import os
+import traceback
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch import callbacks, loggers
+from lightning.pytorch.plugins import MixedPrecision
+from support.lightning_cases import Classifier, Data, Gan, fit, samples
+from support.processes import outcomes_on, run_on
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+
+import samestep as ss
+
+
+class Small(pl.LightningModule):
+    def __init__(self, optimizer=torch.optim.Adam):
+        super().__init__()
+        self.backbone, self.head = (
+            nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.Tanh()),
+            nn.Linear(6, 3),
+        )
+        self.make_optimizer = optimizer
+
+    def loss(self, batch):
+        return functional.cross_entropy(self.head(self.backbone(batch[0])), batch[1])
+
+    def training_step(self, batch):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizer([p for p in self.parameters() if p.requires_grad], lr=0.03)
+
+
+class Norms(Small):
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(pl.utilities.grad_norm(self, 2))
+
+    def on_after_backward(self):
+        self.head.bias.grad.zero_()
+
+
+class Skipping(Small):
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 1 or batch[2][0] % 3 == 0 else self.loss(batch)
+
+
+class Contrastive(Small):
+    def training_step(self, batch):
+        own = self.backbone(batch[0])
+        everyone = self.all_gather(own, sync_grads=True).flatten(0, 1)
+        return functional.cross_entropy(
+            own @ everyone.T, torch.arange(len(own)) + self.global_rank * len(own)
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01 * self.trainer.world_size)
+
+
+class TwoLoaders(Small):
+    def training_step(self, batch):
+        return self.loss(batch["long"]) + self.loss(batch["short"])
+
+
+class Closures(Small):
+    def __init__(self):
+        super().__init__(partial(torch.optim.LBFGS, max_iter=3))
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        def closure():
+            optimizer.zero_grad()
+            self.manual_backward(loss := self.loss(batch))
+            return loss
+
+        (optimizer := self.optimizers()).step(closure)
+
+
+class Accumulating(Small):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.optimizers(use_pl_optimizer=False).step()
+            self.zero_grad()
+
+
+def loader(count=48, **options):
+    return DataLoader(samples(count), batch_size=4, **options)
+
+
+def halves(scale=2.0**20):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
+    return [MixedPrecision("16-mixed", "cpu", scaler)]
+
+
+def cases(folder):
+    stock = {
+        "weight averaging": callbacks.WeightAveraging(),
+        "SWA": callbacks.StochasticWeightAveraging(0.01, 1, 1),
+        "pruning": callbacks.ModelPruning("l1_unstructured", amount=0.2),
+        "finetuning": callbacks.BackboneFinetuning(1),
+        "rates": callbacks.LearningRateMonitor(),
+        "devices": callbacks.DeviceStatsMonitor(cpu_stats=True),
+        "throughput": callbacks.ThroughputMonitor(lambda batch: len(batch[0])),
+        "timer": callbacks.Timer(datetime.timedelta(hours=1)),
+        "spikes": callbacks.SpikeDetection(atol=100),
+        "on exception": callbacks.OnExceptionCheckpoint(folder),
+    }
+    bars = {name: getattr(callbacks, name)() for name in ("TQDMProgressBar", "RichProgressBar")}
+    made = {
+        **{name: {"callbacks": [callback]} for name, callback in stock.items()},
+        **{
+            name: {"callbacks": [bar], "enable_progress_bar": True, "make_module": Classifier, "data": Data()}
+            for name, bar in bars.items()
+        },
+        "loggers": {
+            "logger": [loggers.CSVLogger(folder), loggers.TensorBoardLogger(folder)],
+            "profiler": "simple",
+            "make_module": Norms,
+        },
+        "gradient hooks": {"make_module": Norms},
+        "None": {"make_module": Skipping},
+        "all_gather": {"make_module": Contrastive},
+        "two loaders": {
+            "make_module": TwoLoaders,
+            "data": {"short": loader(22, shuffle=True), "long": loader(shuffle=True)},
+        },
+        "ready batches": {"data": DataLoader(list(loader()), batch_size=None)},
+        "weighted": {
+            "data": loader(
+                sampler=WeightedRandomSampler([1.0] * 48, 40, generator=torch.Generator().manual_seed(1))
+            )
+        },
+        "distributed sampler": {"data": loader(sampler=DistributedSampler(samples(48), *_place()))},
+        "LBFGS": {"make_module": partial(Small, partial(torch.optim.LBFGS, max_iter=3))},
+        "manual LBFGS": {"make_module": Closures},
+        "manual accumulation": {"make_module": Accumulating},
+        "fp16": {"plugins": halves()},
+        "manual fp16": {"plugins": halves(), "make_module": Accumulating},
+        "fp64": {"precision": "64-true"},
+    }
+    return {name: {"make_module": Small, "data": loader(shuffle=True), **each} for name, each in made.items()}
+
+
+def _place():
+    return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+
+
+def all_cases(folder):
+    found = {}
+    for name, options in cases(folder).items():
+        try:
+            found[name] = fit(folder, **options)
+        except Exception:
+            found[name] = traceback.format_exc()
+    return found
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return [run_on(size, all_cases, str(tmp_path_factory.mktemp("runs")))[-1] for size in (1, 3)]
+
+
+@pytest.mark.parametrize("name", cases("."))
+def test_it_has_the_same_weights_on_any_number_of_processes(runs, name):
+    alone, together = (each[name] for each in runs)
+    assert not isinstance(alone, str), alone
+    assert not isinstance(together, str), together
+    assert (together.digest, together.steps) == (alone.digest, alone.steps)
+    assert alone.digest != ss.digest(pl.seed_everything(3) and Small())
+
+
+def beside_stock(folder, size, **options):
+    def plain(kind, *arguments):
+        module = kind(*arguments)
+        module.backbone[1] = nn.Identity()
+        return module
+
+    made = {
+        "gradient hooks": {"make_module": partial(plain, Norms)},
+        "LBFGS": {"make_module": partial(plain, Small, partial(torch.optim.LBFGS, max_iter=3))},
+        "manual LBFGS": {"make_module": partial(plain, Closures)},
+        "manual accumulation": {"make_module": partial(plain, Accumulating)},
+        "fp16": {"make_module": partial(plain, Small, torch.optim.SGD), "plugins": halves(64.0)},
+        "finetuning": {"make_module": partial(plain, Small), "callbacks": [callbacks.BackboneFinetuning(1)]},
+    }
+    data = DataLoader(samples(44), batch_size=size)
+    return {name: fit(folder, data=data, **each, **options) for name, each in made.items()}
+
+
+def test_it_is_the_stock_run_on_one_device_with_the_whole_batch(tmp_path):
+    (stock,) = run_on(1, beside_stock, str(tmp_path), 16, stock=True)
+    for name, ours in run_on(2, beside_stock, str(tmp_path), 4)[0].items():
+        assert ours.weights == pytest.approx(stock[name].weights, abs={"fp16": 1e-3}.get(name, 1e-4)), name
+        assert ours.steps == stock[name].steps
+        assert ours.metrics == pytest.approx(stock[name].metrics, abs=1e-5)
+
+
+class Mixing(pl.Callback):
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        batch[0] = batch[0].flip(0)
+
+
+class Averaging(Gan):
+    def training_step(self, batch):
+        super().training_step(batch)
+        self.critic[2].bias.data.mul_(0.9)
+
+
+class Stray(Accumulating):
+    def training_step(self, batch):
+        self.loss(batch).backward()
+        self.optimizers().step()
+
+
+class OwnIterator(Small):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"callbacks": [callbacks.BatchSizeFinder()]}, "BatchSizeFinder"),
+        ({"callbacks": [callbacks.LearningRateFinder()]}, "LearningRateFinder"),
+        ({"callbacks": [Mixing()]}, "on_after_batch_transfer"),
+        ({"val_check_interval": datetime.timedelta(minutes=1)}, "Give it in batches"),
+        ({"accumulate_grad_batches": 8}, "cannot be below"),
+        ({"make_module": Averaging}, r"\[parameter-writes\].*on_train_batch_end"),
+        ({"make_module": Stray}, "self.manual_backward"),
+        ({"make_module": OwnIterator}, "dataloader_iter"),
+    ],
+)
+def test_what_cannot_keep_the_promise_is_refused_by_name(tmp_path, options, words):
+    with pytest.raises((ValueError, RuntimeError, ss.PromiseError), match=words), ss.init():
+        fit(str(tmp_path), **options)
+
+
+def test_a_fresh_run_on_several_processes_needs_its_micro_batches(tmp_path):
+    for each in outcomes_on(2, fit, str(tmp_path), micro_batches=None, accumulate_grad_batches=3):
+        assert "[micro-batches]" in each.error and "SamestepStrategy(micro_batches=6)" in each.error
