@@ -20,7 +20,8 @@ def launched() -> Placement | None:
     if (context := active_context()) is not None and not was_started_here(context):
         run = context.run
         return Placement(run.launcher, run.rank, run.world_size, run.local_rank, run.local_world_size)
-    placement = detect(os.environ)
+    is_lightnings = "NODE_RANK" in os.environ and "RANK" not in os.environ
+    placement = detect({k: v for k, v in os.environ.items() if not (is_lightnings and k == "WORLD_SIZE")})
     return None if placement.launcher == "none" else placement
 
 
