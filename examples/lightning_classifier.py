@@ -36,7 +36,9 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, self.trainer.estimated_stepping_batches)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.02, self.trainer.estimated_stepping_batches
+        )
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
@@ -64,7 +66,9 @@ def main():
     loaders = DataLoader(training, batch_size=16, shuffle=True), DataLoader(held_out, batch_size=64)
     trainer.fit(model, *loaders, ckpt_path="last")
     if trainer.is_global_zero:
-        print(f"accuracy {trainer.callback_metrics.get('accuracy', torch.nan):.3f}, weights {ss.digest(model)}")
+        print(
+            f"accuracy {trainer.callback_metrics.get('accuracy', torch.nan):.3f}, weights {ss.digest(model)}"
+        )
 
 
 if __name__ == "__main__":

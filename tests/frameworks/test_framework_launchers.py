@@ -10,7 +10,9 @@ from support.processes import ROOT, free_port, samestep
 
 pytestmark = pytest.mark.slow
 
-LIGHTNING, ACCELERATE = (ROOT / "examples" / name for name in ("lightning_classifier.py", "accelerate_denoiser.py"))
+LIGHTNING, ACCELERATE = (
+    ROOT / "examples" / name for name in ("lightning_classifier.py", "accelerate_denoiser.py")
+)
 TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {}"
 
 
@@ -42,7 +44,11 @@ def test_the_examples_learn(alone):
         (LIGHTNING, "-m samestep launch -n 2", ""),
         (ACCELERATE, TORCHRUN, ""),
         (ACCELERATE, "-m samestep launch -n 3", ""),
-        (ACCELERATE, "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}", ""),
+        (
+            ACCELERATE,
+            "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}",
+            "",
+        ),
     ],
 )
 def test_a_launcher_gives_the_result_of_plain_python(alone, tmp_path, script, launcher, arguments):

@@ -27,9 +27,11 @@ class PreparedOptimizer(AcceleratedOptimizer):
             raise RuntimeError(_CLOSURE)
 
     def _step(self, closure: Any) -> None:
-        super().step(closure)
-        if self.scaler is None and self._loop.training is not None:
-            self._is_overflow = self._loop.training.was_skipped
+        if self.scaler is not None:
+            super().step(closure)
+        elif self.gradient_state.sync_gradients:  # The stock method searches for a package at every call.
+            self.optimizer.step(closure)
+            self._is_overflow = self._loop.training is not None and self._loop.training.was_skipped
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_loop"}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from samestep.frameworks.gather import detached
-from samestep.frameworks.sums import Sums, accumulate, holding_all
+from samestep.frameworks.sums import Sums, accumulate, holding_all, take_gradients
 from samestep.lightning.library import part as module_of
-from samestep.lightning.library import reads
+from samestep.lightning.library import reads, scripts_hooks
 from samestep.lightning.tallies import Tallies, Tally, whole
 from samestep.lightning.training_data import StepData
 from samestep.loading.batch import MicroBatch
@@ -19,6 +19,7 @@ from samestep.step.losses.loss import Loss
 from samestep.step.step import run_passes
 
 _Refusal = module_of("utilities.exceptions").MisconfigurationException
+_ZEROING = ("on_before_zero_grad", "optimizer_zero_grad")
 
 
 class Automatic:
@@ -37,6 +38,8 @@ class Automatic:
     def training_step(self, data: StepData, arguments: Sequence[Any]) -> dict[str, Any]:
         trainer, sums, own = self._trainer, self.passes, list[Tally]()
         sums.follow(trainer.optimizers)
+        if self._is_about_to_zero():
+            take_gradients(sums.parameters)  # Or they would lie beside the new ones.
         with sums.hiding_gradients(), self._tallies.collecting():
             body = partial(self._pass, data, arguments, own.append)
             run_passes(sums.step, data.share.batch, body, asides=[self._tallies.set_aside])
@@ -77,6 +80,11 @@ class Automatic:
         else:
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
             self.passes.step.backward(Loss(wide * tally.samples, tally.samples))
+
+    def _is_about_to_zero(self) -> bool:
+        trainer = self._trainer
+        hooks = (hook for name in _ZEROING for hook in scripts_hooks(trainer, name))
+        return not (trainer.fit_loop.batch_idx % trainer.accumulate_grad_batches or any(hooks))
 
     def _deliver(self, gradients: dict[Tensor, Tensor], weight: Tensor) -> None:
         if (factor := float(weight)) != 1 and gradients:

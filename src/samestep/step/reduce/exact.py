@@ -123,11 +123,11 @@ class ExactReduction(Reduction):
         return chain(*all_rows), [next(by_owner[piece.owner]) for piece in self._optimizers.pieces]
 
     def update(self, factor: float) -> None:
+        (self._update_owned if self._optimizers.sharded else self._update_all)(factor)
+
+    def _update_owned(self, factor: float) -> None:
         if factor != 1:
             self._flat_totals.scale(factor)
-        (self._update_owned if self._optimizers.sharded else self._update_all)()
-
-    def _update_owned(self) -> None:
         step = partial(self._step, gradient_of=self._total_of)
         # A user's hook on the optimizer expects one call a step.
         arrived = self._exchange.share(step, early=not self._optimizers.has_step_hooks)
@@ -135,11 +135,11 @@ class ExactReduction(Reduction):
             torch._foreach_copy_([piece.weights() for piece in arrived], list(arrived.values()))
         self._exchange.release()
 
-    def _update_all(self) -> None:
+    def _update_all(self, factor: float) -> None:
         arrived = self._exchange.share(lambda _: None, early=False)
         own = {piece: self._total_of(piece) for piece in self._owned}
         # Copies, since an optimizer may write to its gradients.
-        gradients = {piece: gradient.clone() for piece, gradient in (own | arrived).items()}
+        gradients = {piece: _times(gradient, factor) for piece, gradient in (own | arrived).items()}
         self._exchange.release()
         self._step(self._optimizers.pieces, gradients.__getitem__)
 
@@ -147,3 +147,8 @@ class ExactReduction(Reduction):
         """A parameter that no micro-batch used has no gradient, so weight decay and momentum skip it."""
         used = [piece for piece in pieces if piece.parameter not in self._unused] if self._unused else pieces
         self._optimizers.step({piece: gradient_of(piece) for piece in used})
+
+
+def _times(gradient: Tensor, factor: float) -> Tensor:
+    """With the bits that an owner's scaling gives."""
+    return torch.view_as_complex(as_real(gradient) * factor) if gradient.is_complex() else gradient * factor
