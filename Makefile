@@ -72,6 +72,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/feeding.py
 	$(BIN)/python benchmarks/hf_trainer.py
+	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/links.py
 endif

@@ -28,6 +28,8 @@ nav:
       - ranks.md
       - transformers.md
       - trl.md
+      - lightning.md
+      - accelerate.md
   - Training:
       - step.md
       - optimizers.md

@@ -3,17 +3,16 @@
 import os
 import signal
 
-import accelerate
 import pytest
 import torch
 from accelerate.utils import DeepSpeedPlugin, ProjectConfiguration
-from support.accelerate_cases import Average, distance, network, samples, start, usual_loop, weights
-from support.processes import outcomes_on, run_on, samestep
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
 
 import samestep as ss
+from support.accelerate_cases import Average, distance, network, samples, start, usual_loop, weights
+from support.processes import outcomes_on, run_on, samestep
 
 
 def build(*, count=1, random=True, data=None, **options):

@@ -1,4 +1,4 @@
-"""The usual loop on samestep.accelerate: on any number of processes, across a resume, and beside the stock one."""
+"""The usual loop for Accelerate: on any number of processes, across a resume, and beside the stock one."""
 
 import os
 
@@ -62,6 +62,7 @@ def test_weights_rates_and_logs_are_the_same_on_any_number_of_processes(runs, na
 def test_the_usual_division_gives_the_steps_and_each_sample_is_gathered_once(runs, name):
     for found in (each[name] for ranks in runs[0].values() for each in ranks):
         assert len(found.losses) == 3 * found.per_epoch
+        assert found.turns == [1, 1, 1]
         assert found.held_out[0][1] == list(range(11))
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
+
 from support.lightning_cases import Classifier, Data, Gan, fit, trainer_for
 from support.processes import run_on
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
-from support.lightning_cases import Classifier, Data, Gan, fit, samples
-from support.processes import outcomes_on, run_on
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 import samestep as ss
+from support.lightning_cases import Classifier, Data, Gan, fit, samples
+from support.processes import outcomes_on, run_on
 
 
 class Small(pl.LightningModule):
@@ -61,6 +61,14 @@ class Contrastive(Small):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01 * self.trainer.world_size)
+
+
+class Sizing(pl.LightningDataModule):
+    def setup(self, stage):
+        self.size = 16 // self.trainer.world_size
+
+    def train_dataloader(self):
+        return DataLoader(samples(12 * self.trainer.num_devices * self.trainer.num_nodes), self.size)
 
 
 class TwoLoaders(Small):
@@ -142,6 +150,7 @@ def cases(folder):
             )
         },
         "distributed sampler": {"data": loader(sampler=DistributedSampler(samples(48), *_place()))},
+        "sized by the devices": {"data": Sizing(), "reload_dataloaders_every_n_epochs": 1},
         "LBFGS": {"make_module": partial(Small, partial(torch.optim.LBFGS, max_iter=3))},
         "manual LBFGS": {"make_module": Closures},
         "manual accumulation": {"make_module": Accumulating},

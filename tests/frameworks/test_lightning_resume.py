@@ -12,6 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+
 from support.lightning_cases import Classifier, Data, Gan, fit, outcome, trainer_for
 from support.processes import errors_on, outcomes_on, run_on, samestep
 

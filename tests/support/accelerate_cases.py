@@ -88,7 +88,7 @@ def usual_loop(
     )
     accelerator.register_for_checkpointing(average := Average(model))
     per_epoch = math.ceil(len(loader) / accumulation)
-    seen = SimpleNamespace(per_epoch=per_epoch, losses={}, rates={}, norms={}, held_out={})
+    seen = SimpleNamespace(per_epoch=per_epoch, losses={}, rates={}, norms={}, held_out={}, turns=[])
     step = 0
     if resume:
         accelerator.load_state(os.path.join(folder, f"checkpoint-{resume}"))
@@ -96,13 +96,14 @@ def usual_loop(
     first_epoch, skipped = step // per_epoch, step % per_epoch * accumulation
     for epoch in range(first_epoch, 3):
         model.train()
-        train_loss, batches = 0.0, loader
+        train_loss, turns, batches = 0.0, 0, loader
         if epoch == first_epoch and skipping in ("method", "function"):
             skip = accelerator.skip_first_batches if skipping == "method" else accelerate.skip_first_batches
             batches = skip(loader, skipped)
         for number, (clean, _) in enumerate(batches):
             if skipping == "continue" and epoch == first_epoch and number < skipped:
                 continue
+            turns += 1
             noise = torch.randn_like(clean) if random else clean.flip(1)
             with accelerator.accumulate(model) if accumulates else accelerator.autocast():
                 loss = functional.mse_loss(model(clean + noise), noise)
@@ -124,6 +125,7 @@ def usual_loop(
                 train_loss = 0.0
                 if folder and not resume and (accelerator.is_main_process or not saves_on_main):
                     accelerator.save_state(os.path.join(folder, f"checkpoint-{step}"))
+        seen.turns.append(turns / len(loader))
         model.eval()
         losses, indices = [], []
         for clean, index in held_out:

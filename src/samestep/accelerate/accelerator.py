@@ -44,10 +44,10 @@ _NO_STEP = (
     "micro-batch that its gradient belongs to. Pass the DataLoader to accelerator.prepare, and call "
     "model.train() before the loop over it."
 )
-_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Accelerate's `Accelerator`, with the same weights on any number of processes and across a resume.
 
     It takes the stock arguments, and has the stock methods. A prepared loader yields this process's
@@ -57,6 +57,8 @@ class Accelerator(accelerate.Accelerator):
         micro_batches: The DataLoader's batches in an update, over all processes. On one process the default
             is `gradient_accumulation_steps`, and a resume keeps the checkpoint's.
     """
+
+    flag_tensor: Tensor | None
 
     def __init__(self, *args: Any, micro_batches: int | None = None, **kwargs: Any) -> None:
         given = inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments
@@ -85,14 +87,14 @@ class Accelerator(accelerate.Accelerator):
             return real
         if loop.summing is not None and not loop.rounds:
             return self._layout.ranks
-        return real if loop.has_begun else self._layout.processes(sys._getframe(1))  # type: ignore[no-any-return]
+        return real if loop.has_begun else self._layout.processes(sys._getframe(1))
 
     def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> nn.Module:
+        self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
         is_new = not getattr(model, "_is_accelerate_prepared", False)
         model = super().prepare_model(model, device_placement, evaluation_mode=True)  # Which leaves DDP out.
-        model._is_accelerate_prepared = True  # type: ignore[assignment]
+        model._is_accelerate_prepared = True
         if is_new and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
             broadcast_model(self._context.group, "accelerator.prepare()", model)
         return model

@@ -1,6 +1,6 @@
 """A prepared loader that is not trained on. Its batches are dealt in turn, so they are gathered in order."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -42,7 +42,9 @@ class Round:
         return isinstance(leaf, Tensor) and leaf.dim() > 0 and len(leaf) == self.batch_size
 
 
-def rounds(context: Context, source: Source, models: list[nn.Module], *, moves: bool) -> Iterator[Round]:
+def rounds(
+    context: Context, source: Source, models: list[nn.Module], *, moves: bool
+) -> Generator[Round, None, None]:
     """Each runs on random streams of its batch's own, and leaves the buffers of a model that trains alone."""
     seed, group = current_seed(context.settings.seed), context.group
     buffers = Buffers(nn.ModuleList(models)) if any(model.training for model in models) else None

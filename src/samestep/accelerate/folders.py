@@ -17,7 +17,7 @@ _MOST_LOOKED_AT = 1000
 
 
 def staging_of(target: Path) -> Path:
-    """It has the target's name, which hooks may read. Inside a target that exists, it shares its file system."""
+    """It has the target's name, which hooks may read. A target that exists may be a mount point."""
     return (target if target.exists() else target.parent) / STAGING / target.name
 
 

@@ -16,8 +16,8 @@ from samestep.nested import children, is_container, map_leaves, map_tensors, ten
 from samestep.runtime.run import Context
 
 _IN_THE_LOSS = (
-    "A pass trains on what accelerator.gather gave it. A process runs its micro-batches one after another, so "
-    "that is not the whole batch's, and the weights would follow the number of processes. Start as many "
+    "A pass trains on what accelerator.gather gave it. A process runs its micro-batches one after another, "
+    "so that is not the whole batch's, and the weights would follow the number of processes. Start as many "
     "processes as micro_batches, or write the loss for samestep.Step, where micro-batches meet."
 )
 _DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)

@@ -1,4 +1,4 @@
-"""A turn's second backward, and those after it. Each micro-batch holds that gradient until the last turn's."""
+"""A turn's backward calls after its first. Each micro-batch holds their gradients until the last turn."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -17,14 +17,15 @@ from samestep.step.passes.buffers import BufferSnapshot
 from samestep.step.step import parts_of
 
 _ALTERNATES = (
-    "The loop {} and then calls backward again for the same batch, as a GAN does. A `for` loop cannot hold a "
-    "micro-batch there until the process's others have come as far, so the weights would follow the number of "
-    "processes. Start as many processes as micro_batches, or use micro_batches=1 and a larger batch. Or run "
-    "all forward passes before the first backward."
+    "The loop {} and then calls backward again for the same batch, as a GAN does. A `for` loop cannot hold "
+    "a micro-batch there until the process's others have come as far, so the weights would follow the "
+    "number of processes. Start as many processes as micro_batches, or use micro_batches=1 and a larger "
+    "batch. Or run all forward passes before the first backward."
 )
 _UNEQUAL = (
-    "The loop calls accelerator.backward more often for some of a step's micro-batches than for others. Decide "
-    "by the number of updates, which `if accelerator.sync_gradients` can count, and not by that of batches."
+    "The loop calls accelerator.backward more often for some of a step's micro-batches than for others. "
+    "Decide by the number of updates, which `if accelerator.sync_gradients` can count, and not by that of "
+    "batches."
 )
 
 

@@ -2,8 +2,10 @@
 
 import dis
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import dropwhile
 from numbers import Real
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from samestep.checkpoint import redirect
@@ -12,8 +14,8 @@ from samestep.frameworks.micro_batches import count_micro_batches, stated
 from samestep.runtime.run import Context
 
 _TOO_LATE = (
-    "The saved run has micro_batches={saved}, and the script has already sized its epochs or its schedule for "
-    "{assumed}. Pass Accelerator(..., micro_batches={saved}), or set SAMESTEP_MICRO_BATCHES={saved}."
+    "The saved run has micro_batches={saved}, and the script has already sized its epochs or its schedule "
+    "for {assumed}. Pass Accelerator(..., micro_batches={saved}), or set SAMESTEP_MICRO_BATCHES={saved}."
 )
 
 
@@ -73,14 +75,26 @@ class Layout:
 
     def processes(self, caller: FrameType) -> Any:
         """`num_processes`, for a script that is sizing its run."""
-        following = next(i for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti)
         # A float would take an int of any class for what it is.
-        is_factor = following.opname == "BINARY_OP" and following.argrepr in ("*", "*=")
+        is_factor = operator_after(caller) in ("*", "*=")
         return (_Factor if is_factor else _Processes)(self._context.run.world_size, self._scaled)
 
     def _scaled(self) -> int:
         self.has_scaled = True
         return self.ranks
+
+
+def operator_after(caller: FrameType) -> str | None:
+    """The one whose right operand the caller is computing."""
+    return _operator_after(caller.f_code, caller.f_lasti)
+
+
+@lru_cache(256)
+def _operator_after(code: CodeType, offset: int) -> str | None:
+    now, *later = dropwhile(lambda each: each.offset < offset, dis.get_instructions(code))
+    # Python may stand in an instruction's cache, and 3.11 runs some calls in the instruction before theirs.
+    following = now if now.offset > offset else next(iter(later[now.opname == "PRECALL" :]), None)
+    return following.argrepr if following and following.opname == "BINARY_OP" else None
 
 
 class _Factor:

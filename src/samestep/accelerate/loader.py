@@ -15,21 +15,23 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from samestep.accelerate.evaluation import rounds
+from samestep.accelerate.layout import operator_after
 from samestep.accelerate.loop import Loop
 from samestep.accelerate.step import OpenStep
 from samestep.frameworks.data import Source, as_it_is, evaluation_batches
 from samestep.frameworks.epochs import Epochs, Share
 from samestep.loading.batch import Batch, local_batch_of
+from samestep.order.plan import share
 from samestep.runtime.objects.origin import users_frames
 
 _NEVER_TRAINED = (
-    "After load_state, the loop has passed over a whole epoch's batches without accelerator.backward. The loader "
-    "already stands where the run was saved, and gave the same batch each time, as for a loop that skips with "
-    "`continue`. Begin with the saved epoch, and evaluate under model.eval() or torch.no_grad()."
+    "After load_state, the loop has passed over a whole epoch's batches without accelerator.backward. The "
+    "loader already stands where the run was saved, and gave the same batch each time, as for a loop that "
+    "skips with `continue`. Begin with the saved epoch, and evaluate under model.eval() or torch.no_grad()."
 )
 _OTHER_LENGTH = (
-    "The script has asked for the length of this loader, which was taken for one to evaluate on, and now trains "
-    "on it. Pass it to accelerator.prepare before the other loaders."
+    "The script has asked for the length of this loader, which was taken for one to evaluate on, and now "
+    "trains on it. Pass it to accelerator.prepare before the other loaders."
 )
 
 
@@ -65,6 +67,8 @@ class PreparedLoader(DataLoader[Any]):
         if not use.has_trained and (use.has_evaluated or (self._number and is_in_order)):
             use.gave_rounds = True
             return max(0, self._rounds() - self._skips)
+        if self._loop.has_begun and operator_after(sys._getframe(1)) in ("/", "/="):
+            return max(1, self._turns_in_epoch())  # A sum over the loop's batches is being averaged.
         return max(0, self._training_length() - self._skips)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -112,9 +116,9 @@ class PreparedLoader(DataLoader[Any]):
         while True:
             if (lead := loop.summing) is not None and lead.companions[0][0] is not epochs:
                 followed, shares = lead, shares if lead is followed else []
-                if (share := self._accompany(lead, shares, epochs, batches)) is None:
+                if (beside := self._accompany(lead, shares, epochs, batches)) is None:
                     return
-                yield share.data(lead.number)
+                yield beside.data(lead.number)
                 continue
             loop.before_batch()
             if (batch := next(batches, None)) is None:
@@ -196,6 +200,13 @@ class PreparedLoader(DataLoader[Any]):
         self._use.has_trained = True
         if self._use.gave_rounds and self._training_length() != self._rounds():
             self._loop.context.promise.note("own-count", _OTHER_LENGTH)
+
+    def _turns_in_epoch(self) -> int:
+        layout, group = self._loop.layout, self._loop.context.group
+        own = share(group.position, group.size, layout.micro_batches)
+        steps, rest = divmod(self._training_source().count(), layout.micro_batches)
+        steps -= self._skips // layout.accumulation
+        return steps * len(own) + (max(1, len(range(own.start, min(own.stop, rest)))) if rest else 0)
 
     def _rounds(self) -> int:
         return -(-self._source.count() // self._loop.context.group.size)

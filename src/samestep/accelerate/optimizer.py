@@ -14,7 +14,7 @@ _CLOSURE = (
 )
 
 
-class PreparedOptimizer(AcceleratedOptimizer):
+class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     _loop: Loop
 
     def step(self, closure: Any = None) -> None:
@@ -41,7 +41,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
         return AcceleratedOptimizer.__new__, (AcceleratedOptimizer,), self.__getstate__()
 
 
-class PreparedScheduler(AcceleratedScheduler):
+class PreparedScheduler(AcceleratedScheduler):  # type: ignore[misc]
     """The stock one steps once for each process. This one goes by the layout's processes.
 
     Attributes:

@@ -32,9 +32,9 @@ from samestep.text import printable
 _CUSTOM = "custom_checkpoint_{}.pkl"
 _NUMBERED = re.compile(r"checkpoint_([0-9]+)")
 _OTHER_SCHEDULE = (
-    "The saved run had {then} stock processes' worth of micro-batches for each accumulation, and this one has "
-    "{now}. The script sizes its schedule by num_processes, and that schedule now gives {rates} where the saved "
-    "one gave {saved}. Pass the gradient_accumulation_steps of the saved run."
+    "The saved run had {then} stock processes' worth of micro-batches for each accumulation, and this one "
+    "has {now}. The script sizes its schedule by num_processes, and that schedule now gives {rates} where "
+    "the saved one gave {saved}. Pass the gradient_accumulation_steps of the saved run."
 )
 
 
@@ -100,8 +100,8 @@ class Saving:
         together(partial(check_files, Folder(folder), saved, slice(run.rank, None, run.world_size)))
         if redirect.replayed is not None and saved.step > redirect.replayed:
             raise CheckpointError(
-                f"{printable(str(folder))} is from step {saved.step}, after the one to replay. Give the script "
-                "an earlier checkpoint, or none."
+                f"{printable(str(folder))} is from step {saved.step}, after the one to replay. Give the "
+                "script an earlier checkpoint, or none."
             )
         loop.close_step()
         training = loop.begin(saved.seed, saved.micro_batches)
@@ -146,7 +146,7 @@ class Saving:
             file.write(saved.to_text().encode())
 
     def _restore_schedulers(self, states: list[tuple[int, int, list[float]]]) -> list[Any]:
-        """Returns those whose files fit them. One that is sized for another layout is stepped to its place."""
+        """Returns those that take their files. One sized for another layout is stepped to its place."""
         schedulers = self._accelerator._schedulers
         for scheduler, (updates, times, rates) in zip(schedulers, states, strict=False):
             if times == scheduler.steps_per_update or not self._loop.layout.has_scaled:
@@ -185,15 +185,14 @@ class Saving:
 
     def _check_custom_files(self, folder: Path) -> None:
         """Now, and not when the run is to be resumed."""
+        known = torch.serialization.get_safe_globals()
         for number, each in enumerate(self._accelerator._custom_objects):
-            with torch.serialization.safe_globals(
-                set(TORCH_SAFE_GLOBALS) - {*torch.serialization.get_safe_globals()}
-            ):
+            with torch.serialization.safe_globals([each for each in TORCH_SAFE_GLOBALS if each not in known]):
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(folder / _CUSTOM.format(number))
             if names:
                 self._context.run.log.warning(
-                    "samestep: the state of the registered %s holds a %s, which load_state builds only if the "
-                    "script has passed it to torch.serialization.add_safe_globals.",
+                    "samestep: the state of the registered %s holds a %s, which load_state builds only if "
+                    "the script has passed it to torch.serialization.add_safe_globals.",
                     *(type(each).__name__, names[0]),
                 )
 

@@ -124,7 +124,8 @@ class OpenStep:
         if self._rates is not None and self._rates != self._read_rates():
             self.refuse_counting(
                 "changes the learning rate after a batch that ends no step",
-                "Pass the scheduler to accelerator.prepare, or step it under `if accelerator.sync_gradients`.",
+                "Pass the scheduler to accelerator.prepare, or step it under `if "
+                "accelerator.sync_gradients`.",
             )
         if self.is_last:
             self._later.end()

@@ -37,6 +37,7 @@ class Training:
         self.was_skipped = self.awaits_update = False
         self._trained: dict[Tensor, None] = {}
         self._members: list[object] = []
+        self._held_sums: HeldSums | None = None
         choose_seed(seed)
         self._build(self._accelerator._models)
 
@@ -82,6 +83,6 @@ class Training:
     def _build(self, models: Sequence[nn.Module]) -> None:
         self._members = [*models, *self.optimizers]
         self.sums = Sums(self.context, holding_all(models, self.optimizers), self._accelerator.scaler)
-        self._held_sums: HeldSums | None = None
+        self._held_sums = None
         if self.context.run.is_main:
             parts_of(self.sums.step).observers.append(self._recorder)

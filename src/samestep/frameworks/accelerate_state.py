@@ -11,7 +11,7 @@ from samestep.runtime.run import Run
 
 
 def tell_accelerate(run: Run) -> None:
-    """It misses srun, and every launcher on a CPU without `cpu=True`. Each process would think itself alone."""
+    """It misses srun, and every launcher on a CPU without `cpu=True`. Each would think itself alone."""
     for state in shared_states():
         state.num_processes, state.process_index = run.world_size, run.rank
         state.local_process_index, state.device = run.local_rank, run.device

@@ -49,7 +49,7 @@ class Recorder(Observer):
 
 
 def verified_saves() -> tuple[Path, int] | None:
-    """Under `verify`: the folder of the checkpoint that its resumed run takes, and the steps between saves."""
+    """Under `verify`: the folder that its resumed run loads from, and the steps between saves."""
     if redirect.adjust is None or redirect.replayed is not None:
         return None
     options = redirect.adjust(_options("."))

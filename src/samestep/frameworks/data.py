@@ -104,7 +104,7 @@ class _ReadyBatches(IterableDataset[Any]):
         self.batches = batches
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+        yield from self.batches
 
 
 class _SizedBatches(_ReadyBatches):
@@ -198,7 +198,8 @@ def _has_length(loader: Any) -> bool:
 
 def _unsplit(batches: Any) -> Any:
     """With a sampler over the whole dataset in place of a `DistributedSampler`."""
-    if not (isinstance(batches, BatchSampler) and type(split := batches.sampler) is DistributedSampler):
+    split: Any = batches.sampler if isinstance(batches, BatchSampler) else None
+    if type(split) is not DistributedSampler:
         return batches
     whole = copy.copy(batches)
     whole.sampler = DistributedSampler(split.dataset, 1, 0, split.shuffle, split.seed)

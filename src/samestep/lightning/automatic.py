@@ -1,4 +1,4 @@
-"""Automatic optimization. `training_step` runs on each micro-batch, and Lightning gets the whole batch's loss."""
+"""Automatic optimization. `training_step` runs on each micro-batch, and Lightning gets the step's loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -69,7 +69,8 @@ class Automatic:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not (isinstance(loss, Tensor) or output is None):
             raise _Refusal(
-                "In automatic optimization, training_step must return a loss, a dict with one under 'loss', or None."
+                "In automatic optimization, training_step must return a loss, a dict with one under 'loss', "
+                "or None."
             )
         if isinstance(output, Mapping):
             tally.output = detached({name: value for name, value in output.items() if name != "loss"})

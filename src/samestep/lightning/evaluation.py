@@ -90,6 +90,7 @@ class Evaluation:
         # By loader and batch.
         self._ahead: dict[tuple[int, int], Tally] = {}
         self._tried: set[int] = set()
+        self._known: int | None = None
         self._ranks.find(reachable({"model": self._module}), trains=False)
 
     def batch_to_device(self, batch: Any, loader: int) -> Any:

@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+from samestep.checkpoint import redirect
 from samestep.checkpoint.format.progress import KEY, Progress
 from samestep.frameworks import audits, progress
 from samestep.frameworks.gather import detached
 from samestep.frameworks.joining import scripts_seed
-from samestep.frameworks.micro_batches import count_micro_batches
+from samestep.frameworks.micro_batches import count_micro_batches, stated
 from samestep.lightning import place
 from samestep.lightning.audits import Audit, record_location
 from samestep.lightning.automatic import Automatic
@@ -56,11 +57,12 @@ class Fit:
         self._made_beside: Any = None
         self._outputs: Any = None
         self.data: StepData | None = None
+        self.is_open = True
 
     @cached_property
     def micro_batches(self) -> int:
         """A joint call."""
-        saved = self._saved.micro_batches if self._saved else self._audit and self._audit.micro_batches
+        saved = getattr(self._saved or self._audit, "micro_batches", None)
         count = count_micro_batches(
             self._context, self._given, saved, self._accumulation, "SamestepStrategy("
         )
@@ -70,6 +72,15 @@ class Fit:
                 f"accumulate_grad_batches={self._accumulation}. Pass the accumulation times the devices."
             )
         return count
+
+    def stock_processes(self) -> int:
+        """Those that would give its batch. It is no joint call, and may precede the checkpoint."""
+        count = stated(self._given) or getattr(self._saved or self._audit, "micro_batches", None)
+        if count is None and redirect.micro_batches is not None:
+            count = redirect.micro_batches(self._accumulation * self._context.run.world_size)
+        # By `configure_optimizers`, a script multiplies this by the accumulation, which is 1 by then.
+        accumulation = 1 if self.module._current_fx_name == "configure_optimizers" else self._accumulation
+        return max(1, (count or self._accumulation) // accumulation)
 
     @cached_property
     def seed(self) -> int:
@@ -171,7 +182,7 @@ class Fit:
         return {"header": saved.to_text(), "tensors": tensors}
 
     def close(self) -> None:
-        self.data = None
+        self.data, self.is_open = None, False
         self._cleanup.close()
 
     def _resume(self, state: FitState) -> None:

@@ -1,4 +1,4 @@
-"""Manual optimization. Each micro-batch runs `training_step` as a rank of DDP would, with gradients of its own.
+"""Manual optimization. Each micro-batch runs `training_step` as a rank of DDP, with its own gradients.
 
 They meet in `manual_backward`, where the gradients are summed, and in an optimizer's step. Only a process's
 first micro-batch, its *leader*, really steps optimizers and schedulers.
@@ -88,7 +88,8 @@ class Manual:
         self._copies: dict[int, dict[Tensor, Tensor]] = {}
         self._decisions: list[bool] = []
         self._kept: dict[Tensor, Tensor] = {}
-        self._loss, self._is_checked = None, self._steps <= _CHECKED_STEPS or not self._steps % _CHECK_EVERY
+        self._loss: Tensor | None = None
+        self._is_checked = self._steps <= _CHECKED_STEPS or not self._steps % _CHECK_EVERY
         weights = self._fill()
         with self._tallies.collecting(), self._once_only():
             try:

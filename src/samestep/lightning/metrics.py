@@ -25,7 +25,7 @@ def put(metric: Metric, state: MetricState) -> None:
 
 def empty(metric: Metric) -> MetricState:
     defaults = metric._defaults.items()
-    values = {
+    values: dict[str, Any] = {
         name: [] if isinstance(each, list) else each.to(metric.device, copy=True) for name, each in defaults
     }
     return MetricState(0, values)

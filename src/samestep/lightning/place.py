@@ -50,7 +50,7 @@ def locate(trainer: Any) -> dict[str, Any]:
 
 
 def go_on(trainer: Any, place: Mapping[str, Any], outputs: Any, fetch: Callable[[Any], Any]) -> None:
-    """To the end of the saved epoch. `outputs` are the saved batch's, and `fetch` makes that for the hooks."""
+    """To the saved epoch's end. `outputs` are the saved batch's, and `fetch` makes that for the hooks."""
     fit_loop, stage = trainer.fit_loop, place["stage"]
     loop, fetcher = fit_loop.epoch_loop, fit_loop._data_fetcher
     fit_loop.load_state_dict(place["counters"])

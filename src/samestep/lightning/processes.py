@@ -1,4 +1,4 @@
-"""The job as Lightning sees it. A launcher's word comes first, and then `Trainer(devices=N)` starts its own."""
+"""The job as Lightning sees it. Without a launcher, `Trainer(devices=N)` starts its own processes."""
 
 import logging
 import os
@@ -31,8 +31,8 @@ def join_job(strategy: Any, options: Mapping[str, Any]) -> Context:
     if (context := active_context()) is not None:
         if outside is not None and outside.launcher == "none" and size > 1:
             raise LaunchError(
-                f"samestep.init() has made this a run of one process, and the Trainer is to start {size}. Leave "
-                "init out, and pass its arguments to SamestepStrategy."
+                f"samestep.init() has made this a run of one process, and the Trainer is to start {size}. "
+                "Leave init out, and pass its arguments to SamestepStrategy."
             )
         if outside is None and context.run.world_size == 1 and (size > 1 or options):
             context.run.close()

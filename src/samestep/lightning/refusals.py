@@ -13,13 +13,13 @@ def check(trainer: Any) -> None:
     for callback in trainer.callbacks:
         if isinstance(callback, pl.callbacks.BatchSizeFinder):
             raise ValueError(
-                "BatchSizeFinder makes the batch follow the hardware. Run it under another strategy, and give "
-                "the DataLoader the size that it finds."
+                "BatchSizeFinder makes the batch follow the hardware. Run it under another strategy, and "
+                "give the DataLoader the size that it finds."
             )
         if isinstance(callback, pl.callbacks.LearningRateFinder):
             raise ValueError(
-                "LearningRateFinder trains and goes back inside one fit, which SamestepStrategy cannot follow. "
-                "Run it under another strategy, and give the optimizer the rate that it finds."
+                "LearningRateFinder trains and goes back inside one fit, which SamestepStrategy cannot "
+                "follow. Run it under another strategy, and give the optimizer the rate that it finds."
             )
     if (precision := type(trainer.precision_plugin).__name__) in _PRECISIONS:
         raise ValueError(f"{precision} keeps state that follows the processes. Use precision='bf16-mixed'.")
@@ -31,8 +31,8 @@ def check(trainer: Any) -> None:
     for name in ("training_step", "validation_step", "test_step", "predict_step"):
         if _has_argument(getattr(trainer.lightning_module, name), "dataloader_iter", explicit=True):
             raise ValueError(
-                f"{name} takes dataloader_iter, and SamestepStrategy must deal out the batches itself. Have it "
-                "take `batch`."
+                f"{name} takes dataloader_iter, and SamestepStrategy must deal out the batches itself. Have "
+                "it take `batch`."
             )
 
 
@@ -41,8 +41,8 @@ def check_optimizers(optimizers: Iterable[Any]) -> None:
         kind = type(optimizer).__name__
         if hasattr(optimizer, "fused_backward") or hasattr(optimizer, "consolidate_state_dict"):
             raise ValueError(
-                f"{kind} does its own part of the sum or of the exchange, which SamestepStrategy does itself. "
-                "Use a plain optimizer, such as AdamW."
+                f"{kind} does its own part of the sum or of the exchange, which SamestepStrategy does "
+                "itself. Use a plain optimizer, such as AdamW."
             )
 
 

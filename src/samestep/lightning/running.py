@@ -34,7 +34,7 @@ def load_metric_states(tallies: Tallies, states: Mapping[str, Any]) -> None:
 
 
 def logged_so_far(trainer: Any) -> dict[str, Any]:
-    """What `self.log` has added up in this epoch's training, and the values that callbacks and schedulers see."""
+    """What `self.log` has added up in this epoch's training, and the values that callbacks see."""
     results = [
         {
             "fx": each.meta.fx,

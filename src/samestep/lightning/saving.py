@@ -35,7 +35,7 @@ class FitState:
         }
 
     def state_dict(self, outputs: Any, pending: set[Any]) -> dict[str, Any]:
-        """`outputs` are the latest batch's, and the `pending` parameters have gradients that are yet to count."""
+        """`outputs` are the latest batch's. The gradients of the `pending` parameters are yet to count."""
         trainer, module = self._trainer, self._trainer.lightning_module
         where = place.locate(trainer)
         earlier = self._before_validation if where["stage"] == place.VALIDATING else {}
@@ -79,8 +79,9 @@ class FitState:
         if lost := self._changes.load_state_dict(state["changes"]):
             promise.refuse(
                 "lost-state",
-                f"The checkpoint has the state of {lost[0].replace('/', '.')}, and nothing is there to take it. "
-                "Build that object by on_train_start, or give the callback state_dict and load_state_dict.",
+                f"The checkpoint has the state of {lost[0].replace('/', '.')}, and nothing is there to take "
+                "it. Build that object by on_train_start, or give the callback state_dict and "
+                "load_state_dict.",
             )
         running.load_metric_states(self._tallies, state["metrics"])
         running.load_logged(trainer, state["logged"])

@@ -24,7 +24,7 @@ from samestep.lightning.fit import Fit
 from samestep.lightning.library import part
 from samestep.lightning.manual import Manual
 from samestep.lightning.processes import join_job, launched
-from samestep.overrides import overriding
+from samestep.lightning.sizing import is_script_sizing
 from samestep.runtime.comm.broadcast import broadcast_model
 from samestep.runtime.run import Context
 from samestep.runtime.start import init
@@ -37,7 +37,7 @@ else:
     ParallelStrategy = part("strategies").ParallelStrategy
 
 _OF_INIT = frozenset(inspect.signature(init).parameters) - {"device"}
-_REDUCTIONS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 
 class SamestepStrategy(ParallelStrategy):
@@ -58,6 +58,7 @@ class SamestepStrategy(ParallelStrategy):
     def __init__(
         self, micro_batches: int | None = None, *, start_method: str | None = None, **options: Any
     ) -> None:
+        self._fit: Fit | None = None
         self._init_options = {name: options.pop(name) for name in _OF_INIT.intersection(options)}
         super().__init__(**options)
         self.micro_batches = None if micro_batches is None else stated(micro_batches)
@@ -65,9 +66,7 @@ class SamestepStrategy(ParallelStrategy):
         self.num_nodes, self._accumulation = 1, 1
         self._outside: Placement | None = None
         self._context: Context | None = None
-        self._fit: Fit | None = None
         self._evaluation: Evaluation | None = None
-        self._shown_size: int | None = None
 
     # Where the process stands. In a training pass, each micro-batch is a rank.
 
@@ -85,7 +84,25 @@ class SamestepStrategy(ParallelStrategy):
     def world_size(self) -> int:
         if self._is_in_training_pass:
             return dist.get_world_size()
-        return self._shown_size or (super().world_size if self._outside is None else self._outside.world_size)
+        real = super().world_size if self._outside is None else self._outside.world_size
+        return self._size_for_script() or real
+
+    @property
+    def parallel_devices(self) -> list[torch.device] | None:
+        devices = self._parallel_devices
+        return devices[:1] * size if devices and (size := self._size_for_script()) else devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device] | None) -> None:
+        self._parallel_devices = devices
+
+    @property
+    def num_nodes(self) -> int:
+        return 1 if self._size_for_script() else self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = count
 
     @property
     def local_rank(self) -> int:
@@ -145,11 +162,6 @@ class SamestepStrategy(ParallelStrategy):
         assert self.model is not None
         self.model.to(self.root_device)
         broadcast_model(self._joined.group, "Trainer()", self.model)
-
-    def setup_optimizers(self, trainer: Any) -> None:
-        """A rate or a schedule that goes by `trainer.world_size` gets the number of micro-batches."""
-        with overriding(self, _shown_size=self._running_fit.micro_batches):
-            super().setup_optimizers(trainer)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self._trainer
@@ -308,6 +320,11 @@ class SamestepStrategy(ParallelStrategy):
     @property
     def _is_in_training_pass(self) -> bool:
         return self._is_in_pass and self._trainer.training
+
+    def _size_for_script(self) -> int | None:
+        fit = self._fit
+        is_sizing = fit is not None and fit.is_open and is_script_sizing(has_started=hasattr(fit, "driver"))
+        return fit.stock_processes() if fit is not None and is_sizing else None
 
     def _seed(self) -> int:
         return self._running_fit.seed if self._trainer.state.fn == "fit" else scripts_seed(self._joined)

@@ -1,4 +1,4 @@
-"""What a pass adds to the module's logs, metrics and lists: taken from each, and then added on all processes."""
+"""What passes add to the module's logs, metrics and lists: taken from each, and added on all processes."""
 
 import inspect
 import math

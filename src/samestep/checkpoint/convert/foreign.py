@@ -37,7 +37,7 @@ def find(location: str, *, read_tensors: bool) -> list[Found]:
 
 
 def records_of(location: str, found: list[Found]) -> list[Folder]:
-    """Lightning's lies beside its checkpoints. Each of Accelerate's has that of the steps which followed it."""
+    """Lightning's lies beside its checkpoints. Each of Accelerate's has that of the steps after it."""
     parent, name = posixpath.split(location.rstrip("/"))
     root = parent or "." if [each.name for each in found] == [name] else location
     names = dict.fromkeys(WORK if each.name.endswith(_SUFFIX) else each.name for each in found)

@@ -1,4 +1,4 @@
-"""What a resume needs beside a checkpoint of Lightning's or Accelerate's: JSON, and the tensors that it names."""
+"""What a resume needs beside a checkpoint of Lightning's or Accelerate's: JSON, which names tensors."""
 
 import hashlib
 import json
