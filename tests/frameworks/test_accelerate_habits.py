@@ -1,7 +1,9 @@
 """Other loops than the usual one: each has the same weights on any number of processes, or is refused."""
 
 import os
+import pickle
 import signal
+from itertools import chain
 
 import pytest
 import torch
@@ -97,6 +99,22 @@ def two_loaders(random=True, **options):
     return (model,)
 
 
+def held_out_batch_in_each_turn(random=True, **options):
+    accelerator, (model,), (optimizer,), loader = build(random=random, **options)
+    steps = torch.optim.lr_scheduler.ExponentialLR(optimizer.optimizer, 0.9)
+    chained = torch.optim.lr_scheduler.ChainedScheduler([steps])
+    held_out, scheduler = accelerator.prepare(DataLoader(samples(400, 1), 4), chained)
+    with torch.no_grad():
+        next(batches := iter(held_out))
+    for x, _ in loader:
+        next(batches)
+        with accelerator.accumulate(model):
+            accelerator.backward(functional.mse_loss(model(x), x))
+            update(optimizer)
+            scheduler.step()
+    return (model,)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return (samples(38)[at] for at in range(38))
@@ -136,7 +154,9 @@ def all_habits(habits, **options):
 def digests():
     return {
         name: ss.digest(each)
-        for name, each in all_habits([*HABITS, zero_grad_first], micro_batches=4).items()
+        for name, each in all_habits(
+            [*HABITS, zero_grad_first, held_out_batch_in_each_turn], micro_batches=4
+        ).items()
     }
 
 
@@ -346,6 +366,21 @@ def numbers():
 
 def test_num_processes_is_the_real_number_but_sizes_a_run_as_the_stock_layout_would():
     assert run_on(2, numbers)[1] == ((True, 2, [1, 3, 5]), (40, 2.0, 12, 2.5))
+
+
+def evaluating():
+    accelerator, _, _, loader = build(micro_batches=2)
+    other = pickle.loads(pickle.dumps(accelerator)).prepare(DataLoader(samples(8), 4))
+    with torch.no_grad():
+        return [
+            [accelerator.gather_for_metrics(index).tolist() for _, index in loader if list(other)]
+            for _ in range(2)
+        ]
+
+
+def test_evaluations_nest_and_a_shuffled_one_changes_its_order():
+    first, second = ([*chain(*each)] for each in run_on(2, evaluating)[1])
+    assert first != second and sorted(first) == sorted(second) == list(range(40))
 
 
 def tracked(folder):

@@ -13,7 +13,7 @@ CASES = {
     "unscaled schedule": {"micro_batches": 4, "schedule": "unscaled", "saves_on_main": False},
     "no accumulate": {"micro_batches": 3, "accumulation": 1, "accumulates": False, "workers": 1},
     "all of it accumulation": {"micro_batches": 3, "accumulation": 3},
-    "bf16": {"micro_batches": 6, "mixed_precision": "bf16"},
+    "bf16": {"micro_batches": 3, "mixed_precision": "bf16"},
     "split": {"micro_batches": 4, "size": 8, "split": True},
 }
 # In an epoch, at its end, and just before its short last step.
@@ -32,7 +32,7 @@ def all_cases(root):
 
 
 def all_resumes(root):
-    found = {(name, 3): run_case(options, os.path.join(root, name), 3) for name, options in CASES.items()}
+    found = {(name, 13): run_case(options, os.path.join(root, name), 13) for name, options in CASES.items()}
     for step, skipping in RESUMES:
         folder = os.path.join(root, "accumulating")
         found["accumulating", step] = run_case(CASES["accumulating"], folder, step, skipping=skipping)

@@ -1,8 +1,11 @@
 """Stock callbacks and loggers, rarer hooks, and what SamestepStrategy refuses."""
 
 import datetime
+import gc
 import os
+import pickle
 import traceback
+import weakref
 from functools import partial
 
 import lightning.pytorch as pl
@@ -12,10 +15,10 @@ from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, default_collate
 
 import samestep as ss
-from support.lightning_cases import Classifier, Data, Gan, fit, samples
+from support.lightning_cases import Classifier, Data, Gan, fit, samples, trainer_for
 from support.processes import outcomes_on, run_on
 
 
@@ -69,6 +72,16 @@ class Sizing(pl.LightningDataModule):
 
     def train_dataloader(self):
         return DataLoader(samples(12 * self.trainer.num_devices * self.trainer.num_nodes), self.size)
+
+
+class Peeking(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        assert len(list(trainer.train_dataloader)) == 12 and isinstance(trainer.train_dataloader, DataLoader)
+
+
+def only_some(samples):
+    """It drops a whole step, and a micro-batch of another."""
+    return None if 12 <= samples[0][2] < 32 else default_collate(samples)
 
 
 class TwoLoaders(Small):
@@ -151,6 +164,9 @@ def cases(folder):
         },
         "distributed sampler": {"data": loader(sampler=DistributedSampler(samples(48), *_place()))},
         "sized by the devices": {"data": Sizing(), "reload_dataloaders_every_n_epochs": 1},
+        "nothing looks": {},
+        "a hook looks": {"callbacks": [Peeking()]},
+        "dropped batches": {"data": loader(collate_fn=only_some)},
         "LBFGS": {"make_module": partial(Small, partial(torch.optim.LBFGS, max_iter=3))},
         "manual LBFGS": {"make_module": Closures},
         "manual accumulation": {"make_module": Accumulating},
@@ -187,6 +203,32 @@ def test_it_has_the_same_weights_on_any_number_of_processes(runs, name):
     assert not isinstance(together, str), together
     assert (together.digest, together.steps) == (alone.digest, alone.steps)
     assert alone.digest != ss.digest(pl.seed_everything(3) and Small())
+
+
+def test_a_hook_that_reads_the_loader_changes_nothing(runs):
+    assert runs[1]["a hook looks"].digest == runs[0]["nothing looks"].digest
+
+
+class Sampling(pl.Callback):
+    def __init__(self):
+        self.orders = []
+
+    def on_validation_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        assert next(iter(trainer.val_dataloaders))[0].shape == (8, 5)
+        self.orders.append(tuple(batch[2].tolist()))
+
+
+def test_a_fit_leaves_only_checkpoints_in_their_folder_and_a_trainer_that_pickles_and_dies(tmp_path):
+    living = weakref.WeakSet()
+    with ss.init():
+        for number in range(3):
+            living.add(module := Classifier())
+            saver, sampling = callbacks.ModelCheckpoint(tmp_path / str(number)), Sampling()
+            trainer = trainer_for(tmp_path, callbacks=[saver, sampling], max_epochs=2, num_sanity_val_steps=0)
+            trainer.fit(module, loader(), DataLoader(samples(8), batch_size=8, shuffle=True))
+    gc.collect()
+    assert len(living) == 1 and len(os.listdir(saver.dirpath)) == 1 and len(set(sampling.orders)) == 2
+    assert ss.digest(pickle.loads(pickle.dumps(trainer)).lightning_module) == ss.digest(module)
 
 
 def beside_stock(folder, size, **options):

@@ -93,7 +93,7 @@ def usual_loop(
     if resume:
         accelerator.load_state(os.path.join(folder, f"checkpoint-{resume}"))
         step = resume
-    first_epoch, skipped = step // per_epoch, step % per_epoch * accumulation
+    first_epoch, skipped = divmod(step * accumulation, len(loader))
     for epoch in range(first_epoch, 3):
         model.train()
         train_loss, turns, batches = 0.0, 0, loader

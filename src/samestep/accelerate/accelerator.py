@@ -44,6 +44,7 @@ _NO_STEP = (
     "micro-batch that its gradient belongs to. Pass the DataLoader to accelerator.prepare, and call "
     "model.train() before the loop over it."
 )
+_OF_THE_PROCESS = ("_context", "_layout", "_loop", "_saving")
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
 
@@ -135,7 +136,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """On a step's last micro-batch, it leaves the whole batch's gradient in `.grad`."""
         loop = self._now
-        if loop.step is not None and not loop.rounds:
+        if loop.step is not None:
             loop.backward(loss, {name: value for name, value in kwargs.items() if value is not None})
         elif self._context.run.world_size == 1 and self.micro_batches == 1:
             super().backward(loss, **kwargs)
@@ -233,6 +234,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._now.recorder.flush()
         for tracker in self.trackers:
             tracker.finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OF_THE_PROCESS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What it had prepared comes back in its stock form, and is prepared again."""
+        self.__dict__.update(state, _context=join(), _loop=None, _dataloaders=[])
+        self._start_loop()
+        for each in (*state["_dataloaders"], *self._optimizers, *self._schedulers):
+            self.prepare(each)
 
     @property
     def _now(self) -> Loop:

@@ -1,24 +1,24 @@
 """A prepared loader that is not trained on. Its batches are dealt in turn, so they are gathered in order."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 
 from samestep.accelerate.gathering import detached
 from samestep.frameworks.data import EvaluationBatch, Source, evaluation_batches
 from samestep.frameworks.gather import gather_nested
 from samestep.nested import map_leaves
-from samestep.runtime.rng.seeding import current_seed
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
 from samestep.step.passes.buffers import Buffers
 
 
-@dataclass
+@dataclass(eq=False)
 class Round:
     """One batch on each process. Where the batches run out, a process repeats one as a filler."""
 
@@ -27,6 +27,13 @@ class Round:
     batch_size: int
     is_filler: bool
     is_last: bool
+    undo: ExitStack = field(default_factory=ExitStack)
+
+    def isolate(self, seed: int, buffers: Buffers | None) -> None:
+        """Until `undo` is closed, it has random streams of its batch's own, and its writes do not last."""
+        self.undo.enter_context(Streams(seed, self.context.device)).key("evaluate", self.batch.number)
+        if buffers is not None:
+            self.undo.callback(buffers.restore, buffers.snapshot())
 
     def parts(self, data: Any, *, cuts_rows: bool) -> list[Any]:
         """Every real batch's `data`. With `cuts_rows`, a short batch has no more rows than samples."""
@@ -43,35 +50,28 @@ class Round:
 
 
 def rounds(
-    context: Context, source: Source, models: list[nn.Module], *, moves: bool
+    context: Context, source: Source, seed: int, epoch: int, *, moves: bool
 ) -> Generator[Round, None, None]:
-    """Each runs on random streams of its batch's own, and leaves the buffers of a model that trains alone."""
-    seed, group = current_seed(context.settings.seed), context.group
-    buffers = Buffers(nn.ModuleList(models)) if any(model.training for model in models) else None
-    with Streams(seed, context.device) as streams:
-        for batch, is_filler, is_last in _dealt(source, seed, group.rank, group.size):
-            streams.key("evaluate", batch.number)
-            data = send_to_device(batch.data, context.device) if moves else batch.data
-            start = buffers and buffers.snapshot()
-            group.activity.advances += 1
-            try:
-                yield Round(context, batch._replace(data=data), source.batch_size, is_filler, is_last)
-            finally:
-                if buffers and start:
-                    buffers.restore(start)
+    group = context.group
+    for batch, is_filler, is_last in _dealt(source, seed, epoch, group.rank, group.size):
+        data = send_to_device(batch.data, context.device) if moves else batch.data
+        group.activity.advances += 1
+        yield Round(context, batch._replace(data=data), source.batch_size, is_filler, is_last)
 
 
-def _dealt(source: Source, seed: int, rank: int, size: int) -> Iterator[tuple[EvaluationBatch, bool, bool]]:
+def _dealt(
+    source: Source, seed: int, epoch: int, rank: int, size: int
+) -> Iterator[tuple[EvaluationBatch, bool, bool]]:
     """Each with whether it is a filler, and whether it is the last."""
     if source.batch_sampler is None or not hasattr(source.batch_sampler, "__len__"):
-        batches = evaluation_batches(source, seed, slice(None))
+        batches = evaluation_batches(source, seed, slice(None), epoch)
         groups = iter(lambda: list(islice(batches, size)), [])
         for group, following in pairwise(chain(groups, [[]])):
             yield group[rank % len(group)], rank >= len(group), not following
         return
     count = source.count()
-    for batch in evaluation_batches(source, seed, slice(rank, None, size)):
+    for batch in evaluation_batches(source, seed, slice(rank, None, size), epoch):
         yield batch, False, batch.number - rank + size >= count
     if 0 < count % size <= rank:
-        for batch in evaluation_batches(replace(source, workers={}), seed, slice(1)):
+        for batch in evaluation_batches(replace(source, workers={}), seed, slice(1), epoch):
             yield batch, True, True

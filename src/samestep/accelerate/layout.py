@@ -59,9 +59,9 @@ class Layout:
         return max(1, self.micro_batches // self.accumulation)
 
     def length(self, batches: int) -> int:
-        """Of a prepared loader: the steps of an epoch, once divided by the accumulation and rounded up."""
+        """Of a prepared loader: an epoch's steps times the accumulation, since resuming scripts divide by it."""
         self._is_used = True
-        return -(-batches * self.accumulation // self.micro_batches)
+        return -(-batches // self.micro_batches) * self.accumulation
 
     def settle(self, saved: int | None) -> int:
         """Before the first step, or a load. A joint call."""
@@ -87,6 +87,11 @@ class Layout:
 def operator_after(caller: FrameType) -> str | None:
     """The one whose right operand the caller is computing."""
     return _operator_after(caller.f_code, caller.f_lasti)
+
+
+def is_in_for(frame: FrameType) -> bool:
+    """Whether it is taking a loop's next item."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 
 @lru_cache(256)

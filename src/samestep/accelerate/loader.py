@@ -1,9 +1,8 @@
 """A prepared DataLoader: it yields this process's micro-batches, and opens a step around them."""
 
-import copy
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from types import FrameType
@@ -12,10 +11,11 @@ from typing import Any
 import accelerate
 import numpy as np
 from accelerate.utils import send_to_device
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from samestep.accelerate.evaluation import rounds
-from samestep.accelerate.layout import operator_after
+from samestep.accelerate.layout import is_in_for, operator_after
 from samestep.accelerate.loop import Loop
 from samestep.accelerate.step import OpenStep
 from samestep.frameworks.data import Source, as_it_is, evaluation_batches
@@ -23,6 +23,8 @@ from samestep.frameworks.epochs import Epochs, Share
 from samestep.loading.batch import Batch, local_batch_of
 from samestep.order.plan import share
 from samestep.runtime.objects.origin import users_frames
+from samestep.runtime.rng.seeding import current_seed
+from samestep.step.passes.buffers import Buffers
 
 _NEVER_TRAINED = (
     "After load_state, the loop has passed over a whole epoch's batches without accelerator.backward. The "
@@ -42,6 +44,9 @@ class _Use:
     has_trained: bool = False
     has_evaluated: bool = False
     gave_rounds: bool = False
+    # Of its next evaluation, and the earliest of its next training loop.
+    epoch: int = 0
+    epoch_to_train: int = 0
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -86,12 +91,22 @@ class PreparedLoader(DataLoader[Any]):
         return len(self._source.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        """It counts its epochs itself, and tells the sampler and the dataset."""
+        """Training counts its epochs itself, and goes back to none."""
+        self._use.epoch = self._use.epoch_to_train = epoch
 
     def skipping(self, batches: int) -> "PreparedLoader":
-        view = copy.copy(self)
-        view._skips = batches
+        view = object.__new__(PreparedLoader)
+        vars(view).update(vars(self), _skips=batches)
         return view
+
+    def __copy__(self, *_: object) -> "PreparedLoader":
+        return self.skipping(self._skips)
+
+    __deepcopy__ = __copy__
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """It belongs to this process's loop, so what is pickled is the DataLoader."""
+        return as_it_is, (self.base_dataloader,)
 
     def epochs(self) -> Epochs:
         """A joint call."""
@@ -103,7 +118,7 @@ class PreparedLoader(DataLoader[Any]):
         self.end_of_dataloader = False
         state._add_dataloader(self)
         try:
-            yield from self._train(frame) if trains else self._evaluate()
+            yield from self._train(frame) if trains else self._evaluate(frame)
         finally:
             if state.initialized:
                 state._remove_dataloader(self)
@@ -112,7 +127,7 @@ class PreparedLoader(DataLoader[Any]):
         loop, epochs = self._loop, self.epochs()
         if not self._seek(epochs):
             return
-        batches, followed, shares = epochs.batches(), None, list[Share]()
+        batches, followed, shares = epochs.batches(self._use.epoch_to_train), None, list[Share]()
         while True:
             if (lead := loop.summing) is not None and lead.companions[0][0] is not epochs:
                 followed, shares = lead, shares if lead is followed else []
@@ -144,6 +159,7 @@ class PreparedLoader(DataLoader[Any]):
                     yield data
                 repeats = 0
                 if loop.step is step:
+                    loop.end_rounds()
                     step.end_turn()
         finally:
             if step.is_summed and not self._use.has_trained:
@@ -164,7 +180,7 @@ class PreparedLoader(DataLoader[Any]):
         if draw == len(shares):
             if (batch := next(batches, None)) is None:
                 return None
-            shares.append(Share(self._loop.context, batch))
+            shares.append(epochs.share(batch))
             lead.companions.append((epochs, batch))
             self._use.has_trained = True
         return shares[draw]
@@ -179,16 +195,22 @@ class PreparedLoader(DataLoader[Any]):
             epochs.skip(self._skips // self._loop.layout.accumulation)
         return True
 
-    def _evaluate(self) -> Iterator[Any]:
-        loop, self._use.has_evaluated = self._loop, True
-        with closing(
-            rounds(loop.context, self._source, loop.accelerator._models, moves=self._moves)
-        ) as taken:
+    def _evaluate(self, frame: FrameType) -> Iterator[Any]:
+        loop, use, models = self._loop, self._use, self._loop.accelerator._models
+        seed = current_seed(loop.context.settings.seed)
+        data_seed = loop.accelerator.dataloader_config.data_seed
+        buffers = Buffers(nn.ModuleList(models)) if any(model.training for model in models) else None
+        use.has_evaluated, epoch, use.epoch = True, use.epoch, use.epoch + 1
+        order = seed if data_seed is None else data_seed
+        with closing(rounds(loop.context, self._source, order, epoch, moves=self._moves)) as taken:
             for each in islice(taken, self._skips, None):
                 self.end_of_dataloader = each.is_last
-                with ExitStack() as undo:
+                with each.undo:
                     loop.rounds.append(each)
-                    undo.callback(loop.rounds.remove, each)
+                    each.undo.callback(loop.rounds.remove, each)
+                    # After a `next()` in a pass, the script goes on with that pass.
+                    if loop.summing is None or is_in_for(frame):
+                        each.isolate(seed, buffers)
                     yield each.batch.data
 
     def _whole(self) -> Iterator[Any]:
@@ -212,8 +234,7 @@ class PreparedLoader(DataLoader[Any]):
         return -(-self._source.count() // self._loop.context.group.size)
 
     def _training_length(self) -> int:
-        count = self._source.count()
-        return count if self._loop.accelerator.split_batches else self._loop.layout.length(count)
+        return self._loop.layout.length(self._training_source().count())
 
     def _most_repeats(self) -> int:
         try:

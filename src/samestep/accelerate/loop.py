@@ -83,6 +83,7 @@ class Loop:
 
     def backward(self, loss: torch.Tensor, options: dict[str, Any]) -> None:
         assert self.step is not None
+        self.end_rounds()
         self.step.backward(loss, options)
         self.has_begun = True
         self._was_in_train_mode |= any(model.training for model in self.accelerator._models)
@@ -91,9 +92,16 @@ class Loop:
         if self.step is None:
             step()
         else:
+            self.end_rounds()
             self.step.update(optimizer, step)
 
+    def end_rounds(self) -> None:
+        """Training goes on, though the script may still hold an evaluation's iterator."""
+        while self.rounds:
+            self.rounds[-1].undo.close()
+
     def close_step(self) -> None:
+        self.end_rounds()
         if (step := self.step) is not None:
             self.step, self.accelerator.sync_gradients = None, True
             step.close()

@@ -1,5 +1,6 @@
 """A prepared optimizer and a prepared scheduler, which act once in a step."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from samestep.accelerate.loop import Loop
+from samestep.step.optim.schedulers import times_stepped
 
 _CLOSURE = (
     "optimizer.step(closure) computes the loss again, which a process with several micro-batches cannot do. "
@@ -68,7 +70,7 @@ class PreparedScheduler(AcceleratedScheduler):  # type: ignore[misc]
         self.updates += 1
         for _ in range(self.steps_per_update):
             # OneCycleLR raises past its end, which a short last step can lead to.
-            if self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", float("inf")):
+            if times_stepped(self.scheduler) < getattr(self.scheduler, "total_steps", math.inf):
                 self.scheduler.step(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor, optim
 from samestep.accelerate.gathering import StepGathers
 from samestep.accelerate.later import LaterBackwards
 from samestep.accelerate.training import Training
-from samestep.frameworks.epochs import Epochs, Share
+from samestep.frameworks.epochs import Epochs
 from samestep.frameworks.sums import accumulate
 from samestep.loading.batch import Batch
 from samestep.runtime.rng.streams import Streams, global_states
@@ -53,7 +53,7 @@ class OpenStep:
     def __init__(self, training: Training, epochs: Epochs, batch: Batch, frame: FrameType) -> None:
         self._training, self._context, self._sums = training, training.context, training.sums
         batch.step, self._is_dry = training.steps, training.steps < training.dry_steps
-        self.share, self.random = Share(self._context, batch), global_states(self._context.device)
+        self.share, self.random = epochs.share(batch), global_states(self._context.device)
         self.companions: list[tuple[Epochs, Batch]] = [(epochs, batch)]
         divisor = self.share.count / training.weight(self.share.count)
         self.gathers = StepGathers(

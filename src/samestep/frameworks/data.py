@@ -80,15 +80,15 @@ def training_loader(source: Source, micro_batches: int, seed: int, *, pins: bool
     return build(source.dataset, batch_sampler=batches, collate_fn=source.collate)
 
 
-def evaluation_batches(source: Source, seed: int, own: slice) -> Iterator[EvaluationBatch]:
-    """Those of its batches that `own` picks."""
+def evaluation_batches(source: Source, seed: int, own: slice, epoch: int = 0) -> Iterator[EvaluationBatch]:
+    """Those of its batches that `own` picks. The `epoch` is the sampler's."""
     if source.batch_sampler is None:
         yield from _stream_batches(source, seed, own)
         return
     if isinstance(source.batch_sampler, Sized) and not len(source.batch_sampler):
         return
     # Wrapped, since Lightning's for `predict` is an iterator that begins again.
-    drawn = Sampling(InMicroBatches(source.batch_sampler), source.dataset, seed, batched=True).epoch(0)
+    drawn = Sampling(InMicroBatches(source.batch_sampler), source.dataset, seed, batched=True).only(epoch)
     assert drawn.ends is not None
     keyed = KeyedRunner({"dataset": source.dataset, "collate_fn": source.collate}, seed)
     batches = _Batches(source, drawn.samples.tolist(), [0, *drawn.ends.tolist()], keyed)
@@ -198,7 +198,7 @@ def _has_length(loader: Any) -> bool:
 
 def _unsplit(batches: Any) -> Any:
     """With a sampler over the whole dataset in place of a `DistributedSampler`."""
-    split: Any = batches.sampler if isinstance(batches, BatchSampler) else None
+    split: Any = getattr(batches, "sampler", None) if isinstance(batches, BatchSampler) else None
     if type(split) is not DistributedSampler:
         return batches
     whole = copy.copy(batches)

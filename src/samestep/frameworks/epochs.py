@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from samestep.frameworks.data import Source, training_loader
 from samestep.loading.batch import Batch, MicroBatch, local_batch_of
 from samestep.loading.loader import (
@@ -35,6 +37,7 @@ class Epochs:
         self.goes_on = False
         # The steps after which the script last left an epoch for the next.
         self._cut_at: int | None = None
+        self._spare = MicroBatch(0, np.zeros(0, np.int64), None)
 
     @property
     def steps_into_epoch(self) -> int:
@@ -56,6 +59,12 @@ class Epochs:
         elif history_of(loader).latest.order() != self._after.order():
             self._seek(state_at(loader, self._after))
         return loader.repeat(epochs=epoch + 1)
+
+    def share(self, batch: Batch) -> "Share":
+        """A joint call."""
+        share = Share(self._context, batch, self._spare)
+        self._spare = share.first
+        return share
 
     def use(self, batch: Batch) -> None:
         after = local_batch_of(batch).after
@@ -108,24 +117,21 @@ class Share:
     Attributes:
         parts: Its micro-batches that have samples, by number.
         count: Such micro-batches on all processes.
+        first: A short batch's first, or else its own. If the collate_fn has left it none, an `earlier` one.
     """
 
-    def __init__(self, context: Context, batch: Batch) -> None:
+    def __init__(self, context: Context, batch: Batch, earlier: MicroBatch) -> None:
         self.batch, self._local = batch, local_batch_of(batch)
         self.parts = {part.number: part for part in self._local.parts}
-        self.count, self._first = self._local.micro_batches, next(iter(self._local.parts), None)
+        self.count, self.first = self._local.micro_batches, next(iter(self._local.parts), earlier)
         if is_short(batch):
             own = len(self.parts), copy.deepcopy(self.parts.get(0))
             counts, firsts = zip(*context.group.gather("a short batch", own), strict=True)
-            self.count, self._first = sum(counts), next(filter(None, firsts), self._first)
+            self.count, self.first = sum(counts), next(filter(None, firsts), self.first)
 
     def spare(self) -> MicroBatch:
         """To stand in for a micro-batch that a short batch lacks: a copy of its first."""
-        if self._first is None:
-            raise ValueError(
-                "The collate_fn has left this process no sample. Have it keep one in each batch."
-            )
-        return copy.deepcopy(self._first)
+        return copy.deepcopy(self.first)
 
     def data(self, number: int | None) -> Any:
         """On the device."""

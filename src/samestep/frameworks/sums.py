@@ -46,6 +46,8 @@ class Sums:
         own_scaler = None if scaler is None else _Following(scaler)
         self.step = Step(model, self._optimizer, loss_fn, scaler=own_scaler, shard_optimizer=False)
         self._parts, self._seed = parts_of(self.step), current_seed(context.settings.seed)
+        # A LightningModule leads back to its Step, so each fit would keep the one before alive.
+        self._parts.setup.buffers.leave_other_steps()
         # A Loss brings its count, so no pass need wait to hear micro-batch 0's.
         self._parts.setup.weighting.load_state_dict({"has_unit": True})
 

@@ -1,6 +1,8 @@
 """A Trainer under `samestep verify` and `samestep replay`, which decide what it resumes from."""
 
+import hashlib
 import inspect
+import os
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,17 +13,21 @@ from samestep.checkpoint import redirect
 from samestep.checkpoint.convert.foreign import read_lightning
 from samestep.checkpoint.format.progress import Progress
 from samestep.checkpoint.store.folder import Folder
-from samestep.checkpoint.store.trainers import WORK
 from samestep.errors import CheckpointError
 from samestep.frameworks import audits
 
-_SAVED = "verify.ckpt"
+_SAVED, _RECORDS = "verify.ckpt", ".samestep"
 
 
-def record_location(trainer: Any) -> str | None:
-    """Beside the checkpoints."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-    return None if folder is None or trainer.fast_dev_run else posixpath.join(str(folder), WORK)
+def record_location(trainer: Any, folder: object = None) -> str | None:
+    """For a folder of checkpoints. It is not inside, since scripts take whatever they find there for one."""
+    folder = folder or getattr(trainer.checkpoint_callback, "dirpath", None)
+    if folder is None or trainer.fast_dev_run:
+        return None
+    path = str(folder) if "://" in str(folder) else os.path.realpath(str(folder))
+    return posixpath.join(
+        trainer.default_root_dir, _RECORDS, hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    )
 
 
 class Audit:
@@ -54,29 +60,25 @@ class Audit:
             self.saves = saves[0] / _SAVED, saves[1]
             return self.saves[0] if self.saves[0].exists() else given
         assert redirect.replayed is not None
-        self.record = audits.record_to_replay(_records(trainer))
-        saved = {} if self.record is None else _checkpoints(self.record.parent)
+        folders = {Path(str(record_location(trainer, folder))): folder for folder in _folders(trainer)}
+        self.record = audits.record_to_replay(folders)
+        saved = {} if self.record is None else _checkpoints(folders[self.record])
         self.micro_batches = next((progress.micro_batches for progress in saved.values()), None)
         if earlier := [path for path, progress in saved.items() if progress.step <= redirect.replayed]:
             return max(earlier, key=lambda path: saved[path].step)
         return given if given and Path(given).is_file() and Path(given).resolve() not in saved else None
 
 
-def _records(trainer: Any) -> list[Path]:
-    """By default, each run has a folder of its own under the logger's."""
-    if (location := record_location(trainer)) is not None:
-        return [Path(location)]
+def _folders(trainer: Any) -> list[Path]:
+    """Of checkpoints. By default, each run has one of its own under the logger's."""
+    if (folder := getattr(trainer.checkpoint_callback, "dirpath", None)) is not None:
+        return [Path(folder)]
     roots = {
         Path(root)
         for root in (trainer.default_root_dir, *(each.save_dir for each in trainer.loggers))
         if root
     }
-    return [
-        path
-        for root in roots
-        for depth in range(3)
-        for path in root.glob(f"{'*/' * depth}checkpoints/{WORK}")
-    ]
+    return [path for root in roots for depth in range(3) for path in root.glob(f"{'*/' * depth}checkpoints")]
 
 
 def _checkpoints(folder: Path) -> dict[Path, Progress]:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep.diagnose.checks.undo import snapshot_of
-from samestep.frameworks.data import EvaluationBatch, Source, evaluation_batches
+from samestep.frameworks.data import EvaluationBatch, evaluation_batches
 from samestep.frameworks.gather import detached
 from samestep.lightning.library import part, reads, scripts_hooks
+from samestep.lightning.stand_in import LoaderStandIn
 from samestep.lightning.tallies import Tallies, Tally, samples_in
 from samestep.nested import map_leaves
 from samestep.runtime.objects.walk import reachable
@@ -22,28 +23,21 @@ _has_argument = part("utilities.signature_utils").is_param_in_hook_signature
 _NAMES = {"validate": "validation", "sanity_check": "validation", "test": "test", "predict": "predict"}
 
 
-class EvaluationLoader:
-    """In the place of a DataLoader, whose attributes it has. It yields stubs, unless a hook comes first."""
+class EvaluationLoader(LoaderStandIn):
+    """It yields stubs, unless a hook comes first."""
 
     def __init__(self, loader: Any, trainer: Any, seed: int) -> None:
-        self.loader, self._seed, self._source = loader, seed, Source.of(loader)
-        self._gives_data = next(scripts_hooks(trainer, "on_before_batch_transfer"), None) is not None
-        self._is_stream = self._source.batch_sampler is None or not hasattr(
-            self._source.batch_sampler, "__len__"
-        )
-        self.has_samples = self._source.has_samples
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("loader", "num_workers"):
-            raise AttributeError(name)
-        return getattr(self.loader, name)
+        super().__init__(loader)
+        self._trainer, self._seed = trainer, seed
+        self._gives_data = any(scripts_hooks(trainer, "on_before_batch_transfer"))
+        self._is_stream = not hasattr(self.source.batch_sampler, "__len__")
 
     def __len__(self) -> int:
-        return self._source.count()
+        return self.source.count()
 
-    def __iter__(self) -> Iterator[Any]:
+    def for_the_loop(self) -> Iterator[Any]:
         self._read: dict[int, EvaluationBatch] = {}
-        self._reading: Iterator[EvaluationBatch] = evaluation_batches(self._source, self._seed, slice(None))
+        self._reading: Iterator[EvaluationBatch] = self._batches(slice(None))
         self._stride, self._next, number = 1, 0, 0
         while self.batch(number, 1) if self._is_stream or self._gives_data else number < len(self):
             self._read.pop(number - 2, None)  # Lightning reads one ahead.
@@ -57,11 +51,14 @@ class EvaluationLoader:
             and number not in self._read
             and (number, stride) != (self._next, self._stride)
         ):
-            self._reading = evaluation_batches(self._source, self._seed, slice(number, None, stride))
+            self._reading = self._batches(slice(number, None, stride))
             self._stride, self._next = stride, number
         while self._next <= number and (batch := next(self._reading, None)) is not None:
             self._read[batch.number], self._next = batch, batch.number + self._stride
         return self._read.get(number)
+
+    def _batches(self, own: slice) -> Iterator[EvaluationBatch]:
+        return evaluation_batches(self.source, self._seed, own, self._trainer.current_epoch)
 
 
 class Stub:
@@ -114,18 +111,18 @@ class Evaluation:
     def _resolve(self, stub: Stub) -> Any:
         batch = stub.loader.batch(stub.number, 1)
         assert batch is not None
-        self._known = batch.samples if stub.loader.has_samples else None
+        self._known = batch.samples if stub.loader.source.has_samples else None
         return self._trainer.precision_plugin.convert_input(batch.data)
 
-    def _run_ahead(self, source: EvaluationLoader, loader: int, first: int) -> None:
+    def _run_ahead(self, stand_in: EvaluationLoader, loader: int, first: int) -> None:
         """A joint call."""
         group, own = self._context.group, []
         number = first + group.rank
-        batch = source.batch(number, group.size) if number < self._limits()[loader] else None
+        batch = stand_in.batch(number, group.size) if number < self._limits()[loader] else None
         before = None if loader in self._tried else snapshot_of(reachable({"model": self._module}))
         if batch is not None:
             data = self._transferred(self._trainer.precision_plugin.convert_input(batch.data), loader, number)
-            known = batch.samples if source.has_samples else None
+            known = batch.samples if stand_in.source.has_samples else None
             own.append(tally := self._run(self._arguments(data, loader, number), loader, number, known))
             tally.output = (
                 detached(tally.output[0]) if self._sends_output else None,

@@ -1,7 +1,7 @@
 """One call of `fit`, from the strategy's side."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -99,7 +99,9 @@ class Fit:
         self._entry = entry = checkpoint[KEY]
         self._saved = Progress.from_text(entry["header"], path)
         self._loaded = progress.read(self._context, self._saved, entry["tensors"])
-        checkpoint["loops"]["fit_loop"] = self._loaded["place"]["counters"]
+        # With nothing but the scheduler left of the epoch, hooks find the next one, as in a stock resume.
+        if (where := self._loaded["place"])["stage"] != place.EPOCH_END or where["due"]:
+            checkpoint["loops"]["fit_loop"] = where["counters"]
 
     def loader(self, dataloader: Any) -> TrainingLoader:
         """Lightning may ask again in each epoch, and each loader then keeps its number."""
@@ -107,8 +109,6 @@ class Fit:
         if (known := trainer.fit_loop._combined_loader) is not self._made_beside:
             self._made_beside, self._loaders_made = known, 0
         self._loaders_made += 1
-        if isinstance(dataloader, TrainingLoader):  # A CombinedLoader keeps what it was given.
-            dataloader = dataloader.loader
         facts = self.micro_batches, self.seed, self._loaders_made - 1
         return TrainingLoader(self._context, trainer, dataloader, *facts)
 
@@ -129,7 +129,8 @@ class Fit:
         if self._audit is not None:
             audits.announce(driver.summing.step, self._audit.record, self._started_at)
         elif context.run.is_main and (location := record_location(trainer)) is not None:
-            self._recorder.write_to(location)
+            with suppress(OSError):  # A script that has its own folders may run where it cannot write.
+                self._recorder.write_to(location)
             self._cleanup.callback(self._recorder.flush)
             parts_of(driver.summing.step).observers.append(self._recorder)
         if self._entry is not None:
@@ -178,6 +179,7 @@ class Fit:
         state = self._state.state_dict(self._outputs, pending)
         step = state["place"]["counters"]["epoch_loop.batch_progress"]["total"]["processed"]
         saved, tensors = progress.capture(self._context, step, self.micro_batches, self.seed, state)
+        saved.record = record_location(trainer)
         self._recorder.flush()
         return {"header": saved.to_text(), "tensors": tensors}
 

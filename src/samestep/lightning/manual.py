@@ -185,7 +185,7 @@ class Manual:
         local_batch.parts = [parts.get(n) or replace(data.share.spare(), number=n) for n in numbers]
         total = sum(group.gather("training_step", sum(sizes.values())))
         self._known = {id(p.grad) for p in self._parameters}
-        return {n: sizes.get(n, 0) * local_batch.micro_batches / total for n in numbers}
+        return {n: sizes.get(n, 0) * local_batch.micro_batches / (total or 1) for n in numbers}
 
     def _pass(
         self,
@@ -203,6 +203,8 @@ class Manual:
             with trainer.precision_plugin.train_step_context():
                 output = trainer.lightning_module.training_step(micro_batch, *arguments)
         self._check(now)
+        if not isinstance(output, Tensor | Mapping | None):
+            raise TypeError("In manual optimization, training_step must return a tensor, a dict or None.")
         tally.output = detached({"loss": output} if isinstance(output, Tensor) else output)
         own += [tally] * bool(now.weight)
         gradients = take_gradients(self._parameters)

@@ -29,7 +29,8 @@ def check(trainer: Any) -> None:
             "metric, and processes may disagree on it. Give it in batches."
         )
     for name in ("training_step", "validation_step", "test_step", "predict_step"):
-        if _has_argument(getattr(trainer.lightning_module, name), "dataloader_iter", explicit=True):
+        step = getattr(trainer.lightning_module, name)
+        if callable(step) and _has_argument(step, "dataloader_iter", explicit=True):
             raise ValueError(
                 f"{name} takes dataloader_iter, and SamestepStrategy must deal out the batches itself. Have "
                 "it take `batch`."

@@ -21,7 +21,7 @@ from samestep.lightning import refusals
 from samestep.lightning.audits import Audit
 from samestep.lightning.evaluation import Evaluation, EvaluationLoader
 from samestep.lightning.fit import Fit
-from samestep.lightning.library import part
+from samestep.lightning.library import part, pl
 from samestep.lightning.manual import Manual
 from samestep.lightning.processes import join_job, launched
 from samestep.lightning.sizing import is_script_sizing
@@ -167,8 +167,7 @@ class SamestepStrategy(ParallelStrategy):
         trainer = self._trainer
         if trainer.state.fn == "fit" and trainer.training:
             return self._running_fit.loader(dataloader)
-        loader = dataloader.loader if isinstance(dataloader, EvaluationLoader) else dataloader
-        return EvaluationLoader(loader, trainer, self._seed())
+        return EvaluationLoader(dataloader, trainer, self._seed())
 
     def on_train_start(self) -> None:
         self._running_fit.start()
@@ -333,6 +332,8 @@ class SamestepStrategy(ParallelStrategy):
         """A step has all the batches of an update, and the settings that counted those now count steps."""
         if (count := trainer.accumulate_grad_batches) == 1:
             return
+        if any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in trainer.callbacks):
+            raise ValueError("Use either accumulate_grad_batches or GradientAccumulationScheduler, not both.")
         self._accumulation, trainer.accumulate_grad_batches = count, 1
         for name in ("limit_train_batches", "val_check_interval"):
             if isinstance(batches := getattr(trainer, name), int):

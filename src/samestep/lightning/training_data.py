@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.frameworks.data import Source
 from samestep.frameworks.epochs import Epochs, Share
 from samestep.lightning.library import reads, scripts_hooks
+from samestep.lightning.stand_in import LoaderStandIn
 from samestep.lightning.tallies import samples_in
 from samestep.loading.batch import MicroBatch
 from samestep.nested import children, is_container, map_leaves, tensors_in
@@ -17,32 +17,23 @@ from samestep.runtime.devices.checksum import version_of
 from samestep.runtime.run import Context
 
 
-class TrainingLoader:
-    """In the place of a DataLoader, whose attributes it has. It yields this process's first micro-batch."""
+class TrainingLoader(LoaderStandIn):
+    """It yields this process's first micro-batch of each step."""
 
     def __init__(
         self, context: Context, trainer: Any, loader: Any, micro_batches: int, seed: int, number: int
     ) -> None:
-        self.loader, self.source = loader, Source.of(loader)
-        self._context, self._trainer, self._micro_batches = context, trainer, micro_batches
+        super().__init__(loader)
+        self._trainer, self._micro_batches = trainer, micro_batches
         self.epochs = Epochs(context, self.source, micro_batches, seed, number)
         self._waiting: deque[Share] = deque()
-
-    def __getattr__(self, name: str) -> Any:
-        # With those two methods, Lightning would save and load the state itself.
-        if name.startswith("_") or name in ("loader", "num_workers", "state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self.loader, name)
 
     def __len__(self) -> int:
         return -(-self.source.count() // self._micro_batches)
 
-    def __iter__(self) -> Iterator[Any]:
-        self.restart()
-        return self._batches()
-
-    def restart(self) -> None:
+    def for_the_loop(self) -> Iterator[Any]:
         self._waiting.clear()
+        return self._batches()
 
     def take(self) -> Share | None:
         """The batch that Lightning now trains on. None if this loader has ended before the others."""
@@ -55,9 +46,10 @@ class TrainingLoader:
         trainer = self._trainer
         is_seen = is_watched(trainer) or any(scripts_hooks(trainer, "on_before_batch_transfer"))
         for batch in self.epochs.batches(trainer.current_epoch):
-            self._waiting.append(share := Share(self._context, batch))
+            self._waiting.append(share := self.epochs.share(batch))
             first = next(iter(share.parts.values()), None) or share.spare()
-            yield copy.deepcopy(first.data) if is_seen else first.data
+            data = () if first.data is None else first.data  # Lightning would pass over None.
+            yield copy.deepcopy(data) if is_seen else data
 
 
 class StepData:

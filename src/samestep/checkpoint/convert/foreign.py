@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from samestep.checkpoint.format.progress import HEADER, OPENING, Progress
 from samestep.checkpoint.store.folder import Folder
-from samestep.checkpoint.store.trainers import WORK
 from samestep.errors import CheckpointError, Damaged
 
 _SUFFIX = ".ckpt"
@@ -37,11 +36,12 @@ def find(location: str, *, read_tensors: bool) -> list[Found]:
 
 
 def records_of(location: str, found: list[Found]) -> list[Folder]:
-    """Lightning's lies beside its checkpoints. Each of Accelerate's has that of the steps after it."""
+    """Lightning's says where its record is. Each of Accelerate's has that of the steps after it."""
     parent, name = posixpath.split(location.rstrip("/"))
     root = parent or "." if [each.name for each in found] == [name] else location
-    names = dict.fromkeys(WORK if each.name.endswith(_SUFFIX) else each.name for each in found)
-    return [Folder(posixpath.join(root, name)) for name in names]
+    named = (each.progress.record or posixpath.join(root, each.name) for each in found if each.progress)
+    # A file must not lead to another host.
+    return [Folder(each) for each in dict.fromkeys(named) if each.startswith(root) or "://" not in each]
 
 
 def read_lightning(folder: Folder, name: str, *, read_tensors: bool = False) -> Progress | None:

@@ -27,6 +27,7 @@ class Progress:
     environment: dict[str, Any]
     state: dict[str, Any]
     files: dict[str, Any]
+    record: str | None = None
 
     def to_text(self) -> str:
         document = {"format": FORMAT, "version": VERSION, **vars(self)}

@@ -101,6 +101,11 @@ class Sampling:
             self._draw(min(following, number))
         return self._drawn[number]
 
+    def only(self, number: int) -> SamplerEpoch:
+        """That epoch, from the sampler as it is now."""
+        self._draw(number)
+        return self._drawn[number]
+
     def _draw(self, number: int) -> None:
         self._epochs.tell(number)
         found, told = self._objects(), None

@@ -78,6 +78,10 @@ class Buffers:
             other.include_others(self.own.values())
         _of_steps.add(self)
 
+    def leave_other_steps(self) -> None:
+        """Later ones will not hold its modules."""
+        _of_steps.discard(self)
+
     def include_training_state(self) -> None:
         """For an evaluation, which must leave whatever a Step keeps as it was."""
         for other in _of_steps:
