@@ -17,8 +17,14 @@ from support.accelerate_cases import Average, distance, network, samples, start,
 from support.processes import outcomes_on, run_on, samestep
 
 
-def build(*, count=1, random=True, data=None, **options):
+def build(*, count=1, random=True, data=None, scale=None, **options):
     accelerator = start(**options)
+    if scale:  # As mixed_precision="fp16" sets it up on a GPU.
+        accelerator.scaler, accelerator.native_amp = (
+            torch.amp.GradScaler("cpu", scale, growth_interval=2),
+            True,
+        )
+        accelerator.state._mixed_precision = "fp16"
     models = [network(random=random) for _ in range(count)]
     optimizers = [torch.optim.Adam(model.parameters(), 0.01) for model in models]
     loader = DataLoader(samples(40), 4, shuffle=random) if data is None else data
@@ -176,6 +182,28 @@ def plain_weights(**options):
 def test_each_habit_has_the_weights_of_the_stock_accumulation():
     (stock,), (ours, _) = run_on(1, plain_weights, stock=True), run_on(2, plain_weights, micro_batches=4)
     assert {name: far for name in stock if (far := distance(ours[name], stock[name])) > 1e-6} == {}
+
+
+def scaled(scale, **options):
+    accelerator, (model,), optimizers, loader = build(
+        scale=scale, random=False, gradient_accumulation_steps=2, **options
+    )
+    skips = []
+    for x, _ in chain(loader, loader):
+        with accelerator.accumulate(model):
+            accelerator.backward(functional.mse_loss(model(x), x))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            update(*optimizers)
+        skips += [accelerator.optimizer_step_was_skipped] * accelerator.sync_gradients
+    return weights(model), skips, accelerator.scaler.get_scale()
+
+
+def test_the_scripts_scaler_sees_overflows_and_scaled_gradients():
+    (alone,), (together, _) = (run_on(size, scaled, 2.0**20, micro_batches=2) for size in (1, 2))
+    assert alone == together and 0 < sum(alone[1]) < 10
+    (stock,), (ours,) = run_on(1, scaled, 64.0, stock=True), run_on(1, scaled, 64.0)
+    assert distance(ours[0], stock[0]) < 1e-4 and ours[1:] == stock[1:]
 
 
 def gan(**options):

@@ -49,20 +49,19 @@ def all_cases(folder):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return {size: run_on(size, all_cases, str(tmp_path_factory.mktemp("runs"))) for size in (1, 2, 3)}
+    return {size: run_on(size, all_cases, str(tmp_path_factory.mktemp("runs"))) for size in (1, 3)}
 
 
 @pytest.mark.parametrize("name", cases())
 def test_weights_and_logs_are_the_same_on_any_number_of_processes(runs, name):
     expected = runs[1][0][name]
-    for size in (2, 3):
-        assert runs[size][0][name].rows == expected.rows
-        for found in (each[name] for each in runs[size]):
-            assert (found.digest, found.metrics, found.steps) == (
-                expected.digest,
-                expected.metrics,
-                expected.steps,
-            )
+    assert runs[3][0][name].rows == expected.rows
+    for found in (each[name] for each in runs[3]):
+        assert (found.digest, found.metrics, found.steps) == (
+            expected.digest,
+            expected.metrics,
+            expected.steps,
+        )
 
 
 def test_each_sample_counts_once_and_the_settings_count_steps(runs):

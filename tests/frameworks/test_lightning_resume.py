@@ -10,7 +10,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from support.lightning_cases import Classifier, Data, Gan, fit, outcome, trainer_for
@@ -83,6 +83,10 @@ def case(name, folder):
             "reload_dataloaders_every_n_epochs": 1,
             "callbacks": saver(folder, every_n_train_steps=2),
         },
+        "SWA": {
+            "make_module": partial(Classifier, norm=False, schedule="epoch"),
+            "callbacks": [StochasticWeightAveraging(0.01, 1, 3), *saver(folder, every_n_train_steps=4)],
+        },
         "GAN": {"make_module": Gan, "callbacks": saver(folder, every_n_train_steps=6), "max_epochs": 2},
         "accumulation scheduler": {
             "make_module": plateau,
@@ -111,6 +115,7 @@ NAMES = [
     "each hook",
     "stream",
     "limited",
+    "SWA",
     "GAN",
     "accumulation scheduler",
 ]
@@ -133,9 +138,9 @@ def saved(tmp_path_factory):
     return root, run_on(2, save_all, root)[0]
 
 
-@pytest.fixture(scope="module")
-def resumed(saved):
-    return run_on(3, resume_all, saved[0])[0]
+@pytest.fixture(scope="module", params=[1, pytest.param(3, marks=pytest.mark.slow)])
+def resumed(saved, request):
+    return run_on(request.param, resume_all, saved[0])[0]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -59,7 +59,7 @@ class Layout:
         return max(1, self.micro_batches // self.accumulation)
 
     def length(self, batches: int) -> int:
-        """Of a prepared loader: an epoch's steps times the accumulation, since resuming scripts divide by it."""
+        """An epoch's steps times the accumulation. A script that resumes divides by it."""
         self._is_used = True
         return -(-batches // self.micro_batches) * self.accumulation
 

@@ -43,6 +43,8 @@ class Sums:
         self.parameters: list[Tensor] = list(model.parameters() if only is None else only)
         self._optimizer = _NoOptimizer(self.parameters)
         self._handed = _HandOver(self._optimizer, context.group.size)
+        if scaler is not None:
+            scaler.scale(torch.zeros((), device=context.device))  # It sets itself up at its first use.
         own_scaler = None if scaler is None else _Following(scaler)
         self.step = Step(model, self._optimizer, loss_fn, scaler=own_scaler, shard_optimizer=False)
         self._parts, self._seed = parts_of(self.step), current_seed(context.settings.seed)
@@ -74,7 +76,7 @@ class Sums:
     def take(self, result: StepResult, factor: float) -> dict[Tensor, Tensor]:
         """The mean gradient times `factor`. If the step was skipped there is none, or NaN for the scaler."""
         gradients, self._handed.gradients = self._handed.gradients, {}
-        if self._scaler is not None and result.skipped and result.count:
+        if self._scaler is not None and result.skipped:
             return {p: torch.full_like(p, math.nan) for p in self.parameters if p.requires_grad}
         if factor != 1 and gradients:
             torch._foreach_mul_(list(gradients.values()), factor)

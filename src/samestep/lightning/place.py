@@ -60,7 +60,8 @@ def go_on(trainer: Any, place: Mapping[str, Any], outputs: Any, fetch: Callable[
         return
     if stage != EPOCH_END:
         for callback in trainer.callbacks:
-            if isinstance(callback, pl.callbacks.ProgressBar):
+            # These build there what the epoch needs, and do nothing twice.
+            if isinstance(callback, pl.callbacks.ProgressBar | pl.callbacks.StochasticWeightAveraging):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
         if not trainer.current_epoch:  # Later, the next line does it.
             iter(fetcher)

@@ -36,6 +36,11 @@ def join_job(strategy: Any, options: Mapping[str, Any]) -> Context:
             )
         if outside is None and context.run.world_size == 1 and (size > 1 or options):
             context.run.close()
+        elif outside is None and context.run.world_size != size:
+            raise LaunchError(
+                f"An earlier Trainer has started {context.run.world_size} processes, and this one has {size} "
+                "device(s). Give it as many, since the results are the same, or another strategy."
+            )
         else:
             return context
     if outside is None and size > 1 and not is_seeded() and "PL_GLOBAL_SEED" in os.environ:
