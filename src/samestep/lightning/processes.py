@@ -54,10 +54,10 @@ def join_job(strategy: Any, options: Mapping[str, Any]) -> Context:
     is_listed = outside is None or len(strategy.parallel_devices) > max(1, outside.local_rank)
     device: torch.device | str = strategy.root_device if is_listed else strategy.root_device.type
     variables = {}
-    if outside is None and size > 1:
+    if outside is None:  # Even one process gets a default group, which a DistributedSampler asks for.
         place = {"RANK": strategy.global_rank, "WORLD_SIZE": size, "LOCAL_RANK": strategy.local_rank}
         place |= {"LOCAL_WORLD_SIZE": len(strategy.parallel_devices)}
-        place |= {"MASTER_ADDR": cluster.main_address, "MASTER_PORT": cluster.main_port}
+        place |= {"MASTER_ADDR": cluster.main_address, "MASTER_PORT": cluster.main_port} if size > 1 else {}
         variables = {name: str(value) for name, value in place.items()}
     with with_variables(**variables):
         return join(**{"device": device, **options})
