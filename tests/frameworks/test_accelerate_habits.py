@@ -184,7 +184,7 @@ def test_each_habit_has_the_weights_of_the_stock_accumulation():
     assert {name: far for name in stock if (far := distance(ours[name], stock[name])) > 1e-6} == {}
 
 
-def scaled(scale, **options):
+def scaled(scale, clips_always=False, **options):
     accelerator, (model,), optimizers, loader = build(
         scale=scale, random=False, gradient_accumulation_steps=2, **options
     )
@@ -192,7 +192,7 @@ def scaled(scale, **options):
     for x, _ in chain(loader, loader):
         with accelerator.accumulate(model):
             accelerator.backward(functional.mse_loss(model(x), x))
-            if accelerator.sync_gradients:
+            if accelerator.sync_gradients or clips_always:
                 accelerator.clip_grad_norm_(model.parameters(), 0.1)
             update(*optimizers)
         skips += [accelerator.optimizer_step_was_skipped] * accelerator.sync_gradients
@@ -200,7 +200,7 @@ def scaled(scale, **options):
 
 
 def test_the_scripts_scaler_sees_overflows_and_scaled_gradients():
-    (alone,), (together, _) = (run_on(size, scaled, 2.0**20, micro_batches=2) for size in (1, 2))
+    (alone,), (together, _) = (run_on(size, scaled, 2.0**20, True, micro_batches=2) for size in (1, 2))
     assert alone == together and 0 < sum(alone[1]) < 10
     (stock,), (ours,) = run_on(1, scaled, 64.0, stock=True), run_on(1, scaled, 64.0)
     assert distance(ours[0], stock[0]) < 1e-4 and ours[1:] == stock[1:]
@@ -225,7 +225,9 @@ def test_a_gan_with_a_process_for_each_micro_batch_is_the_stock_run():
 
 
 def faulty(fault):
-    accelerator, (model,), (optimizer,), loader = build(micro_batches=4, random=fault == "buffers")
+    accelerator, (model,), (optimizer,), loader = build(
+        micro_batches=2 if fault == "decay" else 4, random=fault == "buffers"
+    )
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     for number, (x, index) in enumerate(loader):
         output = model(x)
@@ -244,9 +246,12 @@ def faulty(fault):
             update(optimizer)
         if fault == "scheduler":
             scheduler.step()
+        if fault == "decay":
+            model[0].weight.data.mul_(0.99)
 
 
 FAULTS = {
+    "decay": "[parameter-writes] The loop changes parameters",
     "negatives": "[collective] A pass trains on what accelerator.gather gave it",
     "collective": "[collective] A pass calls all_reduce",
     "left out": "has gone past a micro-batch",
@@ -394,6 +399,43 @@ def numbers():
 
 def test_num_processes_is_the_real_number_but_sizes_a_run_as_the_stock_layout_would():
     assert run_on(2, numbers)[1] == ((True, 2, [1, 3, 5]), (40, 2.0, 12, 2.5))
+
+
+def sized_by_processes(deals):
+    accelerator = start(micro_batches=4)
+
+    def dealt():
+        return 8 // accelerator.num_processes + 0 * accelerator.process_index
+
+    loader = DataLoader(samples(16), dealt() if deals else 8 // accelerator.num_processes)
+    _, loader = accelerator.prepare(network(random=False), loader)
+    return len(next(iter(loader))[0]), dealt()
+
+
+def test_a_batch_size_that_is_divided_by_the_processes_does_not_follow_them():
+    assert run_on(2, sized_by_processes, False)[0] == (2, 4)
+    assert all("[own-count]" in each.error for each in outcomes_on(2, sized_by_processes, True))
+
+
+def gathering():
+    accelerator, (model,), optimizers, loader = build(micro_batches=4)
+    rows, means = [], []
+    for x, index in loader:
+        accelerator.backward(loss := model(x).square().mean())
+        update(*optimizers)
+        ragged = index[:, None].repeat(1, 1 + int(index[0]) % 5)
+        rows += accelerator.gather(accelerator.pad_across_processes(ragged, 1, -1, True)).tolist()
+        if accelerator.sync_gradients:
+            means.append(accelerator.gather(loss.repeat(4)).mean().item())
+    assert all(set(row) <= {-1, row[-1]} for row in rows) and any(-1 in row for row in rows) == (
+        accelerator.state.num_processes > 1
+    )
+    return sorted(row[-1] for row in rows), means
+
+
+def test_a_step_gathers_ragged_rows_and_a_loss_that_is_gathered_once_is_the_whole_steps():
+    (alone,) = run_on(1, gathering)
+    assert run_on(2, gathering) == [alone] * 2 and alone[0] == list(range(40))
 
 
 def evaluating():

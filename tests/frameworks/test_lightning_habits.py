@@ -11,6 +11,7 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -18,7 +19,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, default_collate
 
 import samestep as ss
-from support.lightning_cases import Classifier, Data, Gan, fit, samples, trainer_for
+from support.lightning_cases import Classifier, Data, Gan, fit, outcome, samples, trainer_for
 from support.processes import outcomes_on, run_on
 
 
@@ -257,6 +258,66 @@ def test_it_is_the_stock_run_on_one_device_with_the_whole_batch(tmp_path):
         assert ours.weights == pytest.approx(stock[name].weights, abs={"fp16": 1e-3}.get(name, 1e-4)), name
         assert ours.steps == stock[name].steps
         assert ours.metrics == pytest.approx(stock[name].metrics, abs=1e-5)
+
+
+class Tuning(Accumulating):
+    """It sets rates by hand and by its loss, and keeps tallies in less usual places."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.largest = {"val": [torchmetrics.SumMetric()]}, 7
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss := self.loss(batch))
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.9
+        self.lr_schedulers().step(loss)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.rows["val"][0].update(len(batch[0]))
+        if self.trainer.is_global_zero:
+            self.log("index", batch[2].float().mean(), rank_zero_only=True)
+        if dataloader_idx:
+            self.largest = max(self.largest, int(batch[2].max()))
+
+    def on_validation_epoch_end(self):
+        (passing := torchmetrics.SumMetric()).update(self.largest)
+        self.log_dict({"rows": self.rows["val"][0].compute(), "largest": passing.compute()})
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)]
+
+
+class Counting(pl.Callback):
+    def __init__(self):
+        self.steps = torchmetrics.SumMetric()
+
+    def on_train_batch_end(self, *_):
+        self.steps.update(1)
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        pl_module.log("steps", self.steps.compute())
+
+
+def tuning(folder, resume=None):
+    pl.seed_everything(3, verbose=False)
+    saver = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
+    options = {"callbacks": [Counting(), saver], "max_epochs": 1, "num_sanity_val_steps": 0}
+    module, trainer = Tuning(), trainer_for(folder, **options)
+    trainer.fit(module, loader(80), [loader(16), loader(16)], ckpt_path=resume)
+    found = outcome(trainer, module)
+    return found.digest, found.rates, found.metrics
+
+
+def test_rates_and_tallies_in_less_usual_places_count_once(tmp_path):
+    (alone,) = run_on(1, tuning, str(tmp_path))
+    assert run_on(2, tuning, str(tmp_path), str(tmp_path / "step=2.ckpt")) == [alone] * 2
+    indices = {f"index/dataloader_idx_{at}": 7.5 for at in (0, 1)}
+    assert alone[2] == {"steps": 5, "rows": 32, "largest": 15, **indices}
+    assert any(alone[1] == [pytest.approx(0.03 * 0.9**5 * 0.5**halved)] for halved in range(1, 5))
 
 
 class Mixing(pl.Callback):

@@ -16,7 +16,7 @@ from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from torch import Tensor, nn
 
 from samestep.accelerate import folders
-from samestep.accelerate.gathering import combined, concatenated, has_only_tensors
+from samestep.accelerate.gathering import Padding, combined, concatenated, has_only_tensors
 from samestep.accelerate.layout import Layout
 from samestep.accelerate.loader import PreparedLoader
 from samestep.accelerate.loop import Loop
@@ -42,7 +42,8 @@ _PLUGINS = {
 _NO_STEP = (
     "accelerator.backward was called outside a training loop over a prepared DataLoader, so there is no "
     "micro-batch that its gradient belongs to. Pass the DataLoader to accelerator.prepare, and call "
-    "model.train() before the loop over it."
+    "model.train() before the loop over it. In place of itertools.cycle, which repeats copies of the first "
+    "epoch, write `while True: yield from loader`."
 )
 _OF_THE_PROCESS = ("_context", "_layout", "_loop", "_saving")
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
@@ -143,17 +144,22 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         else:
             raise RuntimeError(_NO_STEP)
 
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """There are none before the step's last backward."""
+        if self._now.summing is None:
+            super().unscale_gradients(optimizer)
+
     def gather(self, tensor: Any) -> Any:
         if (parts := self._parts(tensor)) is None:
             return super().gather(tensor)
-        return self._marked(concatenated(parts), len(parts))
+        return self._concatenated(parts, tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if (parts := self._parts(input_data, cuts_rows=True)) is None:
             return super().gather_for_metrics(input_data, use_gather_object)
         if use_gather_object or not has_only_tensors(input_data):
             return [item for part in parts for item in part]
-        return self._marked(concatenated(parts), len(parts))
+        return self._concatenated(parts, input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if (parts := self._parts(tensor)) is None:
@@ -165,9 +171,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def pad_across_processes(
         self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
     ) -> Any:
-        if self._now.summing is not None and not self._now.rounds:
-            return tensor  # Other processes are in other turns.
-        return super().pad_across_processes(tensor, dim, pad_index, pad_first)
+        """In a training loop, other processes may be in other turns, so the gather does the rest."""
+        step = None if self._now.rounds else self._now.step
+        if step is None or step.is_summed:
+            tensor = super().pad_across_processes(tensor, dim, pad_index, pad_first)
+        if step is not None:
+            step.gathers.pad_later(tensor, Padding(dim, pad_index, pad_first))
+        return tensor
 
     def check_trigger(self) -> bool:
         """In a training loop, it is true only on a step's last micro-batch."""
@@ -269,6 +279,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if (step := loop.step) is None:
             return None
         return step.gathers.parts((caller.f_code, caller.f_lasti), step.number, data, is_last=step.is_last)
+
+    def _concatenated(self, parts: list[Any], own: Any) -> Any:
+        if (step := self._now.step) is not None:
+            parts = step.gathers.padded(parts, own)
+        return self._marked(concatenated(parts), len(parts))
 
     def _marked(self, data: Any, count: int) -> Any:
         step = self._now.step

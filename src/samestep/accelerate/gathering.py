@@ -5,11 +5,12 @@ whole step. So over a step's calls, every process sees each sample once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from samestep.frameworks.gather import gather_nested
 from samestep.nested import children, is_container, map_leaves, map_tensors, tensors_in, with_children
@@ -23,8 +24,28 @@ _IN_THE_LOSS = (
 _DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)
 
 
+class Padding(NamedTuple):
+    dim: int
+    value: int
+    comes_first: bool
+
+    def alike(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not -tensors[0].dim() <= self.dim < tensors[0].dim():
+            return tensors
+        longest = max(tensor.shape[self.dim] for tensor in tensors)
+        return [self._to(longest, tensor.movedim(self.dim, -1)).movedim(-1, self.dim) for tensor in tensors]
+
+    def _to(self, length: int, tensor: Tensor) -> Tensor:
+        lacking = length - tensor.shape[-1]
+        return functional.pad(tensor, (lacking, 0) if self.comes_first else (0, lacking), value=self.value)
+
+
 class StepGathers:
-    """Lives for one step."""
+    """Lives for one step.
+
+    Attributes:
+        losses: Of this process's micro-batches so far.
+    """
 
     def __init__(self, context: Context, micro_batches: int, accumulation: int, divisor: float) -> None:
         """The step's loss is the sum of its micro-batches' over `divisor`."""
@@ -32,6 +53,9 @@ class StepGathers:
         self._accumulation, self._divisor = accumulation, divisor
         self._earlier: dict[Hashable, list[tuple[int, Any]]] = defaultdict(list)
         self._calls: Counter[Hashable] = Counter()
+        self._paddings: dict[int, Padding] = {}
+        self._latest_padding: Padding | None = None
+        self.losses: dict[int | None, Tensor] = {}
 
     def parts(self, site: Hashable, number: int | None, data: Any, *, is_last: bool) -> list[Any]:
         """What the call at `site` gets, in the micro-batches' order. A filler has no `number`."""
@@ -40,6 +64,8 @@ class StepGathers:
         if not is_last:
             self._earlier[key] += [(n, map_tensors(part, _copied)) for n, part in own]
             return [part for _, part in own]
+        if key not in self._earlier and self._is_the_loss(number, data):  # As under `if sync_gradients`.
+            own = [(n, loss.expand_as(data)) for n, loss in self.losses.items() if n is not None]
         everyone = gather_nested(self._context, "accelerator.gather()", [*self._earlier.pop(key, ()), *own])
         others = [
             each
@@ -49,6 +75,22 @@ class StepGathers:
         ]
         return [part for _, part in sorted([*own, *others], key=lambda each: each[0])]
 
+    def pad_later(self, data: Any, padding: Padding) -> None:
+        self._paddings |= dict.fromkeys(map(id, tensors_in(data)), padding)
+        self._latest_padding = padding
+
+    def padded(self, parts: list[Any], own: Any) -> list[Any]:
+        """As the script has asked for the tensors of `own`, or else for the latest ones."""
+        if (latest := self._latest_padding) is None:
+            return parts
+
+        def alike(column: Sequence[Tensor]) -> Any:
+            padding = self._paddings.get(id(column[0]), None if column[0].dim() < 2 else latest)
+            return iter(column[1:] if padding is None else padding.alike(column[1:]))
+
+        columns = combined([own, *parts], alike)
+        return [map_leaves(columns, next, lambda leaf: isinstance(leaf, Iterator)) for _ in parts]
+
     def marked(self, data: Any, count: int) -> Any:
         """`data` stands for so many of the step's micro-batches."""
         is_whole = self._micro_batches == self._context.group.size
@@ -56,6 +98,13 @@ class StepGathers:
             return data
         mark = _Mark(self._accumulation, self._divisor / count, None if is_whole else self._refuse)
         return map_leaves(data, mark.on, lambda leaf: type(leaf) is Tensor)
+
+    def _is_the_loss(self, number: int | None, data: Any) -> bool:
+        """Or so many copies of it."""
+        loss = self.losses.get(number) if len(self.losses) > 1 else None
+        if loss is None or type(data) is not Tensor or (data.device, data.dtype) != (loss.device, loss.dtype):
+            return False
+        return loss.dim() == 0 and bool((data == loss).all())
 
     def _refuse(self) -> None:
         self._context.promise.note("collective", _IN_THE_LOSS)

@@ -17,6 +17,10 @@ _TOO_LATE = (
     "The saved run has micro_batches={saved}, and the script has already sized its epochs or its schedule "
     "for {assumed}. Pass Accelerator(..., micro_batches={saved}), or set SAMESTEP_MICRO_BATCHES={saved}."
 )
+_OWN_SIZE = (
+    "The training loader's batch_size of {} comes from `// accelerator.num_processes`, so the weights would "
+    "follow the number of processes. It is the size of one micro-batch. Divide by accelerator.micro_batches."
+)
 
 
 class Layout:
@@ -37,6 +41,7 @@ class Layout:
         self._guessed = None if self._given else context.run.broadcast(guess())
         self._settled: int | None = None
         self._is_used = self.has_scaled = False
+        self._real_quotients: set[float] = set()
 
     @property
     def is_settled(self) -> bool:
@@ -77,7 +82,18 @@ class Layout:
         """`num_processes`, for a script that is sizing its run."""
         # A float would take an int of any class for what it is.
         is_factor = operator_after(caller) in ("*", "*=")
-        return (_Factor if is_factor else _Processes)(self._context.run.world_size, self._scaled)
+        deals = any(name.endswith("process_index") for name in caller.f_code.co_names)
+        share = self._real_share if deals else lambda total: total // self._scaled()
+        return (_Factor if is_factor else _Processes)(self._context.run.world_size, self._scaled, share)
+
+    def check_batch_size(self, size: int) -> None:
+        if size in self._real_quotients and self._context.run.world_size != self.ranks:
+            self._context.promise.refuse("own-count", _OWN_SIZE.format(size))
+
+    def _real_share(self, total: float) -> float:
+        """Code that knows its process may be dealing out work of its own."""
+        self._real_quotients.add(quotient := total // self._context.run.world_size)
+        return quotient
 
     def _scaled(self) -> int:
         self.has_scaled = True
@@ -105,8 +121,8 @@ def _operator_after(code: CodeType, offset: int) -> str | None:
 class _Factor:
     """Multiplies and divides numbers as the layout's processes, so that no schedule follows the real ones."""
 
-    def __init__(self, real: int, ranks: Callable[[], int]) -> None:
-        self._real, self._ranks = real, ranks
+    def __init__(self, real: int, ranks: Callable[[], int], share: Callable[[float], float]) -> None:
+        self._real, self._ranks, self._share = real, ranks, share
 
     def __index__(self) -> int:
         return self._real
@@ -119,11 +135,14 @@ class _Factor:
     def __rtruediv__(self, other: Any) -> Any:
         return other / (self._ranks() if isinstance(other, Real) else self._real)
 
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self._share(other) if isinstance(other, int) else other // self._real
+
 
 class _Processes(_Factor, int):
     """In all else it is the real number."""
 
-    def __new__(cls, real: int, _: Callable[[], int]) -> "_Processes":
+    def __new__(cls, real: int, *_: object) -> "_Processes":
         return int.__new__(cls, real)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,8 +12,9 @@ from samestep.accelerate.gathering import StepGathers
 from samestep.accelerate.later import LaterBackwards
 from samestep.accelerate.training import Training
 from samestep.frameworks.epochs import Epochs
-from samestep.frameworks.sums import accumulate
+from samestep.frameworks.sums import accumulate, checks_weights
 from samestep.loading.batch import Batch
+from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.rng.streams import Streams, global_states
 from samestep.step.losses.loss import Loss
 from samestep.step.step import abandon_passes, begin_passes, parts_of
@@ -31,6 +32,11 @@ _STRAY = (
     "A gradient has come from another backward than accelerator.backward, or to a parameter that was frozen "
     "until this batch, and no other process would get it. Call accelerator.backward(loss), and thaw "
     "parameters before the loop takes the batch."
+)
+_WRITES = (
+    "The loop changes parameters after a batch that ends no step, as an EMA does. A process has its own "
+    "number of batches in each step, so the weights would follow the number of processes. Put that under "
+    "`if accelerator.sync_gradients`."
 )
 _COUNTS_TURNS = (
     "The loop {}. A process has its own number of batches in each step, so the weights would follow the "
@@ -79,6 +85,7 @@ class OpenStep:
         self.draws.clear()
         self._stepped: set[optim.Optimizer] = set()
         self._rates: list[float] | None = None
+        self._weights: list[int] | None = None
         self._streams: Streams | None = None
         self._known = {id(p.grad) for p in self._sums.parameters}
         if self._turns is not None and self.number is not None:
@@ -93,6 +100,7 @@ class OpenStep:
             raise RuntimeError(_LEFT_OUT)
         self.backwards += 1
         if self.backwards == 1:
+            self.gathers.losses[self.number] = loss.detach()
             self._first_backward(loss, options)
         elif not self._is_dry:
             self._later.backward(self.number, self.backwards, loss, options, is_last=self.is_last)
@@ -127,6 +135,8 @@ class OpenStep:
                 "Pass the scheduler to accelerator.prepare, or step it under `if "
                 "accelerator.sync_gradients`.",
             )
+        if self._weights is not None and self._weights != self._read_weights():
+            self._context.promise.note("parameter-writes", _WRITES)
         if self.is_last:
             self._later.end()
 
@@ -169,6 +179,8 @@ class OpenStep:
             self._known = {id(p.grad) for p in sums.parameters}
         if not self.is_last:
             self._later.after_first(self.number, self._turn)
+            if checks_weights(training.steps) and len(self.gathers.losses) == 1:
+                self._weights = self._read_weights()
             return
         self._turn.close()
         if self._turns is not None:
@@ -202,6 +214,10 @@ class OpenStep:
     def _refuse_stray_gradients(self) -> None:
         if any(p.grad is not None and id(p.grad) not in self._known for p in self._sums.parameters):
             raise RuntimeError(_STRAY)
+
+    def _read_weights(self) -> list[int]:
+        parameters = (p for each in self._buffers.modules.values() for p in each.parameters(recurse=False))
+        return checksums(filter(is_plain_tensor, parameters))
 
     def _read_rates(self) -> list[float]:
         return [float(g.get("lr") or 0) for each in self._training.optimizers for g in each.param_groups]

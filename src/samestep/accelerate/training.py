@@ -52,6 +52,7 @@ class Training:
 
     def epochs_of(self, number: int, source: Source) -> Epochs:
         if number not in self.epochs:
+            self.layout.check_batch_size(source.batch_size)
             data_seed = self._accelerator.dataloader_config.data_seed
             seed = self.seed if data_seed is None else data_seed
             self.epochs[number] = Epochs(self.context, source, self.micro_batches, seed, number)

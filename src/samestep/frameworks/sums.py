@@ -184,3 +184,8 @@ class _HandOver(Updater):
         fresh: Collection[str],
     ) -> None:
         pass
+
+
+def checks_weights(step: int) -> bool:
+    """Whether to look for a script's own writes to parameters in that step, which reads them all."""
+    return step < 3 or not step % 128

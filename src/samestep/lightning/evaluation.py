@@ -119,7 +119,8 @@ class Evaluation:
         group, own = self._context.group, []
         number = first + group.rank
         batch = stand_in.batch(number, group.size) if number < self._limits()[loader] else None
-        before = None if loader in self._tried else snapshot_of(reachable({"model": self._module}))
+        roots = {"model": self._module}  # After a loader's first round, only its own attributes are watched.
+        before = snapshot_of(roots if loader in self._tried else reachable(roots))
         if batch is not None:
             data = self._transferred(self._trainer.precision_plugin.convert_input(batch.data), loader, number)
             known = batch.samples if stand_in.source.has_samples else None
@@ -128,12 +129,11 @@ class Evaluation:
                 detached(tally.output[0]) if self._sends_output else None,
                 data if self._sends_batch else None,
             )
-        if before is not None:
-            self._tried.add(loader)
-            if any(group.gather("evaluating", bool(self._traces(before)))):
-                before.restore()
-                self._is_shared = False
-                return
+        self._tried.add(loader)
+        if any(group.gather("evaluating", bool(self._traces(before)))):
+            before.restore()
+            self._is_shared = False
+            return
         self._ahead = {(loader, tally.number): tally for tally in self._tallies.share("evaluating", own)}
 
     def _traces(self, before: Any) -> list[Any]:

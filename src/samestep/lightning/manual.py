@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from samestep.frameworks.gather import detached
 from samestep.frameworks.held import Held, HeldSums
-from samestep.frameworks.sums import Sums, accumulate, holding_all, take_gradients
+from samestep.frameworks.sums import Sums, accumulate, checks_weights, holding_all, take_gradients
 from samestep.lightning.automatic import shared_outputs
 from samestep.lightning.tallies import Tallies, Tally
 from samestep.lightning.training_data import StepData
@@ -25,11 +25,10 @@ from samestep.order.plan import share
 from samestep.overrides import overriding, shadowing
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.run import Context
-from samestep.step.losses.loss import Loss
+from samestep.step.losses.loss import Loss, exact_sum
 from samestep.step.reduce.accumulate import gradients_aside
 from samestep.step.step import parts_of, run_passes
 
-_CHECKED_STEPS, _CHECK_EVERY = 3, 128
 _WRITES = (
     "training_step changes parameters other than through an optimizer, as an EMA does. It runs once for each "
     "of a process's micro-batches, so the weights would follow the number of processes. Move that to "
@@ -51,6 +50,8 @@ class _Pass:
     is_stepping: bool = False
     has_summed: bool = False
     weights: list[int] = field(default_factory=list)
+    # Each of the optimizers' groups, and what it held.
+    groups: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
 
 
 class Manual:
@@ -82,14 +83,13 @@ class Manual:
 
     def training_step(self, data: StepData, arguments: Sequence[Any]) -> Any:
         self._held_sums.follow()
-        self._steps += 1
         self._data, self._parameters, own = data, list(self._model.parameters()), list[Tally]()
         self._held: dict[int, Held] = {}
         self._copies: dict[int, dict[Tensor, Tensor]] = {}
         self._decisions: list[bool] = []
         self._kept: dict[Tensor, Tensor] = {}
         self._loss: Tensor | None = None
-        self._is_checked = self._steps <= _CHECKED_STEPS or not self._steps % _CHECK_EVERY
+        self._is_checked, self._steps = checks_weights(self._steps), self._steps + 1
         weights = self._fill()
         with self._tallies.collecting(), self._once_only():
             try:
@@ -218,6 +218,18 @@ class Manual:
             dist.barrier()
             self._watch(now)
 
+    def _mean(self, value: Any) -> Any:
+        """Over the micro-batches, of a number that a scheduler gets."""
+        if not isinstance(value, float | Tensor):
+            return value
+        self._check(now := self._running())
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, (float(detached(value)), now.weight))
+        self._watch(now)
+        if all(number == everyone[0][0] for number, _ in everyone):
+            return value
+        return exact_sum(number * weight for number, weight in everyone if weight) / len(everyone)
+
     def _set_aside(self) -> Callable[[], None]:
         now, put_gradients_back = self._now, gradients_aside(self._parameters)
 
@@ -229,10 +241,14 @@ class Manual:
 
     def _watch(self, now: _Pass) -> None:
         """What the leader has written, another pass may only write again."""
+        if not now.leads:
+            now.groups = [(g, dict(g)) for each in self._trainer.optimizers for g in each.param_groups]
         if self._is_checked and not now.leads:
             now.weights = checksums(filter(is_plain_tensor, self._parameters))
 
     def _check(self, now: _Pass) -> None:
+        for group, settings in now.groups:  # A rate that is set by hand is set once.
+            group.update(settings)
         if now.weights and now.weights != checksums(filter(is_plain_tensor, self._parameters)):
             self._context.promise.note("parameter-writes", _WRITES)
 
@@ -245,6 +261,11 @@ class Manual:
         def leading(method: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arguments, **options: (
                 method(*arguments, **options) if self._running().leads else None
+            )
+
+        def scheduling(method: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *arguments, **options: leading(method)(
+                *map(self._mean, arguments), **{name: self._mean(each) for name, each in options.items()}
             )
 
         def stepping(optimizer: Any, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -266,5 +287,5 @@ class Manual:
                     shadowing(each.optimizer, step=stepping(each.optimizer, each.optimizer.step))
                 )
             for config in trainer.lr_scheduler_configs:
-                undo.enter_context(shadowing(config.scheduler, step=leading(config.scheduler.step)))
+                undo.enter_context(shadowing(config.scheduler, step=scheduling(config.scheduler.step)))
             yield

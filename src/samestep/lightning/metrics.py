@@ -1,12 +1,17 @@
 """torchmetrics' state, a micro-batch at a time. It is added up in their order, on every process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torchmetrics.metric
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+
+from samestep.overrides import overriding
+from samestep.runtime.objects.walk import MAX_ITEMS
 
 
 class MetricState(NamedTuple):
@@ -44,12 +49,24 @@ def added(metric: Metric, states: Iterable[MetricState]) -> MetricState:
     return total
 
 
-def stop_syncing(values: Iterable[Any]) -> None:
-    """For the metrics among or inside them. Every process has their whole state, also after the run."""
-    for value in values:
-        for metric in value.modules() if isinstance(value, nn.Module) else ():
-            if isinstance(metric, Metric):
-                metric.distributed_available_fn = bool  # Which says False, and pickles without samestep.
+def stop_syncing(metrics: Iterable[Metric]) -> None:
+    """Every process has their whole state, also after the run."""
+    for metric in metrics:
+        vars(metric)["distributed_available_fn"] = bool  # Which says False, and pickles without samestep.
+
+
+def building_without_syncing() -> AbstractContextManager[Any]:
+    """For those that a hook builds, and drops again."""
+    return overriding(torchmetrics.metric, jit_distributed_available=bool)
+
+
+def inside(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, nn.Module]]:
+    """Metrics and their parts, also in plain lists and dicts."""
+    if isinstance(value, Metric | nn.ModuleDict | nn.ModuleList):
+        yield from value.named_modules(prefix=name)
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= MAX_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from inside(f"{name}.{key}", item, depth - 1)
 
 
 def _add(metric: Metric, name: str, pair: Sequence[Any], counts: Sequence[int]) -> Any:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from samestep.frameworks.gather import gather_nested
 from samestep.frameworks.joining import scripts_seed
 from samestep.frameworks.micro_batches import stated
 from samestep.launchers.placement import Placement
-from samestep.lightning import refusals
+from samestep.lightning import metrics, refusals
 from samestep.lightning.audits import Audit
 from samestep.lightning.evaluation import Evaluation, EvaluationLoader
 from samestep.lightning.fit import Fit
@@ -67,8 +67,9 @@ class SamestepStrategy(ParallelStrategy):
         self._outside: Placement | None = None
         self._context: Context | None = None
         self._evaluation: Evaluation | None = None
+        self._undo = ExitStack()
 
-    # Where the process stands. In a training pass, each micro-batch is a rank.
+    # Where the process stands. In a training pass, each micro-batch is a rank, and in others there is one.
 
     @property
     def num_processes(self) -> int:
@@ -76,13 +77,13 @@ class SamestepStrategy(ParallelStrategy):
 
     @property
     def global_rank(self) -> int:
-        if self._is_in_training_pass:
+        if self._is_in_pass:
             return dist.get_rank()
         return super().global_rank if self._outside is None else self._outside.rank
 
     @property
     def world_size(self) -> int:
-        if self._is_in_training_pass:
+        if self._is_in_pass:
             return dist.get_world_size()
         real = super().world_size if self._outside is None else self._outside.world_size
         return self._size_for_script() or real
@@ -145,6 +146,7 @@ class SamestepStrategy(ParallelStrategy):
         if self._outside is not None:  # Some launchers leave the local rank for `init` to count.
             self._outside = replace(self._outside, local_rank=self._context.run.local_rank)
         super().setup_environment()
+        self._undo.enter_context(metrics.building_without_syncing())
         if trainer.state.fn == "fit":
             self._absorb_accumulation(trainer)
             self._fit = Fit(self._context, trainer, self.micro_batches, self._accumulation)
@@ -223,7 +225,7 @@ class SamestepStrategy(ParallelStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         fit = self._fit
-        if self._is_in_training_pass:
+        if self._is_in_pass and self._trainer.training:
             raise RuntimeError("A checkpoint cannot be saved in the middle of training_step. Save in a hook.")
         is_resumable = (
             fit is not None and fit.module is self.lightning_module and "optimizer_states" in checkpoint
@@ -243,6 +245,7 @@ class SamestepStrategy(ParallelStrategy):
         return checkpoint
 
     def teardown(self) -> None:
+        self._undo.close()
         if self._fit is not None:
             self._fit.close()
         self._evaluation, module = None, self.lightning_module
@@ -290,7 +293,12 @@ class SamestepStrategy(ParallelStrategy):
             self._context.group.gather("strategy.barrier()")
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_context": None, "_fit": None, "_evaluation": None}
+        return super().__getstate__() | {
+            "_context": None,
+            "_fit": None,
+            "_evaluation": None,
+            "_undo": ExitStack(),
+        }
 
     @property
     def _trainer(self) -> Any:
@@ -315,10 +323,6 @@ class SamestepStrategy(ParallelStrategy):
     @property
     def _is_in_pass(self) -> bool:
         return self._context is not None and World.shows_a_pass(self._context)
-
-    @property
-    def _is_in_training_pass(self) -> bool:
-        return self._is_in_pass and self._trainer.training
 
     def _size_for_script(self) -> int | None:
         fit = self._fit

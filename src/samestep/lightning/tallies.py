@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from samestep.frameworks.gather import detached, gather_nested
 from samestep.lightning import metrics
-from samestep.lightning.library import part, pl
+from samestep.lightning.library import is_lightnings, part, pl
 from samestep.lightning.metrics import MetricState
 from samestep.overrides import shadowing
 from samestep.runtime.run import Context
@@ -53,14 +53,22 @@ class Tallies:
         self._context, self._module = context, module
         self._metrics: dict[str, Metric] = {}
         self._tally: Tally | None = None
-        metrics.stop_syncing(
-            [module, *(each for one in module.trainer.callbacks for each in vars(one).values())]
-        )
+        self.find_metrics()
 
     def find_metrics(self) -> dict[str, Metric]:
+        """The module's and the script's callbacks'. Their names stand in checkpoints."""
         modules = list(self._module.named_modules())
         self._loggers = [module for _, module in modules if isinstance(module, pl.LightningModule)]
-        self._metrics = {name: module for name, module in modules if isinstance(module, Metric)}
+        callbacks = (each for each in self._module.trainer.callbacks if not is_lightnings(type(each)))
+        holders = {f"{type(each).__name__} {at}": vars(each) for at, each in enumerate(callbacks)}
+        own = vars(self._module)
+        holders["self"] = {name: own[name] for name in own if name not in LIGHTNINGS_ATTRIBUTES}
+        for holder, attributes in holders.items():
+            for name, value in attributes.items():
+                modules += metrics.inside(f"{holder}.{name}", value)
+        names = {id(each): name for name, each in reversed(modules) if isinstance(each, Metric)}
+        self._metrics = {name: each for name, each in modules if names.get(id(each)) == name}
+        metrics.stop_syncing(self._metrics.values())
         return self._metrics
 
     @contextmanager
