@@ -166,6 +166,7 @@ def digests():
     }
 
 
+@pytest.mark.slow
 def test_each_habit_has_the_same_weights_on_any_number_of_processes():
     (expected,) = run_on(1, digests)
     assert run_on(3, digests) == [expected] * 3
@@ -179,6 +180,7 @@ def plain_weights(**options):
     }
 
 
+@pytest.mark.slow
 def test_each_habit_has_the_weights_of_the_stock_accumulation():
     (stock,), (ours, _) = run_on(1, plain_weights, stock=True), run_on(2, plain_weights, micro_batches=4)
     assert {name: far for name in stock if (far := distance(ours[name], stock[name])) > 1e-6} == {}
@@ -220,6 +222,7 @@ def gan(**options):
     return weights(generator, critic)
 
 
+@pytest.mark.slow
 def test_a_gan_with_a_process_for_each_micro_batch_is_the_stock_run():
     assert distance(run_on(2, gan, micro_batches=2)[0], run_on(2, gan, stock=True)[0]) < 1e-6
 
@@ -361,6 +364,7 @@ def test_a_damaged_folder_is_refused_and_inspect_shows_it(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_folders_go_from_the_stock_accelerator_to_ours_and_back(tmp_path):
     options = {"random": False, "count": 80}
     for name, first, second in [("a", {"stock": True}, {}), ("b", {}, {"stock": True})]:
@@ -463,6 +467,7 @@ def tracked(folder):
     accelerator.end_training()
 
 
+@pytest.mark.slow
 def test_trackers_take_what_a_gather_gives(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

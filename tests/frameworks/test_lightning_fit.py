@@ -43,17 +43,32 @@ def cases():
     }
 
 
-def all_cases(folder):
-    return {name: fit(folder, **options) for name, options in cases().items()}
+QUICK = ("by step", "limits", "GAN")
+
+
+def all_cases(folder, names):
+    return {name: fit(folder, **cases()[name]) for name in names}
+
+
+def run_cases(folders, names):
+    return {size: run_on(size, all_cases, str(folders.mktemp("runs")), names) for size in (1, 3)}
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    return run_cases(tmp_path_factory, QUICK)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return {size: run_on(size, all_cases, str(tmp_path_factory.mktemp("runs"))) for size in (1, 3)}
+    return run_cases(tmp_path_factory, list(cases()))
 
 
-@pytest.mark.parametrize("name", cases())
-def test_weights_and_logs_are_the_same_on_any_number_of_processes(runs, name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in cases()]
+)
+def test_weights_and_logs_are_the_same_on_any_number_of_processes(request, name):
+    runs = request.getfixturevalue("quick" if name in QUICK else "runs")
     expected = runs[1][0][name]
     assert runs[3][0][name].rows == expected.rows
     for found in (each[name] for each in runs[3]):
@@ -64,6 +79,7 @@ def test_weights_and_logs_are_the_same_on_any_number_of_processes(runs, name):
         )
 
 
+@pytest.mark.slow
 def test_each_sample_counts_once_and_the_settings_count_steps(runs):
     found = runs[3][1]
     assert (found["by step"].metrics["rows"], found["by step"].metrics["val_rows"]) == (78, 23)

@@ -221,6 +221,7 @@ class Sampling(pl.Callback):
         self.orders.append(tuple(batch[2].tolist()))
 
 
+@pytest.mark.slow
 def test_a_fit_leaves_only_checkpoints_in_their_folder_and_a_trainer_that_pickles_and_dies(tmp_path):
     living = weakref.WeakSet()
     with ss.init():
@@ -252,6 +253,7 @@ def beside_stock(folder, size, **options):
     return {name: fit(folder, data=data, **each, **options) for name, each in made.items()}
 
 
+@pytest.mark.slow
 def test_it_is_the_stock_run_on_one_device_with_the_whole_batch(tmp_path):
     (stock,) = run_on(1, beside_stock, str(tmp_path), 16, stock=True)
     for name, ours in run_on(2, beside_stock, str(tmp_path), 4)[0].items():

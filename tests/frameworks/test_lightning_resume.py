@@ -108,9 +108,9 @@ class SavingInside(pl.Callback):
         return {}
 
 
+QUICK = ["each step", "each epoch"]
 NAMES = [
-    "each step",
-    "each epoch",
+    *QUICK,
     "each validation",
     "each hook",
     "stream",
@@ -121,8 +121,8 @@ NAMES = [
 ]
 
 
-def save_all(root):
-    return {name: fit(root, **case(name, f"{root}/{name}")) for name in NAMES}
+def save_all(root, names):
+    return {name: fit(root, **case(name, f"{root}/{name}")) for name in names}
 
 
 def resume_all(root):
@@ -135,19 +135,24 @@ def resume_all(root):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = str(tmp_path_factory.mktemp("saved"))
-    return root, run_on(2, save_all, root)[0]
+    return root, run_on(2, save_all, root, QUICK)[0]
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(3, marks=pytest.mark.slow)])
-def resumed(saved, request):
-    return run_on(request.param, resume_all, saved[0])[0]
+@pytest.fixture(scope="module")
+def all_saved(tmp_path_factory):
+    root = str(tmp_path_factory.mktemp("saved"))
+    return root, run_on(2, save_all, root, NAMES)[0]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_resume_has_the_weights_the_rates_and_the_logs_of_the_unbroken_run(saved, resumed, name):
-    expected, own = saved[1][name], {file: found for (each, file), found in resumed.items() if each == name}
-    assert len(own) >= 2
-    for file, found in own.items():
+@pytest.mark.parametrize(
+    ("runs", "size"), [("saved", 1), *(pytest.param("all_saved", n, marks=pytest.mark.slow) for n in (1, 3))]
+)
+def test_a_resume_has_the_weights_the_rates_and_the_logs_of_the_unbroken_run(request, runs, size):
+    root, unbroken = request.getfixturevalue(runs)
+    resumed = run_on(size, resume_all, root)[0]
+    assert all(sum(name == each for each, _ in resumed) >= 2 for name in unbroken)
+    for file, found in resumed.items():
+        expected = unbroken[file[0]]
         assert (found.digest, found.steps) == (expected.digest, expected.steps), file
         if found.rows:
             assert found.rates == expected.rates, file
@@ -223,6 +228,7 @@ def test_sigterm_to_one_process_saves_and_stops_all(saved, tmp_path, hook, resum
     assert 0 < len(found.rows) < len(expected.rows) - 4
 
 
+@pytest.mark.slow
 def test_slurms_signal_saves_and_requeues_and_the_next_job_resumes_by_itself(saved, tmp_path):
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
     (tmp_path / "scontrol").chmod(0o755)

@@ -8,7 +8,7 @@ import pytest
 
 from support.processes import ROOT, agreed_on, run_on
 
-QUICK = ("grpo", "gkd")
+QUICK = ("grpo",)
 # By case, the trainer's name in the manual.
 WORKING = {
     **dict.fromkeys(["grpo", "grpo_of_two_steps", "grpo_with_entropy", "grpo_with_lora"], "GRPO"),
