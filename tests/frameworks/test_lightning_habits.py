@@ -6,17 +6,18 @@ import os
 import pickle
 import traceback
 import weakref
+from collections import Counter, defaultdict, deque
 from functools import partial
 
 import lightning.pytorch as pl
 import pytest
 import torch
-import torchmetrics
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, default_collate
+from torchmetrics import SumMetric
 
 import samestep as ss
 from support.lightning_cases import Classifier, Data, Gan, fit, outcome, samples, trainer_for
@@ -267,7 +268,7 @@ class Tuning(Accumulating):
 
     def __init__(self):
         super().__init__()
-        self.rows, self.largest = {"val": [torchmetrics.SumMetric()]}, 7
+        self.rows, self.largest = {"val": [SumMetric()]}, 7
 
     def training_step(self, batch):
         optimizer = self.optimizers()
@@ -285,7 +286,7 @@ class Tuning(Accumulating):
             self.largest = max(self.largest, int(batch[2].max()))
 
     def on_validation_epoch_end(self):
-        (passing := torchmetrics.SumMetric()).update(self.largest)
+        (passing := SumMetric()).update(self.largest)
         self.log_dict({"rows": self.rows["val"][0].compute(), "largest": passing.compute()})
 
     def configure_optimizers(self):
@@ -295,7 +296,7 @@ class Tuning(Accumulating):
 
 class Counting(pl.Callback):
     def __init__(self):
-        self.steps = torchmetrics.SumMetric()
+        self.steps = SumMetric()
 
     def on_train_batch_end(self, *_):
         self.steps.update(1)
@@ -320,6 +321,86 @@ def test_rates_and_tallies_in_less_usual_places_count_once(tmp_path):
     indices = {f"index/dataloader_idx_{at}": 7.5 for at in (0, 1)}
     assert alone[2] == {"steps": 5, "rows": 32, "largest": 15, **indices}
     assert any(alone[1] == [pytest.approx(0.03 * 0.9**5 * 0.5**halved)] for halved in range(1, 5))
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.count = torch.zeros(()), 0
+
+    def update(self, value):
+        self.total += value
+        self.count += 1
+
+
+class Tallying(Small):
+    """It keeps what it sees in all the usual plain objects, and resets a metric in the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.recent, self.window, self.sliced, self.nested = deque(maxlen=6), [], [], {"a": {"b": [[], []]}}
+        self.by_parity, self.counts, self.cache, self.meter = defaultdict(list), Counter(), {}, Meter()
+        self.seen, self.rows, self.held_out, self.outputs = 0, SumMetric(), SumMetric(), []
+
+    def training_step(self, batch, batch_idx):
+        first = int(batch[2][0])
+        for each in (
+            self.recent,
+            self.window,
+            self.sliced,
+            self.nested["a"]["b"][1],
+            self.by_parity[first % 8],
+        ):
+            each.append(first)
+        del self.window[:-5]
+        self.sliced = self.sliced[-5:]
+        self.counts["calls"] += 1
+        self.seen += len(batch[0])
+        self.meter.update(first)
+        assert self.cache.setdefault("sizes", [1, 2]) == [1, 2]
+        self.rows.update(len(batch[0]))
+        self.log("so far", self.rows.compute())
+        if batch_idx == 1:
+            self.rows.reset()
+        return None if batch_idx == 2 else self.loss(batch)
+
+    def on_train_batch_end(self, outputs, *_):
+        self.outputs.append((sorted(outputs), float(self.trainer.callback_metrics["so far"])))
+
+    def validation_step(self, batch):
+        self.held_out.update(len(batch[0]))
+        self.log("running", self.held_out.compute(), reduce_fx="max")
+
+
+def tallying(folder, resume=None):
+    pl.seed_everything(3, verbose=False)
+    saver = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+    module = Tallying()
+    trainer = trainer_for(folder, callbacks=[saver], max_epochs=1, num_sanity_val_steps=0)
+    trainer.fit(module, loader(80), loader(20), ckpt_path=resume)
+    plain = ("window", "sliced", "nested", "by_parity", "counts", "cache", "seen", "outputs")
+    return {name: getattr(module, name) for name in plain} | {
+        "recent": list(module.recent),
+        "meter": (float(module.meter.total), module.meter.count),
+        "metrics": (float(module.rows.compute()), float(trainer.callback_metrics["running"])),
+    }
+
+
+def test_sequences_get_every_micro_batchs_items_and_other_tallies_are_rank_0s(tmp_path):
+    firsts, (alone,) = list(range(0, 80, 4)), run_on(1, tallying, str(tmp_path))
+    assert alone == {
+        "recent": firsts[-6:],
+        "window": firsts[-5:],
+        "sliced": firsts[-5:],
+        "nested": {"a": {"b": [[], firsts]}},
+        "by_parity": {0: firsts[::2], 4: firsts[1::2]},
+        "counts": {"calls": 5},
+        "cache": {"sizes": [1, 2]},
+        "seen": 16,  # A step without a loss keeps no buffer or number.
+        "meter": (sum(firsts[::4]), 5),
+        "metrics": (48, 20),
+        "outputs": [(["loss"], 4), (["loss"], 20), ([], 4), (["loss"], 20), (["loss"], 36)],
+    }
+    assert run_on(3, tallying, str(tmp_path / "3"), str(tmp_path / "step=1.ckpt")) == [alone] * 3
 
 
 class Mixing(pl.Callback):

@@ -16,7 +16,7 @@ from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from torch import Tensor, nn
 
 from samestep.accelerate import folders
-from samestep.accelerate.gathering import Padding, combined, concatenated, has_only_tensors
+from samestep.accelerate.gathering import Padding, combined, concatenated, detached, has_only_tensors
 from samestep.accelerate.layout import Layout
 from samestep.accelerate.loader import PreparedLoader
 from samestep.accelerate.loop import Loop
@@ -24,6 +24,7 @@ from samestep.accelerate.optimizer import PreparedOptimizer, PreparedScheduler
 from samestep.accelerate.saving import Saving
 from samestep.checkpoint import redirect
 from samestep.frameworks.accelerate_state import tell_accelerate
+from samestep.frameworks.gather import gather_nested
 from samestep.frameworks.joining import join
 from samestep.runtime.comm.broadcast import broadcast_model
 
@@ -150,21 +151,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().unscale_gradients(optimizer)
 
     def gather(self, tensor: Any) -> Any:
-        if (parts := self._parts(tensor)) is None:
-            return super().gather(tensor)
-        return self._concatenated(parts, tensor)
+        if self._is_alone_outside:
+            return tensor
+        return self._concatenated(self._parts(tensor), tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if (parts := self._parts(input_data, cuts_rows=True)) is None:
-            return super().gather_for_metrics(input_data, use_gather_object)
+        if self._is_alone_outside:
+            return input_data
+        parts = self._parts(input_data, cuts_rows=True)
         if use_gather_object or not has_only_tensors(input_data):
             return [item for part in parts for item in part]
         return self._concatenated(parts, input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if (parts := self._parts(tensor)) is None:
-            return super().reduce(tensor, reduction, scale)
-        reduce = _REDUCTIONS.get(reduction, torch.sum)
+        parts, reduce = self._parts(tensor), _REDUCTIONS.get(reduction, torch.sum)
         whole = combined(parts, lambda tensors: reduce(torch.stack(list(tensors)), 0))
         return self._marked(whole, len(parts) if reduction == "mean" else 1)
 
@@ -260,6 +260,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         assert self._loop is not None
         return self._loop
 
+    @property
+    def _is_alone_outside(self) -> bool:
+        """The stock gathers then return whatever they are given."""
+        return self._context.group.size == 1 and self._now.step is None and not self._now.rounds
+
     def _start_loop(self) -> None:
         is_alone = self._context.run.world_size == 1 and redirect.replayed is None
         self._layout = Layout(
@@ -271,17 +276,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._loop = Loop(self, self._context, self._layout)
         self._saving = Saving(self._loop, super().save_state)
 
-    def _parts(self, data: Any, *, cuts_rows: bool = False) -> list[Any] | None:
-        """What a gather gets from each batch. None outside the loops."""
+    def _parts(self, data: Any, *, cuts_rows: bool = False) -> list[Any]:
+        """What a gather gets from each batch, or outside the loops from each process."""
         loop, caller = self._now, sys._getframe(2)
         if loop.rounds:
             return loop.rounds[-1].parts(data, cuts_rows=cuts_rows)
         if (step := loop.step) is None:
-            return None
+            return gather_nested(self._context, "accelerator.gather()", detached(data))
         return step.gathers.parts((caller.f_code, caller.f_lasti), step.number, data, is_last=step.is_last)
 
     def _concatenated(self, parts: list[Any], own: Any) -> Any:
-        if (step := self._now.step) is not None:
+        if (step := self._now.step) is not None and not self._now.rounds:
             parts = step.gathers.padded(parts, own)
         return self._marked(concatenated(parts), len(parts))
 

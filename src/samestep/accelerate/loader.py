@@ -21,6 +21,8 @@ from samestep.accelerate.step import OpenStep
 from samestep.frameworks.data import Source, as_it_is, evaluation_batches
 from samestep.frameworks.epochs import Epochs, Share
 from samestep.loading.batch import Batch, local_batch_of
+from samestep.loading.resume.bytecode import is_readable
+from samestep.loading.resume.frames import epoch_at
 from samestep.order.plan import share
 from samestep.runtime.objects.origin import users_frames
 from samestep.runtime.rng.seeding import current_seed
@@ -44,6 +46,8 @@ class _Use:
     has_trained: bool = False
     has_evaluated: bool = False
     gave_rounds: bool = False
+    # Its last evaluation's filler has left no trace.
+    left_out: bool = False
     # Of its next evaluation, and the earliest of its next training loop.
     epoch: int = 0
     epoch_to_train: int = 0
@@ -71,7 +75,8 @@ class PreparedLoader(DataLoader[Any]):
         is_in_order = isinstance(getattr(self.base_dataloader, "sampler", None), SequentialSampler)
         if not use.has_trained and (use.has_evaluated or (self._number and is_in_order)):
             use.gave_rounds = True
-            return max(0, self._rounds() - self._skips)
+            is_mean = use.left_out and operator_after(sys._getframe(1)) in ("/", "/=")
+            return max(0, self._rounds() - self._skips - is_mean)
         if self._loop.has_begun and operator_after(sys._getframe(1)) in ("/", "/="):
             return max(1, self._turns_in_epoch())  # A sum over the loop's batches is being averaged.
         return max(0, self._training_length() - self._skips)
@@ -125,6 +130,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _train(self, frame: FrameType) -> Iterator[Any]:
         loop, epochs = self._loop, self.epochs()
+        epochs.enter(epoch_at(sys._getframe()) if is_readable() else None)
         if not self._seek(epochs):
             return
         batches, followed, shares = epochs.batches(self._use.epoch_to_train), None, list[Share]()
@@ -211,7 +217,9 @@ class PreparedLoader(DataLoader[Any]):
                     # After a `next()` in a pass, the script goes on with that pass.
                     if loop.summing is None or is_in_for(frame):
                         each.isolate(seed, buffers)
+                    tallies = each.tallies_of(frame)
                     yield each.batch.data
+                    use.left_out = tallies is not None and each.take_back(tallies)
 
     def _whole(self) -> Iterator[Any]:
         context = self._loop.context

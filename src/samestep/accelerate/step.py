@@ -1,5 +1,6 @@
 """One step of the script's loop: a turn for each micro-batch, and the sum in the last turn's backward."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
+from samestep.accelerate.counters import counted_batches
 from samestep.accelerate.gathering import StepGathers
 from samestep.accelerate.later import LaterBackwards
 from samestep.accelerate.training import Training
@@ -73,6 +75,8 @@ class OpenStep:
             self._sums.follow(training.optimizers)
             with self._calling_step():
                 self._turns, self._passes = begin_passes(self._sums.step, batch, frame, _COLLECTIVE)
+        is_stock = training.micro_batches == training.layout.accumulation * self._context.group.size
+        self._by_count = None if is_stock else counted_batches(sys._getframe())
         self._turn, self._tail = ExitStack(), ExitStack()
         self.number: int | None = None
         self.is_last = self.is_summed = self._has_gradients = False
@@ -98,6 +102,10 @@ class OpenStep:
     def backward(self, loss: Tensor, options: dict[str, Any]) -> None:
         if self._turns is None and not (self._is_dry or self.is_summed):
             raise RuntimeError(_LEFT_OUT)
+        if self._by_count is not None:
+            self.refuse_counting(
+                self._by_count, "Count steps instead, under `if accelerator.sync_gradients`."
+            )
         self.backwards += 1
         if self.backwards == 1:
             self.gathers.losses[self.number] = loss.detach()

@@ -37,6 +37,7 @@ class Epochs:
         self.goes_on = False
         # The steps after which the script last left an epoch for the next.
         self._cut_at: int | None = None
+        self._scripts_epoch: int | None = None
         self._spare = MicroBatch(0, np.zeros(0, np.int64), None)
 
     @property
@@ -46,6 +47,16 @@ class Epochs:
     @property
     def is_used(self) -> bool:
         return self._after.position.step > 0
+
+    def enter(self, scripts_epoch: int | None) -> None:
+        """A resumed script that has counted on to its next epoch had left the saved one for good."""
+        if (
+            scripts_epoch is not None
+            and self._scripts_epoch is not None
+            and scripts_epoch > self._scripts_epoch
+        ):
+            self.goes_on = False
+        self._scripts_epoch = scripts_epoch
 
     def batches(self, earliest_epoch: int = 0) -> Iterator[Batch]:
         """The rest of an epoch, from the last batch that was used."""
@@ -84,6 +95,7 @@ class Epochs:
             "position": state_at(self._loader, self._before if repeats_last else self._after),
             "identity": dict(identity_of(self._loader)),
             "cut_at": self._cut_at,
+            "scripts_epoch": self._scripts_epoch,
             "marks": self._marks,
             "witness": dict(probes_of(self._loader)),
         }
@@ -103,7 +115,7 @@ class Epochs:
                 "only the weights. With this cause allowed, the epoch begins again.",
             )
             self._seek({"step": position["step"], "epoch": position["epoch"], "epoch_step": position["step"]})
-        self._cut_at = state["cut_at"]
+        self._cut_at, self._scripts_epoch = state["cut_at"], state.get("scripts_epoch")
         self.goes_on = self.steps_into_epoch != self._cut_at
 
     def _seek(self, state: Mapping[str, Any]) -> None:

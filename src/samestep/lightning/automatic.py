@@ -35,7 +35,7 @@ class Automatic:
         model = holding_all([trainer.lightning_module], trainer.optimizers)
         self.passes = self.summing = Sums(context, model, getattr(trainer.precision_plugin, "scaler", None))
 
-    def training_step(self, data: StepData, arguments: Sequence[Any]) -> dict[str, Any]:
+    def training_step(self, data: StepData, arguments: Sequence[Any]) -> dict[str, Any] | None:
         trainer, sums, own = self._trainer, self.passes, list[Tally]()
         sums.follow(trainer.optimizers)
         if self._is_about_to_zero():
@@ -45,9 +45,10 @@ class Automatic:
             run_passes(sums.step, data.share.batch, body, asides=[self._tallies.set_aside])
             result = sums.step.update()
         outputs = shared_outputs(trainer, self._tallies, own)
+        if not result.count:
+            return None
         dtype = torch.promote_types(torch.float32, trainer.lightning_module.dtype)
-        value = result.loss if result.count else 0.0
-        loss = torch.tensor(value, dtype=dtype, device=self._context.device, requires_grad=True)
+        loss = torch.tensor(result.loss, dtype=dtype, device=self._context.device, requires_grad=True)
         gradients = sums.take(result, 1.0)
         # Lightning scales the loss and calls backward, and this is where that leads.
         loss.register_hook(partial(self._deliver, gradients))

@@ -73,7 +73,7 @@ class Evaluation:
 
     def __init__(self, context: Context, trainer: Any, seed: int) -> None:
         self._context, self._trainer, self._module = context, trainer, trainer.lightning_module
-        self._tallies, self._ranks = Tallies(context, self._module), Ranks(context)
+        self._tallies, self._ranks = Tallies(context, self._module, only_items=True), Ranks(context)
         self._streams, name = Streams(seed, context.device), _NAMES[trainer.state.stage.value]
         self._step = getattr(self._module, f"{name}_step")
         self._precision = getattr(
@@ -130,15 +130,15 @@ class Evaluation:
                 data if self._sends_batch else None,
             )
         self._tried.add(loader)
-        if any(group.gather("evaluating", bool(self._traces(before)))):
+        metrics = {id(vars(metric)) for metric in self._tallies.metrics.values()}
+        if any(change.place[0] not in metrics for change in before.changes()):
+            own = [Tally(number, 0, reads_earlier=True)]
+        everyone = self._tallies.share("evaluating", own)
+        if any(tally.reads_earlier for tally in everyone):
             before.restore()
             self._is_shared = False
-            return
-        self._ahead = {(loader, tally.number): tally for tally in self._tallies.share("evaluating", own)}
-
-    def _traces(self, before: Any) -> list[Any]:
-        metrics = {id(vars(metric)) for metric in self._tallies.find_metrics().values()}
-        return [change for change in before.changes() if change.place[0] not in metrics]
+        else:
+            self._ahead = {(loader, tally.number): tally for tally in everyone}
 
     def _limits(self) -> list[float]:
         trainer = self._trainer

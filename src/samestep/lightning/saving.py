@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torchmetrics import Metric
@@ -12,8 +13,9 @@ from samestep.errors import CheckpointError
 from samestep.frameworks.sums import Sums
 from samestep.lightning import place, running
 from samestep.lightning.library import is_lightnings, pl
-from samestep.lightning.tallies import LIGHTNINGS_ATTRIBUTES, Tallies
+from samestep.lightning.tallies import Tallies
 from samestep.lightning.training_data import loaders_of
+from samestep.lightning.writes import LIGHTNINGS_ATTRIBUTES, Start
 from samestep.runtime.run import Context
 
 
@@ -31,7 +33,7 @@ class FitState:
         """One that a save interrupts is done again, so its tallies must not count."""
         self._before_validation = {
             "metrics": running.metric_states(self._tallies),
-            "lists": self._tallies.lengths(),
+            "objects": Start(self._trainer.lightning_module),
         }
 
     def state_dict(self, outputs: Any, pending: set[Any]) -> dict[str, Any]:
@@ -45,7 +47,9 @@ class FitState:
         # Lightning resets these once the hooks of a validation's end have run.
         logged = trainer.fit_loop.epoch_loop.val_loop._results.values()
         used_up = [each.value for each in logged if where["stage"] == place.VALIDATED and not each.is_tensor]
-        with self._tallies.cut_to(earlier.get("lists")):
+        with ExitStack() as undo:
+            if earlier:
+                undo.callback(earlier["objects"].set_aside())
             changes = self._changes.state_dict(is_stopping=trainer.should_stop)
             changes = copy.deepcopy(changes) if earlier else changes
         parameters = self._passes.step.model.named_parameters()

@@ -3,12 +3,18 @@
 import sys
 from types import FrameType
 
-from samestep.lightning.library import pl
+from samestep.lightning.library import part, pl
 
 _ASKERS = tuple(
     getattr(pl.Trainer, name).fget.__code__ for name in ("world_size", "num_devices", "num_nodes")
 )
 _DEEPEST = 12
+_REFUSES_NONE = part("loops.optimization.automatic")._AutomaticOptimization._training_step.__code__
+
+
+def is_lightning_checking_none() -> bool:
+    """It lets only a single process skip a step, since DDP's others would wait. Ours all skip it."""
+    return sys._getframe(3).f_code is _REFUSES_NONE
 
 
 def is_script_sizing(*, has_started: bool) -> bool:

@@ -24,7 +24,7 @@ from samestep.lightning.fit import Fit
 from samestep.lightning.library import part, pl
 from samestep.lightning.manual import Manual
 from samestep.lightning.processes import join_job, launched
-from samestep.lightning.sizing import is_script_sizing
+from samestep.lightning.sizing import is_lightning_checking_none, is_script_sizing
 from samestep.runtime.comm.broadcast import broadcast_model
 from samestep.runtime.run import Context
 from samestep.runtime.start import init
@@ -85,6 +85,8 @@ class SamestepStrategy(ParallelStrategy):
     def world_size(self) -> int:
         if self._is_in_pass:
             return dist.get_world_size()
+        if is_lightning_checking_none():
+            return 1
         real = super().world_size if self._outside is None else self._outside.world_size
         return self._size_for_script() or real
 

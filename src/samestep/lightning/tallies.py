@@ -1,11 +1,12 @@
-"""What passes add to the module's logs, metrics and lists: taken from each, and added on all processes."""
+"""What passes add to the module's logs, metrics and objects: taken from each, and added on all processes."""
 
 import inspect
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
@@ -17,15 +18,14 @@ from samestep.frameworks.gather import detached, gather_nested
 from samestep.lightning import metrics
 from samestep.lightning.library import is_lightnings, part, pl
 from samestep.lightning.metrics import MetricState
-from samestep.overrides import shadowing
+from samestep.lightning.writes import LIGHTNINGS_ATTRIBUTES, Start, Writes, add_writes
+from samestep.overrides import overriding, shadowing
 from samestep.runtime.run import Context
 from samestep.step.losses.loss import exact_sum
 
 _OPTIONS = list(inspect.signature(pl.LightningModule.log).parameters)[3:]
-LIGHTNINGS_ATTRIBUTES = frozenset(vars(pl.LightningModule())) | {"_hparams", "_hparams_initial"}
 _extract_batch_size = part("utilities.data").extract_batch_size
-# An attribute, or a key in it.
-Place = tuple[Any, ...]
+_CALLS = ("forward", "update", "compute", "reset")
 
 
 class Logged(NamedTuple):
@@ -43,15 +43,20 @@ class Tally:
     samples: int
     logs: list[Logged] = field(default_factory=list)
     metrics: dict[str, MetricState] = field(default_factory=dict)
-    items: dict[Place, list[Any]] = field(default_factory=dict)
+    resets: set[str] = field(default_factory=set)
+    # It may depend on what the batches before it have left.
+    reads_earlier: bool = False
+    writes: Writes = field(default_factory=dict)
     # Whatever else goes to the other processes with it.
     output: Any = None
 
 
 class Tallies:
-    def __init__(self, context: Context, module: Any) -> None:
-        self._context, self._module = context, module
-        self._metrics: dict[str, Metric] = {}
+    def __init__(self, context: Context, module: Any, *, only_items: bool = False) -> None:
+        """With `only_items`, it takes no other writes than items that are appended."""
+        self._context, self._module, self._only_items = context, module, only_items
+        self._is_in_metric = False
+        self.metrics: dict[str, Metric] = {}
         self._tally: Tally | None = None
         self.find_metrics()
 
@@ -67,55 +72,45 @@ class Tallies:
             for name, value in attributes.items():
                 modules += metrics.inside(f"{holder}.{name}", value)
         names = {id(each): name for name, each in reversed(modules) if isinstance(each, Metric)}
-        self._metrics = {name: each for name, each in modules if names.get(id(each)) == name}
-        metrics.stop_syncing(self._metrics.values())
-        return self._metrics
+        self.metrics = {name: each for name, each in modules if names.get(id(each)) == name}
+        metrics.stop_syncing(self.metrics.values())
+        return self.metrics
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Around passes, after which the metrics are as they were."""
         with ExitStack() as undo:
-            for metric in self.find_metrics().values():
-                undo.callback(metrics.put, metric, metrics.state_of(metric))
+            self._before = {name: metrics.state_of(each) for name, each in self.find_metrics().items()}
+            for name, metric in self.metrics.items():
+                undo.callback(metrics.put, metric, self._before[name])
+                calls = {call: partial(self._call, name, call, getattr(metric, call)) for call in _CALLS}
+                undo.enter_context(shadowing(metric, **calls))
             for module in self._loggers:
                 undo.enter_context(shadowing(module, log=self._log))
-            self._lengths = self.lengths()
+            self._start = Start(self._module)
             yield
-
-    def lengths(self) -> dict[Place, int]:
-        return {place: len(items) for place, items in self._lists()}
-
-    @contextmanager
-    def cut_to(self, lengths: dict[Place, int] | None) -> Iterator[None]:
-        """In the block, the lists lack what they have got since they had those `lengths`."""
-        self._lengths = self.lengths() if lengths is None else lengths
-        items = self._take_items()
-        try:
-            yield
-        finally:
-            self._add_items(items)
 
     @contextmanager
     def taking(self, number: int, samples: int) -> Iterator[Tally]:
         """Around one pass, inside `collecting`."""
         self._tally = tally = Tally(number, samples)
-        for metric in self._metrics.values():
+        for metric in self.metrics.values():
             metrics.put(metric, metrics.empty(metric))
         try:
             yield tally
         finally:
-            states = ((name, metrics.state_of(metric)) for name, metric in self._metrics.items())
+            states = ((name, metrics.state_of(metric)) for name, metric in self.metrics.items())
             tally.metrics = {name: detached(state) for name, state in states if state.updates}
-            tally.items = detached(self._take_items())
+            tally.writes = self._start.take(only_items=self._only_items)
 
     def set_aside(self) -> Callable[[], None]:
         """Lets another pass run in the middle of this one. Returns what lets this one go on."""
-        tally, items = self._tally, self._take_items()
-        states = [(metric, metrics.state_of(metric)) for metric in self._metrics.values()]
+        tally, write_again = self._tally, self._start.set_aside()
+        states = [(metric, metrics.state_of(metric)) for metric in self.metrics.values()]
 
         def put_back() -> None:
             self._tally = tally
-            self._add_items(items)
+            write_again()
             for metric, state in states:
                 metrics.put(metric, state)
 
@@ -127,9 +122,11 @@ class Tallies:
 
     def add(self, tallies: Sequence[Tally]) -> None:
         """Of one batch, as if one pass had run all of it. Call it inside the hook that the passes ran for."""
+        add_writes(self._module, [tally.writes for tally in tallies])
+        for name in set[str]().union(*(tally.resets for tally in tallies)):
+            metrics.put(self.metrics[name], metrics.empty(self.metrics[name]))
         logs: dict[tuple[str, int], list[tuple[Logged, int]]] = defaultdict(list)
         for tally in tallies:
-            self._add_items(tally.items)
             seen: Counter[str] = Counter()
             for each in tally.logs:
                 seen[each.name] += 1
@@ -142,7 +139,7 @@ class Tallies:
 
     def _add_metrics(self, tallies: Sequence[Tally], by_step: set[str]) -> None:
         updated = {
-            name: self._metrics[name] for name in self._metrics if any(name in t.metrics for t in tallies)
+            name: self.metrics[name] for name in self.metrics if any(name in t.metrics for t in tallies)
         }
         before = {name: metrics.state_of(metric) for name, metric in updated.items()}
         for name, metric in updated.items():
@@ -151,10 +148,27 @@ class Tallies:
             )
         for name in by_step:  # With the batch's state in every metric that it may be made of.
             if any(other == name or other.startswith(f"{name}.") for other in updated):
-                self._metrics[name]._computed = None
-                self._metrics[name]._forward_cache = self._metrics[name].compute()
+                self.metrics[name]._computed = None
+                self.metrics[name]._forward_cache = self.metrics[name].compute()
         for name, metric in updated.items():
             metrics.put(metric, metrics.added(metric, (before[name], metrics.state_of(metric))))
+
+    def _call(self, name: str, call: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The script's `compute` and `reset` reach the earlier steps' state too. A metric's own do not."""
+        if self._is_in_metric or (tally := self._tally) is None:
+            return method(*arguments, **options)
+        family = [each for each in self.metrics if each == name or each.startswith(f"{name}.")]
+        with ExitStack() as undo:
+            undo.enter_context(overriding(self, _is_in_metric=True))
+            if call == "reset":
+                tally.resets.update(family)
+            elif call == "compute":
+                tally.reads_earlier = True
+                for each in set(family) - tally.resets:
+                    metric = self.metrics[each]
+                    undo.callback(metrics.put, metric, own := metrics.state_of(metric))
+                    metrics.put(metric, metrics.added(metric, (self._before[each], own)))
+            return method(*arguments, **options)
 
     def _is_by_step(self, logged: Logged) -> bool:
         on_step = logged.options.get("on_step")
@@ -164,7 +178,7 @@ class Tallies:
         assert self._tally is not None
         options = dict(zip(_OPTIONS, arguments, strict=False)) | options
         if isinstance(value, Metric):
-            if (found := next((n for n, m in self._metrics.items() if m is value), None)) is None:
+            if (found := next((n for n, m in self.metrics.items() if m is value), None)) is None:
                 raise ValueError(f"The metric that is logged as {name!r} must be an attribute of the module.")
             value = found
         elif isinstance(value, Tensor) and value.numel() == 1:
@@ -177,7 +191,7 @@ class Tallies:
         name, value, options = calls[0][0]
         sizes = [int(logged.options.get("batch_size") or samples) for logged, samples in calls]
         if isinstance(value, str):
-            value = self._metrics[value]
+            value = self.metrics[value]
         else:
             reduction = options.get("reduce_fx", "mean")
             value = whole(
@@ -186,28 +200,6 @@ class Tallies:
         # Nothing is left to sync, and this pair of options says so without a warning.
         settled = {"batch_size": sum(sizes), "sync_dist": True, "rank_zero_only": True}
         self._module.log(name, value, **options | settled)
-
-    def _lists(self) -> Iterator[tuple[Place, list[Any]]]:
-        for name, value in vars(self._module).items():
-            if name not in LIGHTNINGS_ATTRIBUTES and isinstance(value, list):
-                yield (name,), value
-            elif name not in LIGHTNINGS_ATTRIBUTES and isinstance(value, dict) and len(value) <= 256:
-                yield from (((name, key), items) for key, items in value.items() if isinstance(items, list))
-
-    def _take_items(self) -> dict[Place, list[Any]]:
-        taken = {}
-        for place, items in list(self._lists()):
-            if len(items) > (length := self._lengths.get(place, 0)):
-                taken[place] = items[length:]
-                del items[length:]
-                if len(place) == 2 and place not in self._lengths:
-                    del vars(self._module)[place[0]][place[1]]
-        return taken
-
-    def _add_items(self, taken: Mapping[Place, list[Any]]) -> None:
-        for (*names, key), items in taken.items():
-            holder = vars(self._module)[names[0]] if names else vars(self._module)
-            holder.setdefault(key, []).extend(items)
 
 
 def whole(values: Sequence[Any], sizes: Sequence[int], reduction: str = "mean") -> Any:

@@ -72,6 +72,16 @@ def iteration_at(frame: FrameType, outside: Collection[Spot]) -> Iteration | Non
     return Iteration(values, bounds, frozenset(rest), subtracts, place, statement, has_set_rate)
 
 
+def epoch_at(frame: FrameType) -> int | None:
+    """Of the innermost `for` loop around `frame` whose variable is named for an epoch."""
+    for each in users_frames(frame):
+        for loop in reversed(bytecode.loops(each.f_code)):
+            paths = [path for path in loop.variables if "epoch" in path[-1].lower()]
+            if paths and str in loop.kinds and loop.start < each.f_lasti < loop.stop:
+                return _read(each.f_globals | (locals_of(each) or {}), paths[0], (int,))  # type: ignore[no-any-return]
+    return None
+
+
 def _read(known: dict[str, Any], path: list[str], kinds: tuple[type, ...]) -> Any:
     with suppress(Exception):
         value = reduce(getattr, path[1:], known[path[0]])
