@@ -18,7 +18,7 @@ class Job:
         self.model, self.optimizer, self.loader = self.accelerator.prepare(
             model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(samples(48), 4, shuffle=True)
         )
-        self.steps, self.limit, self.is_quick = 0, math.inf, False
+        self.steps, self.limit, self.is_quick, self.last, self.logs = 0, math.inf, False, None, {}
 
     def loss(self, batch, step=None):
         return self.model(batch[0]).square().mean()
@@ -47,7 +47,7 @@ def leaves_by_an_attribute(job):
     batches = job.endless()
     while job.steps < 4:
         job.train(next(batches))
-        job.steps += 1
+        job.steps = job.steps + 1
 
 
 def takes_a_range(job):
@@ -64,7 +64,7 @@ def takes_a_slice(job):
 def anneals(job):
     for number, batch in enumerate(job.loader):
         weight = min(1, number / 10)
-        loss = job.loss(batch) * weight
+        loss = torch.mean(job.loss(batch) * weight)
         job.accelerator.backward(loss)
         job.update()
 
@@ -101,8 +101,17 @@ def test_a_count_of_batches_that_decides_is_refused_before_an_update_unless_it_i
 
 def counts_for_its_log(job):
     for number, batch in enumerate(job.loader):
-        job.accelerator.backward(job.loss(batch, number))
+        for size in range(1):
+            loss = job.loss(batch, number) * (size + 1)
+        job.accelerator.backward(loss)
         job.update()
+        loss, size = loss.item(), (number + 1) * len(batch)
+        if number % 2:
+            job.logs["lr"] = loss / size
+        if math.isnan(loss):
+            raise ArithmeticError(number)
+        if number == job.last:
+            break
         for _ in range(3):
             if number % 2:
                 break
@@ -142,18 +151,31 @@ def test_a_count_that_decides_nothing_is_left_alone():
 
 def own_tallies():
     accelerator = Job().accelerator
-    held_out, rows, total, batches = accelerator.prepare(DataLoader(samples(19), 4)), [], torch.zeros(()), 0
+    held_out, total, batches = accelerator.prepare(DataLoader(samples(19), 4)), torch.zeros(()), 0
     with torch.no_grad():
+        rows = accelerator.gather(torch.cat([index for _, index in held_out])).tolist()
         for _, index in held_out:
-            rows.append(index)
             total += index.sum()
             batches += 1
-    rows = sorted(accelerator.gather(torch.cat(rows)).tolist())
     return rows, float(accelerator.reduce(total)), batches / len(held_out)
+
+
+def peeking():
+    job, batches = Job(), iter(())
+    held_out = job.accelerator.prepare(DataLoader(samples(10), 4))
+    for batch in job.loader:
+        job.train(batch)
+        if job.accelerator.sync_gradients:
+            job.steps += 1
+            with torch.no_grad():
+                if next(batches, None) is None:
+                    batches = iter(held_out)
+    return job.steps
 
 
 def test_an_evaluations_own_tallies_count_each_sample_once():
     assert run_on(2, own_tallies) == [(list(range(19)), 171, 1)] * 2
+    assert run_on(2, peeking) == [6, 6]
 
 
 def short_epochs(folder, steps=0, *, is_preempted=False):

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections import Counter, defaultdict, deque
 from functools import partial
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -337,22 +338,27 @@ class Tallying(Small):
 
     def __init__(self):
         super().__init__()
-        self.recent, self.window, self.sliced, self.nested = deque(maxlen=6), [], [], {"a": {"b": [[], []]}}
+        self.recent, self.window, self.nested = deque(maxlen=6), [], {"a": {"b": [[], []]}}
         self.by_parity, self.counts, self.cache, self.meter = defaultdict(list), Counter(), {}, Meter()
         self.seen, self.rows, self.held_out, self.outputs = 0, SumMetric(), SumMetric(), []
+        self.turns, self.hits, self.table, self.examples, self.late = deque("abc"), [0, 0, 0], [], [], None
+        self.meters = defaultdict(Meter)
 
     def training_step(self, batch, batch_idx):
         first = int(batch[2][0])
-        for each in (
-            self.recent,
-            self.window,
-            self.sliced,
-            self.nested["a"]["b"][1],
-            self.by_parity[first % 8],
-        ):
-            each.append(first)
-        del self.window[:-5]
-        self.sliced = self.sliced[-5:]
+        self.recent.append(first)
+        self.nested["a"]["b"][1].append(first)
+        self.by_parity[first % 8].append(first)
+        if self.late is None:
+            self.late = []
+        self.late.append(first)
+        self.window.append(first)
+        del self.window[:-3]
+        self.turns.rotate(-1)
+        self.hits[2] += 1
+        while len(self.table) <= batch_idx:
+            self.table.append(len(self.table))
+        self.meters["first"].update(first)
         self.counts["calls"] += 1
         self.seen += len(batch[0])
         self.meter.update(first)
@@ -367,6 +373,8 @@ class Tallying(Small):
         self.outputs.append((sorted(outputs), float(self.trainer.callback_metrics["so far"])))
 
     def validation_step(self, batch):
+        if len(self.examples) < 2:
+            self.examples.append(int(batch[2][0]))
         self.held_out.update(len(batch[0]))
         self.log("running", self.held_out.compute(), reduce_fx="max")
 
@@ -377,20 +385,25 @@ def tallying(folder, resume=None):
     module = Tallying()
     trainer = trainer_for(folder, callbacks=[saver], max_epochs=1, num_sanity_val_steps=0)
     trainer.fit(module, loader(80), loader(20), ckpt_path=resume)
-    plain = ("window", "sliced", "nested", "by_parity", "counts", "cache", "seen", "outputs")
-    return {name: getattr(module, name) for name in plain} | {
-        "recent": list(module.recent),
+    plain = ("window", "nested", "by_parity", "counts", "cache", "seen", "outputs", "hits", "table", "late")
+    return {name: getattr(module, name) for name in (*plain, "examples")} | {
+        "deques": (list(module.recent), "".join(module.turns)),
+        "meters": module.meters["first"].count,
         "meter": (float(module.meter.total), module.meter.count),
         "metrics": (float(module.rows.compute()), float(trainer.callback_metrics["running"])),
     }
 
 
-def test_sequences_get_every_micro_batchs_items_and_other_tallies_are_rank_0s(tmp_path):
+def test_what_is_only_appended_to_gets_every_micro_batchs_items_and_other_tallies_are_rank_0s(tmp_path):
     firsts, (alone,) = list(range(0, 80, 4)), run_on(1, tallying, str(tmp_path))
     assert alone == {
-        "recent": firsts[-6:],
-        "window": firsts[-5:],
-        "sliced": firsts[-5:],
+        "deques": (firsts[-6:], "cab"),
+        "window": firsts[::4][-3:],
+        "late": firsts,
+        "hits": [0, 0, 5],
+        "table": [0, 1, 2, 3, 4],
+        "examples": [0, 4],
+        "meters": 5,
         "nested": {"a": {"b": [[], firsts]}},
         "by_parity": {0: firsts[::2], 4: firsts[1::2]},
         "counts": {"calls": 5},
@@ -414,6 +427,16 @@ class Averaging(Gan):
         self.critic[2].bias.data.mul_(0.9)
 
 
+class Shadowed(Small):
+    def __init__(self):
+        super().__init__()
+        self.average = SimpleNamespace(values=[p.detach().clone() for p in self.parameters()])
+
+    def training_step(self, batch):
+        self.average.values[0].mul_(0.9)
+        return self.loss(batch)
+
+
 class Stray(Accumulating):
     def training_step(self, batch):
         self.loss(batch).backward()
@@ -434,6 +457,7 @@ class OwnIterator(Small):
         ({"val_check_interval": datetime.timedelta(minutes=1)}, "Give it in batches"),
         ({"accumulate_grad_batches": 8}, "cannot be below"),
         ({"make_module": Averaging}, r"\[parameter-writes\].*on_train_batch_end"),
+        ({"make_module": Shadowed}, r"\[parameter-writes\].*self.average.values.*on_train_batch_end"),
         ({"make_module": Stray}, "self.manual_backward"),
         ({"make_module": OwnIterator}, "dataloader_iter"),
     ],

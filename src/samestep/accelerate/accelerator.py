@@ -16,6 +16,7 @@ from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from torch import Tensor, nn
 
 from samestep.accelerate import folders
+from samestep.accelerate.evaluation import in_order
 from samestep.accelerate.gathering import Padding, combined, concatenated, detached, has_only_tensors
 from samestep.accelerate.layout import Layout
 from samestep.accelerate.loader import PreparedLoader
@@ -164,7 +165,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._concatenated(parts, input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        parts, reduce = self._parts(tensor), _REDUCTIONS.get(reduction, torch.sum)
+        parts, reduce = self._parts(tensor, joins_rows=False), _REDUCTIONS.get(reduction, torch.sum)
         whole = combined(parts, lambda tensors: reduce(torch.stack(list(tensors)), 0))
         return self._marked(whole, len(parts) if reduction == "mean" else 1)
 
@@ -276,13 +277,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._loop = Loop(self, self._context, self._layout)
         self._saving = Saving(self._loop, super().save_state)
 
-    def _parts(self, data: Any, *, cuts_rows: bool = False) -> list[Any]:
+    def _parts(self, data: Any, *, cuts_rows: bool = False, joins_rows: bool = True) -> list[Any]:
         """What a gather gets from each batch, or outside the loops from each process."""
         loop, caller = self._now, sys._getframe(2)
         if loop.rounds:
             return loop.rounds[-1].parts(data, cuts_rows=cuts_rows)
         if (step := loop.step) is None:
-            return gather_nested(self._context, "accelerator.gather()", detached(data))
+            rows = gather_nested(self._context, "accelerator.gather()", (detached(data), loop.evaluated))
+            return (joins_rows and in_order(rows)) or [each for each, _ in rows]
         return step.gathers.parts((caller.f_code, caller.f_lasti), step.number, data, is_last=step.is_last)
 
     def _concatenated(self, parts: list[Any], own: Any) -> Any:

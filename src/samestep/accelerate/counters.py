@@ -1,7 +1,8 @@
-"""Finds in a training loop's source a count of batches that decides the run's length, loss or rates."""
+"""What a loop's source shows: a count of batches that decides its length, loss or rates, and its sums."""
 
 import ast
 import linecache
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -17,7 +18,8 @@ _Loop = ast.For | ast.While
 _Statement = tuple[ast.stmt, tuple[ast.expr, ...]]
 _SYNC = ("sync_gradients", "end_of_dataloader")
 _RANGES = ("range", "trange")
-_FAR_AHEAD = ast.Constant(10**8)
+_RATE = re.compile(r"(\S*group\S*|p?g)(\['lr'\] \S?= |\.update\(lr=)")
+_FAR_AHEAD = 10**8
 
 
 class _Use(NamedTuple):
@@ -50,19 +52,33 @@ def _uses(code: CodeType, line: int) -> list[_Use]:
     leaves = any(isinstance(node, ast.Break | ast.Return) for node, _ in body)
     if isinstance(loop, ast.For) and _calls(loop.iter, "islice", *_RANGES * (not leaves)):
         return [_Use(f"takes a set number of batches, in line {loop.lineno}", [])]
-    counts, data = _counts(loop, body)
     if isinstance(loop, ast.While):
         body.append((ast.Break(lineno=loop.lineno), (ast.UnaryOp(ast.Not(), loop.test),)))
-    changing = {ast.unparse(each) for node, _ in body for each in _targets(node)} | data
-    return [
-        _Use(
-            f"{verb} by `{min(names)}`, which follows its count of batches, in line {node.lineno}",
-            [guard for test in tests for guard in _guards(test, counts, changing - counts)],
-        )
-        for node, tests in body
-        if (verb := _verb(node))
-        and (names := counts & {name for each in (node, *tests) for name in _inputs(each, data)})
-    ]
+    (counts, data), uses = _sources(loop, body), []
+    changing = {ast.unparse(target) for node, _ in body for target, _ in _assignments(node)} | data
+    for node, tests in body:
+        reasons = (*tests, *([] if isinstance(node, ast.Return) else [node]))
+        if (verb := _verb(node)) and (names := counts & {n for each in reasons for n in _inputs(each, data)}):
+            words = f"{verb} by `{min(names)}`, which follows its count of batches, in line {node.lineno}"
+            uses.append(_Use(words, [g for test in tests for g in _guards(test, counts, changing - counts)]))
+        for target, value in _assignments(node):
+            name, is_count = ast.unparse(target), bool(counts & set(_inputs(value, data)))
+            counts = counts | {name} if is_count else counts - {name}
+            data |= {name} if data & _names(value) or _calls(value, "next") else set()
+    return uses
+
+
+def summed_in(frame: FrameType) -> frozenset[str]:
+    """What the `for` loop there adds to, unless it also collects items, which that may count."""
+    return _summed(frame.f_code, frame.f_lineno)
+
+
+@lru_cache(64)
+def _summed(code: CodeType, line: int) -> frozenset[str]:
+    if not isinstance(loop := _loop_at(code, line), ast.For) or _calls(loop, "append", "extend", "cat"):
+        return frozenset()
+    sums = (node.target for node in ast.walk(loop) if isinstance(node, ast.AugAssign))
+    return frozenset(map(ast.unparse, sums))
 
 
 def _loop_at(code: CodeType, line: int) -> _Loop | None:
@@ -84,13 +100,13 @@ def _loop_at(code: CodeType, line: int) -> _Loop | None:
 def _verb(node: ast.stmt) -> str | None:
     if isinstance(node, ast.Break | ast.Return):
         return "ends"
-    if any(ast.unparse(each).endswith("['lr']") for each in _targets(node)):
+    if _RATE.match(ast.unparse(node)):
         return "sets a learning rate"
     return "computes its loss" if _calls(node, "backward") else None
 
 
-def _counts(loop: _Loop, body: list[_Statement]) -> tuple[set[str], set[str]]:
-    """What goes up by one with each batch or is computed from that, and what is computed from the batch."""
+def _sources(loop: _Loop, body: list[_Statement]) -> tuple[set[str], set[str]]:
+    """What goes up by one with each batch, and what holds the batch."""
     counts, data = set[str](), set[str]()
     if isinstance(loop, ast.For):
         first = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
@@ -99,13 +115,8 @@ def _counts(loop: _Loop, body: list[_Statement]) -> tuple[set[str], set[str]]:
     for node, tests in body:
         if isinstance(node, ast.Continue) and any(name.endswith(_SYNC) for t in tests for name in _names(t)):
             break
-        if not tests and isinstance(node, ast.AugAssign) and ast.unparse(node).endswith(" += 1"):
-            counts.add(ast.unparse(node.target))
-    for node, _ in body:
-        if isinstance(node, ast.Assign | ast.AugAssign):
-            targets = set(map(ast.unparse, _targets(node)))
-            counts |= targets if counts & set(_inputs(node.value, data)) else set()
-            data |= targets if data & _names(node.value) or _calls(node, "next") else set()
+        for target, value in () if tests else _assignments(node):
+            counts |= {name} if ast.unparse(value) == f"{(name := ast.unparse(target))} + 1" else set()
     return counts, data
 
 
@@ -120,10 +131,9 @@ def _inputs(node: ast.AST, data: set[str]) -> Iterator[str]:
     """A function that gets the batch and the count may want the count for its log alone."""
     if isinstance(node, ast.Name | ast.Attribute):
         yield ast.unparse(node)
-    elif isinstance(node, ast.Call) and _name_of(node) != "backward" and data & _names(node):
-        return
+    gets_batch = isinstance(node, ast.Call) and _name_of(node) != "backward" and data & _names(node)
     for child in ast.iter_child_nodes(node):
-        yield from _inputs(child, data)
+        yield from _inputs(child, data) if not gets_batch or data & _names(child) else ()
 
 
 def _guards(test: ast.expr, counts: set[str], changing: set[str]) -> Iterator[CodeType]:
@@ -131,8 +141,10 @@ def _guards(test: ast.expr, counts: set[str], changing: set[str]) -> Iterator[Co
         yield from (guard for each in test.values for guard in _guards(each, counts, changing))
         return
     if isinstance(test, ast.Compare) and ast.unparse(test.left) in counts:
-        is_bound = all(isinstance(each, ast.Gt | ast.GtE) for each in test.ops)
-        test = ast.Compare(_FAR_AHEAD, test.ops, test.comparators) if is_bound else test
+        bound = ast.unparse(test.comparators[0])
+        if isinstance(test.ops[0], ast.Gt | ast.GtE | ast.Eq):
+            least = "0 <=" if isinstance(test.ops[0], ast.Eq) else ""
+            test = ast.parse(f"({bound}) != None and {least} ({bound}) < {_FAR_AHEAD}", mode="eval").body
     names = _names(test)
     is_fixed = names.isdisjoint(counts | changing) and not any(name.endswith(_SYNC) for name in names)
     if is_fixed and not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(test)):
@@ -148,16 +160,23 @@ def _statements(block: list[ast.stmt], tests: tuple[ast.expr, ...]) -> Iterator[
         elif isinstance(node, ast.With | ast.Try):
             yield from _statements(node.body, tests)
         elif isinstance(node, _Loop):
+            if isinstance(node, ast.For):
+                yield ast.Assign([node.target], node.iter, lineno=node.lineno), (*tests, ast.Constant(True))
             inner = _statements(node.body, (*tests, ast.Constant(True)))
             yield from (each for each in inner if not isinstance(each[0], ast.Break))
         elif not isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node, tests
 
 
-def _targets(node: ast.stmt) -> list[ast.expr]:
-    if isinstance(node, ast.Assign):
-        return [each for t in node.targets for each in (t.elts if isinstance(t, ast.Tuple) else [t])]
-    return [node.target] if isinstance(node, ast.AugAssign) else []
+def _assignments(node: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target with its value."""
+    if isinstance(node, ast.AugAssign):
+        yield node.target, ast.BinOp(node.target, node.op, node.value)
+    for target in node.targets if isinstance(node, ast.Assign) else ():
+        assert isinstance(node, ast.Assign)
+        targets = target.elts if isinstance(target, ast.Tuple) else [target]
+        is_paired = isinstance(node.value, ast.Tuple) and len(node.value.elts) == len(targets) > 1
+        yield from zip(targets, node.value.elts if is_paired else [node.value] * len(targets), strict=True)  # type: ignore[attr-defined]
 
 
 def _names(node: ast.AST) -> set[str]:

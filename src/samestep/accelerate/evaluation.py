@@ -1,23 +1,26 @@
 """A prepared loader that is not trained on. Its batches are dealt in turn, so they are gathered in order."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from samestep.accelerate.counters import summed_in
 from samestep.accelerate.gathering import detached
+from samestep.accelerate.layout import is_in_for
 from samestep.diagnose.checks.undo import snapshot_of
 from samestep.frameworks.data import EvaluationBatch, Source, evaluation_batches
 from samestep.frameworks.gather import gather_nested
-from samestep.nested import map_leaves
+from samestep.nested import map_leaves, tensors_in
 from samestep.runtime.comm.collectives import collectives_so_far
-from samestep.runtime.objects.members import names_in, variables_of_frame
-from samestep.runtime.objects.snapshot import Snapshot
+from samestep.runtime.objects.members import variables_of_frame
+from samestep.runtime.objects.snapshot import undo as undo_changes
 from samestep.runtime.objects.walk import reachable
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.run import Context
@@ -43,20 +46,25 @@ class Round:
         if buffers is not None:
             self.undo.callback(buffers.restore, buffers.snapshot())
 
-    def tallies_of(self, frame: FrameType) -> Snapshot | None:
-        """Before a filler's turn. PyTorch's and Accelerate's own gathers need equal shapes after the loop."""
-        names = names_in(frame.f_code)
-        needs_shapes = "gather" in names.globals or any(name.startswith("all_gather") for name in names.code)
-        if not self.is_filler or self.is_first or needs_shapes:
-            return None
-        self._collectives = collectives_so_far()
-        return snapshot_of(reachable(variables_of_frame(frame)), frame)
+    def sums_of(self, frame: FrameType) -> Callable[[], bool]:
+        """Before its turn. After it, the result takes back what a filler has added to the loop's sums."""
+        names = summed_in(frame) if self.is_filler and not self.is_first and is_in_for(frame) else frozenset()
+        if not names:
+            return bool
+        roots = {
+            name: each
+            for name, each in variables_of_frame(frame).items()
+            if any(n.startswith(name) for n in names)
+        }
+        before, collectives = snapshot_of(reachable(roots), frame), collectives_so_far()
 
-    def take_back(self, tallies: Snapshot) -> bool:
-        """After it. What it has gathered, the other processes have too."""
-        if is_alone := not self.has_gathered and collectives_so_far() == self._collectives:
-            tallies.restore()
-        return is_alone
+        def take_back() -> bool:
+            if self.has_gathered or collectives_so_far() != collectives:  # The other processes have it too.
+                return False
+            undo_changes(change for change in before.changes() if change.name in names)
+            return True
+
+        return take_back
 
     def parts(self, data: Any, *, cuts_rows: bool) -> list[Any]:
         """Every real batch's `data`. With `cuts_rows`, a short batch has no more rows than samples."""
@@ -98,3 +106,19 @@ def _dealt(
     if 0 < count % size <= rank:
         for batch in evaluation_batches(replace(source, workers={}), seed, slice(1), epoch):
             yield batch, True, True
+
+
+def in_order(rows: Sequence[tuple[Any, list[int]]]) -> list[Any] | None:
+    """Each batch's part of what processes have collected in an evaluation, if that has a row for each sample.
+
+    Each gives its data, and the samples of its turns, which for a filler are negative.
+    """
+    turns = []
+    for rank, (data, sizes) in enumerate(rows):
+        lengths = {len(each) if each.dim() else -1 for each in tensors_in(data)}
+        if lengths != {sum(map(abs, sizes))} or not sizes:
+            return None
+        for turn, (size, stop) in enumerate(zip(sizes, accumulate(map(abs, sizes)), strict=True)):
+            cut = itemgetter(slice(stop - size, stop))
+            turns += [(turn, rank, map_leaves(data, cut, lambda leaf: isinstance(leaf, Tensor)))] * (size > 0)
+    return [part for *_, part in sorted(turns, key=itemgetter(0, 1))]

@@ -207,6 +207,7 @@ class PreparedLoader(DataLoader[Any]):
         data_seed = loop.accelerator.dataloader_config.data_seed
         buffers = Buffers(nn.ModuleList(models)) if any(model.training for model in models) else None
         use.has_evaluated, epoch, use.epoch = True, use.epoch, use.epoch + 1
+        use.left_out, sizes = False, []
         order = seed if data_seed is None else data_seed
         with closing(rounds(loop.context, self._source, order, epoch, moves=self._moves)) as taken:
             for each in islice(taken, self._skips, None):
@@ -217,9 +218,11 @@ class PreparedLoader(DataLoader[Any]):
                     # After a `next()` in a pass, the script goes on with that pass.
                     if loop.summing is None or is_in_for(frame):
                         each.isolate(seed, buffers)
-                    tallies = each.tallies_of(frame)
+                    take_back = each.sums_of(frame)
                     yield each.batch.data
-                    use.left_out = tallies is not None and each.take_back(tallies)
+                    use.left_out = each in loop.rounds and take_back()  # Unless it has trained meanwhile.
+                sizes.append(each.batch.samples * (-1 if each.is_filler else 1))
+        loop.evaluated = sizes
 
     def _whole(self) -> Iterator[Any]:
         context = self._loop.context

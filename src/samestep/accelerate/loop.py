@@ -25,6 +25,7 @@ class Loop:
     Attributes:
         step: From its first turn until the loop takes the next step's batch, or is left.
         rounds: Of the evaluations under way, the innermost last.
+        evaluated: The samples of each turn of the last one that came to its end, negative for a filler.
     """
 
     def __init__(self, accelerator: Any, context: Context, layout: Layout) -> None:
@@ -32,6 +33,7 @@ class Loop:
         self.training: Training | None = None
         self.step: OpenStep | None = None
         self.rounds: list[Round] = []
+        self.evaluated: list[int] = []
         self.recorder = audits.Recorder()
         context.cleanup.callback(self.recorder.flush)
         self.has_begun = self._was_in_train_mode = self._is_announced = False

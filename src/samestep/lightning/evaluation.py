@@ -73,8 +73,8 @@ class Evaluation:
 
     def __init__(self, context: Context, trainer: Any, seed: int) -> None:
         self._context, self._trainer, self._module = context, trainer, trainer.lightning_module
-        self._tallies, self._ranks = Tallies(context, self._module, only_items=True), Ranks(context)
         self._streams, name = Streams(seed, context.device), _NAMES[trainer.state.stage.value]
+        self._tallies, self._ranks = Tallies(context, self._module, f"{name}_step"), Ranks(context)
         self._step = getattr(self._module, f"{name}_step")
         self._precision = getattr(
             trainer.precision_plugin, f"{name.replace('validation', 'val')}_step_context"

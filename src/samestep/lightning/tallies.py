@@ -18,13 +18,17 @@ from samestep.frameworks.gather import detached, gather_nested
 from samestep.lightning import metrics
 from samestep.lightning.library import is_lightnings, part, pl
 from samestep.lightning.metrics import MetricState
-from samestep.lightning.writes import LIGHTNINGS_ATTRIBUTES, Start, Writes, add_writes
+from samestep.lightning.writes import LIGHTNINGS_ATTRIBUTES, Appended, Start, Writes, add_writes
 from samestep.overrides import overriding, shadowing
 from samestep.runtime.run import Context
 from samestep.step.losses.loss import exact_sum
 
 _OPTIONS = list(inspect.signature(pl.LightningModule.log).parameters)[3:]
 _extract_batch_size = part("utilities.data").extract_batch_size
+_IN_PLACE = (
+    "training_step changes the tensors in self.{} in place, as an EMA does. It runs once for each of a "
+    "process's micro-batches, so they would follow the number of processes. Move that to on_train_batch_end."
+)
 _CALLS = ("forward", "update", "compute", "reset")
 
 
@@ -52,9 +56,8 @@ class Tally:
 
 
 class Tallies:
-    def __init__(self, context: Context, module: Any, *, only_items: bool = False) -> None:
-        """With `only_items`, it takes no other writes than items that are appended."""
-        self._context, self._module, self._only_items = context, module, only_items
+    def __init__(self, context: Context, module: Any, step: str = "training_step") -> None:
+        self._context, self._module, self._step = context, module, step
         self._is_in_metric = False
         self.metrics: dict[str, Metric] = {}
         self._tally: Tally | None = None
@@ -101,7 +104,10 @@ class Tallies:
         finally:
             states = ((name, metrics.state_of(metric)) for name, metric in self.metrics.items())
             tally.metrics = {name: detached(state) for name, state in states if state.updates}
-            tally.writes = self._start.take(only_items=self._only_items)
+            tally.writes = self._start.take(self._step)
+            tally.reads_earlier |= not all(isinstance(each, Appended) for each in tally.writes.values())
+            if number and self._step == "training_step" and (name := self._start.beyond_undoing()):
+                self._context.promise.note("parameter-writes", _IN_PLACE.format(name))
 
     def set_aside(self) -> Callable[[], None]:
         """Lets another pass run in the middle of this one. Returns what lets this one go on."""

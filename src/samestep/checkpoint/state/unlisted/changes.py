@@ -1,7 +1,7 @@
 """What callbacks have changed, in themselves and in the model's settings, with or without a `state_dict`."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -83,6 +83,7 @@ class Changes:
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the paths of the tensors whose holder is not there."""
+        self._fill_defaults(state)
         (entries, holders), roots, lost = self._entries(with_methods=False), {_MODEL, *self._roots()}, []
         parameters = dict(self._step.model.named_parameters())
         for path, (kind, saved) in state.items():
@@ -100,6 +101,16 @@ class Changes:
             elif _root(path) in roots and (kind != "data" or next(tensors_in(saved), None) is not None):
                 lost.append(path)
         return lost
+
+    def _fill_defaults(self, paths: Collection[str]) -> None:
+        """A `defaultdict` of meters makes them itself."""
+        for place, entry in self._entries(with_methods=False)[0].items():
+            if isinstance(entry.value, defaultdict) and entry.value.default_factory is not None:
+                for path in (path for path in paths if path.startswith(f"{place}/")):
+                    key = path.removeprefix(f"{place}/").partition("/")[0]
+                    entry.value.setdefault(
+                        int(key) if key.isdecimal() else key, entry.value.default_factory()
+                    )
 
     def _entries(self, *, with_methods: bool = True) -> tuple[dict[str, _Entry], dict[str, Any]]:
         """Also their holders. Without `with_methods`, no `state_dict` is called."""
