@@ -26,7 +26,7 @@ class FitState:
         self._context, self._trainer, self._tallies, self._passes = context, trainer, tallies, passes
         module = trainer.lightning_module
         elsewhere = [trainer, module, trainer.datamodule, *trainer.optimizers, *trainer.loggers]
-        self._changes = Changes(self._callbacks, passes.step, elsewhere, _is_kept_elsewhere)
+        self._changes = Changes(self._callbacks, passes.step, elsewhere, _is_kept_elsewhere, module)
         self._before_validation: dict[str, Any] = {}
 
     def before_validation(self) -> None:

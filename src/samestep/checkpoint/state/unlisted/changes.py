@@ -47,12 +47,15 @@ class Changes:
         step: Step,
         elsewhere: Collection[Any],
         leaves_out: Callable[[Any, Any], bool] = lambda holder, key: False,
+        alike: nn.Module | None = None,
     ) -> None:
         """What is `elsewhere`, or what it `leaves_out`, is saved in another way or is no state.
 
         Roots whose name starts with "the" are libraries' objects, of which only public settings are kept.
+        What passes write to the module `alike` is the same on all processes, and is kept too.
         """
         self._roots, self._step, self._elsewhere, self._leaves_out = roots, step, elsewhere, leaves_out
+        self._alike = alike
         self._started = [clock() for clock in _CLOCKS]
         self._marks: list[dict[str, object]] = []
         self.look()
@@ -104,13 +107,12 @@ class Changes:
 
     def _fill_defaults(self, paths: Collection[str]) -> None:
         """A `defaultdict` of meters makes them itself."""
-        for place, entry in self._entries(with_methods=False)[0].items():
-            if isinstance(entry.value, defaultdict) and entry.value.default_factory is not None:
-                for path in (path for path in paths if path.startswith(f"{place}/")):
-                    key = path.removeprefix(f"{place}/").partition("/")[0]
-                    entry.value.setdefault(
-                        int(key) if key.isdecimal() else key, entry.value.default_factory()
-                    )
+        entries, holders = self._entries(with_methods=False)
+        for place, held in (holders | {path: entry.value for path, entry in entries.items()}).items():
+            if isinstance(held, defaultdict) and held.default_factory is not None:
+                inside = (path.removeprefix(f"{place}/") for path in paths if path.startswith(f"{place}/"))
+                for key in dict.fromkeys(path.partition("/")[0] for path in inside if "/" in path):
+                    held.setdefault(int(key) if key.isdecimal() else key, held.default_factory())
 
     def _entries(self, *, with_methods: bool = True) -> tuple[dict[str, _Entry], dict[str, Any]]:
         """Also their holders. Without `with_methods`, no `state_dict` is called."""
@@ -119,7 +121,7 @@ class Changes:
         elsewhere = {*map(id, self._elsewhere), *(id(table) for table in (self._step, self._step.optimizer))}
         reader = _Reader(model, with_methods=with_methods)
         # What passes change follows the buffers' rule, and a cache's length belongs with its buffer.
-        ruled = {id(buffers.modules[name]) for name in buffers.changed_by_passes()}
+        ruled = {id(buffers.modules[name]) for name in buffers.changed_by_passes()} - {id(self._alike)}
 
         def inside(path: str, holder: Any) -> Iterator[tuple[str, Any]]:
             is_own = id(holder) in own
@@ -138,7 +140,10 @@ class Changes:
                     continue  # A pass's.
                 if (read := reader.read(value)) is not None:
                     # Its helpers are followed all the same, so that their paths last.
-                    entries.update({} if is_ruled else {inner: _Entry(holder, key, value, *read)})
+                    is_kept = not is_ruled or (
+                        holder is self._alike and isinstance(value, dict | list | deque)
+                    )
+                    entries.update({inner: _Entry(holder, key, value, *read)} if is_kept else {})
                 elif _opens(value, of_library=_is_librarys(path)):
                     yield inner, value
 
