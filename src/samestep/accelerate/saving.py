@@ -26,6 +26,7 @@ from samestep.errors import CheckpointError
 from samestep.files import sync, whole_file
 from samestep.frameworks import progress
 from samestep.overrides import overriding
+from samestep.runtime.link import confirm_round
 from samestep.step.optim.schedulers import stepping_alone
 from samestep.text import printable
 
@@ -74,12 +75,15 @@ class Saving:
                 if self._accelerator._save_model_state_pre_hook:  # Which may expect every process.
                     self._stock_save(undo.enter_context(tempfile.TemporaryDirectory()))
                 return
+            confirm_round()
             folders.recover(target)
             shutil.rmtree(staging := folders.staging_of(target), ignore_errors=True)
             self._stock_save(str(staging), safe_serialization, **options)
             self._check_custom_files(staging)
             self._write_progress(staging)
+            confirm_round()
             folders.publish(staging, target)
+            self._loop.has_saved = True
         if redirect.adjust is None:
             self._loop.recorder.write_to(str(target))
         activity.advances += 1

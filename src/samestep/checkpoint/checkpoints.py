@@ -9,7 +9,7 @@ from typing import Self
 
 from samestep.arguments import flag
 from samestep.checkpoint import redirect
-from samestep.checkpoint.resume.resume import resume_newest
+from samestep.checkpoint.resume.resume import resume as resume_run
 from samestep.checkpoint.save.saver import Saver
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.store.folder import Folder
@@ -31,7 +31,7 @@ class Checkpoints:
     saves the last step, if that is known to be whole. Every process builds it and makes the same calls on it.
 
     While it is open, one of `signals` on any process makes all of them save at the next `maybe_save` and exit
-    with status 75.
+    with status 75. Under a `samestep launch` that restarts, `maybe_save` also keeps snapshots in memory.
 
     Args:
         folder: A path that every host sees, or an fsspec URL such as `s3://bucket/run`.
@@ -57,6 +57,9 @@ class Checkpoints:
     _loads = True
     # For a folder that is opened only after training has changed the objects.
     _made_before: Contents | None = None
+    # False where another keeps the objects in the launchers' memory.
+    _keeps = True
+    _saver: Saver | None
 
     def __init__(
         self,
@@ -88,12 +91,12 @@ class Checkpoints:
         with ExitStack() as cleanup:
             cleanup.callback(self._forget)
             token, slots = open_folder(context.group, options, cleanup)
-            loads = bool(slots) and self._loads
-            resumed = resume_newest(run, options.folder, slots, contents, allowed) if loads else None
-            self.resumed_from = resumed.step if resumed else None
+            resumed = resume_run(context, options.folder, slots, contents, allowed) if self._loads else None
+            self.resumed_from = resumed.slot.step if resumed else None
             # `replay` only reads, and has no token.
-            self._saver = Saver(run, options, contents, token, slots, resumed, cleanup) if token else None
+            self._saver = None
             if token:
+                self._saver = Saver(run, options, contents, token, slots, resumed, cleanup, keeps=self._keeps)
                 _open[options.folder.key] = self
                 cleanup.callback(_open.pop, options.folder.key, None)
             self._cleanup = cleanup.pop_all()

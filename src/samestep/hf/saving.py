@@ -25,6 +25,7 @@ from samestep.checkpoint.store.trainers import WORK
 from samestep.files import sync
 from samestep.hf.folders import Recorder, put_away_record, set_aside
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
+from samestep.runtime.link import confirm_round
 from samestep.runtime.objects.origin import is_users_module
 from samestep.runtime.run import Context
 from samestep.step.dtensors import local
@@ -45,7 +46,7 @@ _log = logging.getLogger("samestep")
 class _Staged(Checkpoints):
     """Its checkpoints move out as soon as they are written, so it has none to load and no last to save."""
 
-    _loads = False
+    _loads = _keeps = False
 
     def __init__(self, folder: Path, contents: Contents) -> None:
         self._made_before = contents
@@ -95,6 +96,8 @@ class Saving:
         together(partial(self._publish, work, target, resumable=resumable))
         if resumable:
             self.saved_step, self._latest = state.global_step, (target, self._checksums())
+            if trainer._restarts is not None:
+                trainer._restarts.note_save(target, state.global_step)
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(target))
         together(partial(self._rotate, work, target.name))
@@ -207,6 +210,7 @@ class Saving:
     def _jointly(self, doing: str, work: Callable[[], object], *, everywhere: bool = False) -> None:
         def run() -> None:
             if everywhere or self._group.rank == 0:
+                confirm_round()
                 work()
 
         self._group.activity.phase = "saving"

@@ -35,7 +35,7 @@ class TrainerProgress:
         self, trainer: Any, step: Step, trl_metrics: TrlMetrics, rollouts: Rollouts, *, with_state: bool
     ) -> None:
         """`with_state` takes in the TrainerState too, for checkpoints that have no file of it."""
-        self._trainer, self._trl_metrics, self._with_state = trainer, trl_metrics, with_state
+        self._trainer, self._trl_metrics, self.with_state = trainer, trl_metrics, with_state
         self._rollouts, self.epoch = rollouts, 0
         elsewhere = [trainer, trainer.args, *(getattr(trainer, name) for name in _KEPT_ELSEWHERE)]
         self._changes = Changes(self._with_state_of_their_own, step, elsewhere)
@@ -103,7 +103,7 @@ class TrainerProgress:
             if self._waiting is None
             else self._waiting,
         }
-        if self._with_state:
+        if self.with_state:
             # Rank 0's, since each process has its own timings.
             text = json.dumps(dataclasses.asdict(trainer.state))
             state["state"] = require_context("Trainer").run.broadcast(text)

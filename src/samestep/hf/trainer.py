@@ -13,6 +13,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from samestep.arguments import whole_number
 from samestep.checkpoint import redirect
 from samestep.frameworks.micro_batches import stated
+from samestep.frameworks.restarts import restarts_of
 from samestep.hf import resuming, saving, world
 from samestep.hf.audits import start_of_replay
 from samestep.hf.evaluation import EvaluationLoop
@@ -86,6 +87,11 @@ class Trainer(transformers.Trainer):
         context = world.join(self.args)
         if context.run.is_main and redirect.scratch is None:
             saving.recover(self.args.output_dir)
+        self._restarts = restarts_of("train")
+        if (saved := self._restarts and self._restarts.saved) and context.run.broadcast(
+            os.path.isdir(saved[0])
+        ):
+            resume_from_checkpoint = saved[0]
         if resume_from_checkpoint is True:
             folder = self.args.output_dir if redirect.scratch is None else self._real_output_dir
             last = get_last_checkpoint(folder) if context.run.is_main and os.path.isdir(folder) else None

@@ -15,6 +15,9 @@ from transformers.optimization import GreedyLR
 from transformers.utils.logging import get_logger
 
 from samestep.checkpoint import redirect
+from samestep.checkpoint.memory.keeper import Snapshot
+from samestep.checkpoint.resume.resume import resume_from_memory
+from samestep.checkpoint.save.capture import Snapshots
 from samestep.checkpoint.state.contents import Contents
 from samestep.frameworks.data import training_loader
 from samestep.frameworks.micro_batches import count_micro_batches
@@ -30,6 +33,7 @@ from samestep.hf.update import Updates, advance, fire
 from samestep.hf.world import as_ranks, join
 from samestep.loading.batch import Batch
 from samestep.loading.loader import steps_into_epoch
+from samestep.overrides import overriding
 from samestep.runtime.monitor.deadlines import enforcing
 from samestep.runtime.rng.streams import Streams
 from samestep.runtime.stop import signals
@@ -82,13 +86,18 @@ class Training:
         self._progress = TrainerProgress(trainer, self._step, trl_metrics, rollouts, with_state=is_audited)
         stateful = self._step, self._loader, trainer.lr_scheduler, self._progress
         contents = Contents(self._context.run, stateful, save_frozen=not is_peft_model(trainer.model))
-        if resumed is not None and resuming.is_ours(resumed):
-            allowed = [*trainer.allow_changes, *(resuming.OF_THE_DATA if args.ignore_data_skip else ())]
+        self._restarts, self._snapshots = trainer._restarts, Snapshots(self._context, contents)
+        allowed = [*trainer.allow_changes, *(resuming.OF_THE_DATA if args.ignore_data_skip else ())]
+        is_restart = self._restarts is not None and (self._restarts.saved or [0])[0] == resumed
+        saved = trainer.state.global_step if resumed else None
+        if self._restarts and resume_from_memory(self._context, self._restarts.key, saved, contents, allowed):
+            is_restart = True
+        elif resumed is not None and resuming.is_ours(resumed):
             resuming.resume(self._context, resumed, contents, allowed)
         elif resumed is not None:
             resuming.adopt(self._context, resumed, self._step, trainer.lr_scheduler)
             self._find_position(resumed, steps_per_epoch)
-        if resumed is not None and args.ignore_data_skip:
+        if resumed is not None and args.ignore_data_skip and not is_restart:
             self._begin_epoch(self._progress.epoch)
         self._audited, root = attach(trainer, stateful, cleanup), trainer._get_output_dir(trial=trial)
         self._saving = None if is_audited else Saving(trainer, root, self._context, contents, cleanup)
@@ -100,6 +109,8 @@ class Training:
         trainer, state, group = self._trainer, self._trainer.state, self._context.group
         self._stop = self._cleanup.enter_context(signals.stop_requests(signals.STOP_SIGNALS, group.alert))
         self._cleanup.enter_context(enforcing(self._stop, group))
+        if self._restarts is not None:
+            self._restarts.begin(self._context, self._cleanup, keeps=True)
         trainer._initial_global_step = state.global_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
         self._announce()
@@ -117,6 +128,8 @@ class Training:
             is_over = trainer.control.should_training_stop or state.global_step >= state.max_steps
         if self._saving is not None:
             self._saving.finish()
+        if self._restarts is not None:
+            self._restarts.end()
         self._cleanup.close()
         output = trainer._finalize_training(self._trial, self._samples, self._started)
         group.gather("Trainer.train()")
@@ -162,6 +175,21 @@ class Training:
         self._log_save_evaluate(batch.epoch)
         if self._audited is not None:
             self._audited.maybe_save()
+        ends = trainer.control.should_training_stop or trainer.control.should_epoch_stop
+        if self._restarts is not None and not ends:
+            self._restarts.between_steps(state.global_step, self._snapshot, self._save_to_stop)
+
+    def _snapshot(self) -> Snapshot:
+        with overriding(self._progress, with_state=True):
+            return self._snapshots.take(self._trainer.state.global_step, {}, {})
+
+    def _save_to_stop(self) -> None:
+        trainer = self._trainer
+        if self._saving is not None and self._saving.saved_step != trainer.state.global_step:
+            self._stopping = True
+            trainer._save_checkpoint(self._model, self._trial)
+            fire(trainer, "on_save")
+            self._saving.after_callbacks()
 
     def _log_save_evaluate(self, epoch: int) -> None:
         trainer, (grad_norm, learning_rate) = self._trainer, self._latest
@@ -174,11 +202,7 @@ class Training:
         if self._saving is not None:
             self._saving.after_callbacks()
         if received := self._sync_control():
-            if self._saving is not None and self._saving.saved_step != trainer.state.global_step:
-                self._stopping = True
-                trainer._save_checkpoint(self._model, self._trial)
-                fire(trainer, "on_save")
-                self._saving.after_callbacks()
+            self._save_to_stop()
             if self._context.run.is_main:
                 where = trainer.state.global_step, trainer.args.output_dir
                 _log.warning("samestep: stopping on %s. Step %d is saved in %s.", received, *where)

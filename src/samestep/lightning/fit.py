@@ -7,6 +7,7 @@ from typing import Any
 
 from samestep.checkpoint import redirect
 from samestep.checkpoint.format.progress import KEY, Progress
+from samestep.checkpoint.memory.keeper import Snapshot
 from samestep.frameworks import audits, progress
 from samestep.frameworks.gather import detached
 from samestep.frameworks.joining import scripts_seed
@@ -14,7 +15,9 @@ from samestep.frameworks.micro_batches import count_micro_batches, stated
 from samestep.lightning import place
 from samestep.lightning.audits import Audit, record_location
 from samestep.lightning.automatic import Automatic
+from samestep.lightning.library import scripts_hooks
 from samestep.lightning.manual import Manual
+from samestep.lightning.restarts import InMemory, Restarter
 from samestep.lightning.saving import FitState
 from samestep.lightning.stopping import Stopping
 from samestep.lightning.tallies import Tallies
@@ -48,6 +51,7 @@ class Fit:
         self.module = trainer.lightning_module
         launcher = trainer.strategy.launcher
         self._audit = launcher if isinstance(launcher, Audit) else None
+        self._restarts = launcher.restarts if isinstance(launcher, Restarter) else None
         # The entry of the checkpoint to resume from, until training starts.
         self._entry: Mapping[str, Any] | None = None
         self._saved: Progress | None = None
@@ -125,6 +129,10 @@ class Fit:
         self.driver = driver = kind(context, trainer, tallies)
         self._state = FitState(context, trainer, tallies, driver.passes)
         self._stopping.listen(self._cleanup)
+        if self._restarts is not None:  # Such a hook may write files of its own.
+            self._restarts.begin(
+                context, self._cleanup, keeps=not any(scripts_hooks(trainer, "on_save_checkpoint"))
+            )
         self._started_at = self._saved.step if self._saved else trainer.fit_loop.total_batch_idx + 1
         if self._audit is not None:
             audits.announce(driver.summing.step, self._audit.record, self._started_at)
@@ -141,6 +149,8 @@ class Fit:
         trainer, context = self._trainer, self._context
         self._stopping.look()
         done = trainer.fit_loop.total_batch_idx + 1
+        if self._restarts is not None and done > self._started_at:
+            self._restarts.between_steps(done, self._snapshot, self._stopping.save)
         if self._audit and self._audit.saves and done > self._started_at and not done % self._audit.saves[1]:
             trainer.save_checkpoint(self._audit.saves[0], weights_only=False)
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
@@ -183,9 +193,21 @@ class Fit:
         self._recorder.flush()
         return {"header": saved.to_text(), "tensors": tensors}
 
+    def note_save(self, path: object) -> None:
+        if self._restarts is not None and self.is_open:
+            self._restarts.note_save(path, self._trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+    def end(self) -> None:
+        if self._restarts is not None:
+            self._restarts.end()
+
     def close(self) -> None:
         self.data, self.is_open = None, False
         self._cleanup.close()
+
+    def _snapshot(self) -> Snapshot:
+        self._trainer.save_checkpoint(file := InMemory(), weights_only=False)
+        return file.snapshot()
 
     def _resume(self, state: FitState) -> None:
         loaded, trainer, self._entry = self._loaded, self._trainer, None

@@ -46,14 +46,14 @@ class Stopping:
         if name != "SIGTERM" and name in self._lightnings:
             self._lightnings[name](signal.Signals[name], None)  # It saves, and has SLURM queue the job again.
         else:
-            path = self._save()
+            path = self.save()
             if self._context.run.is_main:
                 _log.warning(
                     "samestep: stopping on %s. Step %d is saved in %s.", name, self._trainer.global_step, path
                 )
         raise self._request.held or signals.Stopped
 
-    def _save(self) -> str:
+    def save(self) -> str:
         """Where ckpt_path="last" finds it, or else "hpc"."""
         trainer = self._trainer
         savers = [

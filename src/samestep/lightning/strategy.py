@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,8 +25,10 @@ from samestep.lightning.fit import Fit
 from samestep.lightning.library import part, pl
 from samestep.lightning.manual import Manual
 from samestep.lightning.processes import join_job, launched
+from samestep.lightning.restarts import InMemory, Restarter
 from samestep.lightning.sizing import is_lightning_checking_none, is_script_sizing
 from samestep.runtime.comm.broadcast import broadcast_model
+from samestep.runtime.link import confirm_round, current_link
 from samestep.runtime.run import Context
 from samestep.runtime.start import init
 from samestep.runtime.stop.signals import is_interactive
@@ -129,6 +132,8 @@ class SamestepStrategy(ParallelStrategy):
         launchers = part("strategies.launchers")
         if redirect.adjust is not None:
             self._launcher = Audit()  # type: ignore[assignment]
+        elif current_link() is not None:
+            self._launcher = Restarter(partial(join_job, self, self._init_options))  # type: ignore[assignment]
         elif self._outside is not None or self.num_nodes * self.num_processes == 1:
             self._launcher = None
         elif self._start_method == "popen":
@@ -175,6 +180,9 @@ class SamestepStrategy(ParallelStrategy):
 
     def on_train_start(self) -> None:
         self._running_fit.start()
+
+    def on_train_end(self) -> None:
+        self._running_fit.end()
 
     def on_validation_start(self) -> None:
         if self._trainer.state.fn == "fit":
@@ -234,7 +242,14 @@ class SamestepStrategy(ParallelStrategy):
         )
         if fit is not None and is_resumable and (entry := fit.entry()) is not None:
             checkpoint[KEY] = entry
+        if isinstance(filepath, InMemory):
+            if self.is_global_zero:
+                filepath.write(checkpoint)
+            return
+        confirm_round()
         super().save_checkpoint(checkpoint, filepath, storage_options)
+        if fit is not None and KEY in checkpoint:
+            fit.note_save(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)

@@ -11,6 +11,7 @@ import torch
 from samestep.loading.batch import Batch, local_batch_of
 from samestep.runtime.devices.hints import explain
 from samestep.runtime.heap import Heap
+from samestep.runtime.link import current_link
 from samestep.step import mistakes, validation
 from samestep.step.attempt import Attempt
 from samestep.step.decision import BROKE_OFF
@@ -61,6 +62,8 @@ class Lifecycle:
         if parts.ddp is not None:  # A hook may have turned it on.
             validation.check_fits_ddp(parts.loss_fn if frame is None else None, parts.recheck_every)
         local_batch, self._activity.step = local_batch_of(batch), batch.step
+        if (link := current_link()) is not None:
+            link.begin_step(batch.step)
         call = f"step {batch.step} of Step {parts.number + 1}" if parts.number else f"step {batch.step}"
         local_batch.take_back()
         self._prepared.prepare(local_batch)

@@ -77,7 +77,11 @@ class DivergenceDetector:
 
     def snapshot(self) -> None:
         """A snapshot is taken. The loop goes on while it is written."""
-        self._at_snapshot = {name: list(map(asdict, pair)) for name, pair in self._levels.items()}
+        self._at_snapshot = self.state()["losses"]
+
+    def state(self) -> dict[str, Any]:
+        losses = {name: list(map(asdict, pair)) for name, pair in self._levels.items()}
+        return {"losses": losses, "last_without_nan": self._last_without_nan}
 
     def at_save(self, step: int, *, holds_nan: bool) -> tuple[dict[str, Any], set[int]]:
         """As of the snapshot: the state, and the checkpoints from before trouble that is not over."""

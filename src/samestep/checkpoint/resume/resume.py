@@ -4,26 +4,67 @@ import json
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from samestep.checkpoint.format.environment import precision_fact
 from samestep.checkpoint.format.manifest import Manifest, check_files, read_manifest
 from samestep.checkpoint.format.parts import Parts
 from samestep.checkpoint.format.values import decode
+from samestep.checkpoint.memory.recovery import newer_in_memory
 from samestep.checkpoint.state.comparison import Differences
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.state.saved_step import MODEL_FACT
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.joint import jointly
 from samestep.errors import CheckpointError, Damaged
-from samestep.runtime.run import Run, context_of
+from samestep.runtime.link import current_link
+from samestep.runtime.run import Context, Run, context_of
 from samestep.text import printable
 
 _LISTED = 8
 
 
+class Resumed(NamedTuple):
+    slot: Slot
+    trend: dict[str, Any]
+    # If it came from memory, the seconds for which the run had not been saved to the disk.
+    unsaved_for: float | None = None
+
+
+def resume(
+    context: Context, folder: Folder, slots: Sequence[Slot], contents: Contents, allowed: Collection[str]
+) -> Resumed | None:
+    """From the folder's `slots`, or from the launchers' memory if that has a later step. A joint call."""
+    saved = slots[-1].step if slots else None
+    if resumed := resume_from_memory(context, folder.key, saved, contents, allowed):
+        return resumed
+    return resume_newest(context.run, folder, slots, contents, allowed) if slots else None
+
+
+def resume_from_memory(
+    context: Context, key: str, saved: int | None, contents: Contents, allowed: Collection[str]
+) -> Resumed | None:
+    """If that has a later step than the `saved` one. A joint call."""
+    if (link := current_link()) is None:
+        return None
+    with newer_in_memory(link, context.group, key, saved) as found:
+        if found is None:
+            return None
+        try:
+            manifest, changes = _load(context.run, found.folder, slot := Slot(found.step), contents, allowed)
+        except Damaged as error:
+            link.tell("drop", key=key, but=None)
+            link.tell("resumed", in_memory=False, is_lost=False)
+            if context.run.is_main:
+                warnings.warn(f"Resuming from the disk, since {error}.", stacklevel=3)
+            return None
+    _tell_changes(context.run, found.folder.show(slot), manifest, contents, changes, allowed)
+    return Resumed(slot, manifest.trend, found.notes["unsaved_for"])
+
+
 def resume_newest(
     run: Run, folder: Folder, slots: Sequence[Slot], contents: Contents, allowed: Collection[str]
-) -> Slot:
+) -> Resumed:
     """Load the newest of `slots` that is whole. A joint call."""
     damage: list[str] = []
     for slot in reversed(slots):
@@ -37,7 +78,7 @@ def resume_newest(
                 f"Resuming from the earlier {folder.show(slot)}, since {'; '.join(damage)}.", stacklevel=3
             )
         _tell_changes(run, folder.show(slot), manifest, contents, changes, allowed)
-        return slot
+        return Resumed(slot, manifest.trend)
     raise CheckpointError(
         f"No checkpoint in {folder} is whole: {'; '.join(damage)}. Restore those files, or start again in "
         "another folder."

@@ -6,14 +6,14 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
 
 from torch import optim
 
 from samestep.checkpoint.format.divergence import DivergenceDetector
-from samestep.checkpoint.format.manifest import read_manifest
+from samestep.checkpoint.memory.keeper import Keeper
+from samestep.checkpoint.resume.resume import Resumed
+from samestep.checkpoint.save.capture import Snapshots, capture
 from samestep.checkpoint.save.safe_points import SafePoints
 from samestep.checkpoint.save.scheduler_lag import SchedulerLag
 from samestep.checkpoint.save.step_record import StepRecord
@@ -21,12 +21,13 @@ from samestep.checkpoint.save.writer import Writer
 from samestep.checkpoint.state.contents import Contents
 from samestep.checkpoint.state.position import StepCounter
 from samestep.checkpoint.store.folder import Slot
-from samestep.checkpoint.store.joint import jointly
+from samestep.checkpoint.store.lease import avoided
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
 from samestep.errors import CheckpointError
 from samestep.loading.batch import Batch, local_batch_of
 from samestep.observers import Observer
+from samestep.runtime.link import SAVE, current_link
 from samestep.runtime.monitor.deadlines import enforcing
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.stop import signals
@@ -55,23 +56,32 @@ class Saver(Observer):
         contents: Contents,
         token: bytes,
         slots: list[Slot],
-        resumed: Slot | None,
+        resumed: Resumed | None,
         cleanup: ExitStack,
+        *,
+        keeps: bool,
     ) -> None:
-        self._group, self._promise = context_of(run).group, context_of(run).promise
+        self._context = context_of(run)
+        self._group, self._promise = self._context.group, self._context.promise
         self._options, self._contents = options, contents
         # State that cannot be saved should fail now, not an hour into the run.
-        self._capture("Checkpoints()", "Cannot save this state", {}, lambda *_: None)
+        capture(self._context, contents, "Checkpoints()", "Cannot save this state", {}, lambda *_: None)
         self._counter = StepCounter(
             contents.loaders,
-            resumed.step if resumed else None,
+            resumed.slot.step if resumed else None,
             has_step=bool(contents.steps),
             objects=contents.stateful(),
         )
-        self._revisions = dict(slots)
+        self._has_slots = bool(slots)
+        self._revisions = dict(sorted([*slots, *avoided(token)]))
+        self._newest = resumed and resumed.slot.step
         self._saved_step, self._trained_since_save = self._counter.step, False
+        self._saved_at, self._overdue = time.monotonic(), False
+        if resumed and resumed.unsaved_for is not None:  # From memory, so the disk is behind.
+            self._newest = slots[-1].step if slots else None
+            self._saved_step, self._trained_since_save = self._newest or 0, True
+            self._saved_at -= resumed.unsaved_for
         self._minutes = options.minutes or (math.inf if options.every else DEFAULT_MINUTES)
-        self._deadline, self._overdue = self._next_deadline(), False
         # Not before the optimizers have state, nor long before the memory is needed.
         self._prepare_at = self._saved_step + (
             1 if self._minutes < math.inf else (options.every or math.inf) / 2
@@ -81,22 +91,23 @@ class Saver(Observer):
             SafePoints(contents),
             SchedulerLag(contents.schedulers, contents.loaders.values()),
         )
-        self._resumed_at, self._has_begun = resumed and resumed.step, False
-        self._newest = resumed.step if resumed else None
-        states = jointly(
-            self._group,
-            "Checkpoints()",
-            f"Cannot use {options.folder}",
-            lambda: self._read_divergence(resumed),
+        self._resumed_at, self._has_begun = self._newest, False
+        self._divergence = DivergenceDetector(
+            resumed.trend if resumed else {}, slots[0].step if slots and resumed else None
         )
-        self._divergence = DivergenceDetector(states[0], slots[0].step if resumed else None)
+        link = current_link() if keeps else None
+        self._keeper = None if link is None else Keeper(link, self._group, run.device, options.folder.key)
+        self._snapshots, self._wants_snapshot = Snapshots(self._context, contents), False
+        self._has_asked = self._is_kept = False
+        if self._keeper is not None:
+            cleanup.callback(self._keeper.close)
         self._stop = cleanup.enter_context(signals.stop_requests(options.signals, self._group.alert))
         if options.signals:
             cleanup.enter_context(enforcing(self._stop, self._group))
 
         self._record = StepRecord(options.folder)
         self._record_failure: str | None = None
-        retention = Retention(options.folder, options.keep, slots, resumed)
+        retention = Retention(options.folder, options.keep, slots, resumed and resumed.slot)
         self._writer = Writer(run, options, token, self._record, contents.environment, retention, self._stop)
         cleanup.callback(self._writer.close)
         self._names = {step: name for name, step in contents.steps.items()}
@@ -132,15 +143,18 @@ class Saver(Observer):
                 self._group.alert()
 
     def maybe_save(self) -> bool:
-        counter, group, every = self._counter, self._group, self._options.every
+        counter, group, every, keeper = self._counter, self._group, self._options.every, self._keeper
         self._safe_points.vouch("maybe_save()")
         self._safe_points.uses_maybe_save = True
         group.activity.advances += 1
         counter.step += not self._contents.loaders
         counter.look(in_loop=True)
         self._contents.unlisted_loaders.look()
-        if not self._overdue and time.monotonic() >= self._deadline:
+        if not self._overdue and time.monotonic() >= self._saved_at + 60 * self._minutes:
             self._overdue = True
+            group.alert()
+        if keeper and not self._has_asked and keeper.is_overdue():
+            self._has_asked = True
             group.alert()
         if group.activity.calls == self._calls_seen:
             group.gather("maybe_save")  # A loop with no Step has nothing else to carry alerts.
@@ -154,6 +168,8 @@ class Saver(Observer):
             self._prepare_at = math.inf
             _, tensors = self._contents.capture(self._contents.states({}), {})
             self._writer.prepare(sum(tensor.nbytes for tensor in tensors.values()))
+        if keeper and not waits and keeper.is_due(counter.step, overdue=self._wants_snapshot):
+            self._keep(keeper)
         self._calls_seen = group.activity.calls
         return due
 
@@ -176,7 +192,9 @@ class Saver(Observer):
         step = self._counter.step
         slot = Slot(step, self._revisions.get(step, -1) + 1)
         self._group.activity.phase = "saving"
-        self._capture(
+        capture(
+            self._context,
+            self._contents,
             f"save step {step}",
             f"Saving {self._options.folder.show(slot)} failed",
             loaders_ahead,
@@ -188,25 +206,13 @@ class Saver(Observer):
         self._prepare_at = math.inf
         self._group.activity.phase = "user code"
         self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
-        self._deadline, self._overdue = self._next_deadline(), False
+        self._saved_at, self._overdue = time.monotonic(), False
 
-    def _capture(self, call: str, doing: str, instead: Mapping[str, Any], take: Callable[..., None]) -> None:
-        """Hand this process's share and tensors to `take`, and refuse what any process has noted by then."""
-        contents, states = self._contents, {}
-
-        def collect() -> dict[str, Any]:
-            states.update(contents.states(instead))
-            digests = contents.ranks.digest(states)
-            return {} if self._group.rank else digests
-
-        of_main = jointly(self._group, call, doing, collect)[0]
-        jointly(
-            self._group,
-            call,
-            doing,
-            lambda: take(*contents.capture(states, contents.ranks.patches(states, of_main))),
-        )
-        self._promise.settle()
+    def _keep(self, keeper: Keeper) -> None:
+        ahead, step = self._counter.look(), self._counter.step
+        notes = {"unsaved_for": time.monotonic() - self._saved_at}
+        keeper.keep(step, lambda: self._snapshots.take(step, ahead, self._divergence.state()), notes)
+        self._wants_snapshot = self._has_asked = False
 
     def _begin(self) -> None:
         if not self._has_begun:
@@ -225,7 +231,7 @@ class Saver(Observer):
     def _save_last(self) -> None:
         self._counter.look()
         moved = self._counter.step != self._saved_step or self._trained_since_save
-        if moved or not self._revisions:
+        if moved or (self._newest is None and not self._has_slots):
             self._save()
         self.wait()
 
@@ -237,8 +243,8 @@ class Saver(Observer):
         if not (self._contents.steps or self._contents.loaders):
             self._trained_since_save = True  # Nothing tells whether the objects have changed.
         self._save_last()
-        self._handle_alerts()
-        self._writer.release()
+        self._handle_alerts(pauses=False)
+        self._release()
         counts_steps = self._contents.loaders or self._contents.steps
         if (
             counts_steps
@@ -255,12 +261,17 @@ class Saver(Observer):
         """As `finish`, with no last save."""
         self.wait()
         self._group.gather("leaving Checkpoints")
+        self._release()
+
+    def _release(self) -> None:
         self._writer.release()
+        if self._keeper is not None:
+            self._keeper.release()
 
     def break_off(self, error: BaseException) -> None:
         """After an error the state may be half updated, and the other processes may not be here."""
         if isinstance(error, signals.Stopped) or isinstance(error.__cause__, signals.Stopped):
-            if not self._safe_points.is_in_step():
+            if not self._safe_points.is_in_step() and not self._is_kept:
                 self._save_last()  # Another Checkpoints may have taken the signal.
         elif isinstance(error, Exception) and not self._writer.ends_soon():
             trace = printable_lines("".join(traceback.format_exception(error)).rstrip())
@@ -268,11 +279,13 @@ class Saver(Observer):
                 "samestep: rank %d lets its save finish, and then raises:\n%s", self._group.rank, trace
             )
 
-    def _handle_alerts(self) -> bool:
+    def _handle_alerts(self, *, pauses: bool = True) -> bool:
         """Learn what an alert was about. Returns whether a save is due by the clock."""
         self._alerts_seen = self._group.alerts
         own = self._stop.signal, self._overdue, self._writer.failure is not None, self._record_failure
-        stops, overdue, failed, record_failures = zip(*self._group.gather("maybe_save", own), strict=True)
+        everyone = self._group.gather("maybe_save", (*own, self._stop.pause, self._has_asked))
+        stops, overdue, failed, record_failures, reasons, asking = zip(*everyone, strict=True)
+        self._wants_snapshot = any(asking)
         if any(failed):
             self.wait()
         if record_failures[0]:
@@ -290,7 +303,18 @@ class Saver(Observer):
             if self._stop.held is not None:
                 raise self._stop.held from signals.Stopped()
             raise signals.Stopped
+        if any(reasons) and pauses and self._keeper is not None:
+            self._pause(self._keeper, in_memory=SAVE not in reasons)
         return any(overdue)
+
+    def _pause(self, keeper: Keeper, *, in_memory: bool) -> None:
+        """For the launcher, which starts the processes again."""
+        if in_memory and keeper.is_on:
+            self._keep(keeper)
+            self._is_kept = keeper.wait()
+        if not self._is_kept:
+            self._save_last()
+        raise signals.Stopped
 
     def _warn_unsaved(self, reason: str) -> None:
         kept = "There is no earlier checkpoint" if self._newest is None else f"Step {self._newest} stays"
@@ -299,9 +323,3 @@ class Saver(Observer):
     def _adapters(self) -> dict[str, object]:
         steps = self._contents.steps.items()
         return {name: configs for name, step in steps if (configs := adapter_configs(step.model))}
-
-    def _read_divergence(self, resumed: Slot | None) -> dict[str, Any]:
-        return read_manifest(self._options.folder, resumed).trend if resumed and not self._group.rank else {}
-
-    def _next_deadline(self) -> float:
-        return time.monotonic() + 60 * self._minutes

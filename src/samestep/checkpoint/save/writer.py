@@ -5,25 +5,23 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from samestep.checkpoint.format.beside import describe
 from samestep.checkpoint.format.divergence import DivergenceDetector
-from samestep.checkpoint.format.manifest import Manifest, Part
+from samestep.checkpoint.format.manifest import Part
 from samestep.checkpoint.format.parts import SnapshotMemory
 from samestep.checkpoint.save.stages import SaveStages, Stalled
 from samestep.checkpoint.save.step_record import StepRecord
+from samestep.checkpoint.state.assembly import assemble
 from samestep.checkpoint.state.contents import Contribution
 from samestep.checkpoint.store.background import LOOK_SECONDS, BackgroundCall
 from samestep.checkpoint.store.folder import MANIFEST, Slot, part_name
 from samestep.checkpoint.store.lease import confirm
 from samestep.checkpoint.store.options import Options
 from samestep.checkpoint.store.retention import Retention
-from samestep.errors import CheckpointError
 from samestep.runtime.run import Run, context_of
 from samestep.runtime.stop.signals import StopRequest
 
@@ -153,41 +151,15 @@ class Writer:
         confirm(self._folder, self._token)
         advance()
         self._folder.begin(slot)
+        confirm(self._folder, self._token)  # So a job that takes over either is seen here, or sees the mark.
 
     def _publish(
         self, slot: Slot, divergence: DivergenceDetector, written: list[_Written], advance: Advance
     ) -> None:
-        contributions = [one.contribution for one in written]
-        if any(contribution.dealt != contributions[0].dealt for contribution in contributions):
-            raise CheckpointError(
-                "The model's state_dict has other tensors on some processes, so they cannot share the save. "
-                "Register a cache with persistent=False."
-            )
-        objects = contributions[0].objects
-        for name, configs in self._adapters.items():
-            objects[name]["adapters"] = configs
-        for name in contributions[0].owned:
-            objects[name]["owned"] = dict(
-                sorted(item for contribution in contributions for item in contribution.owned[name].items())
-            )
-        state, before_divergence = divergence.at_save(
-            slot.step, holds_nan=any(one.holds_nan for one in written)
-        )
-        manifest = Manifest(
-            step=slot.step,
-            saved_at=datetime.now(UTC).isoformat(timespec="seconds"),
-            processes=len(contributions),
-            environment=self._environment,
-            objects=objects,
-            random=[contribution.random for contribution in contributions],
-            files={part_name(rank): one.part for rank, one in enumerate(written)},
-            trend=state,
-            unlisted=contributions[0].unlisted,
-            ranks=[contribution.patches for contribution in contributions]
-            if any(contribution.patches for contribution in contributions)
-            else [],
-            beside=describe(contribution.beside for contribution in contributions),
-        )
+        holds_nan = any(one.holds_nan for one in written)
+        trend, before_divergence = divergence.at_save(slot.step, holds_nan=holds_nan)
+        contributions, parts, _ = zip(*written, strict=True)
+        manifest = assemble(slot.step, contributions, parts, self._environment, trend, self._adapters)
         self._record.send()
         confirm(self._folder, self._token)
         advance()

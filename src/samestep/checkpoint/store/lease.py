@@ -2,7 +2,7 @@
 
 A lock turns a second job away at once, and the kernel frees it however its holder dies. An object store has
 no such lock, and a lease would delay every resume, so there the later job takes over and the earlier one
-stops before it writes again.
+stops before it writes again. So does a later round of one job, whose earlier host may still live.
 """
 
 import errno
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from samestep.checkpoint.store.folder import Folder, Slot
 from samestep.checkpoint.store.joint import jointly
@@ -25,12 +25,14 @@ from samestep.checkpoint.store.options import Options
 from samestep.errors import CheckpointError
 from samestep.runtime.comm.errors import name_ranks
 from samestep.runtime.comm.group import Group
+from samestep.runtime.link import confirm_round, current_link
 
 _LOCK, _OWNER = ".samestep-lock", ".samestep-owner"
 # Seconds for a killed job to let go, and for a file system to show a new file.
 PATIENCE = 5.0
 # So many times that between hosts. NFS caches a folder for 60 s, and keeps a dead host's lock for 90 s.
 _BETWEEN_HOSTS = 20
+_MOST_AVOIDED = 64
 _locked_here: dict[Path, IO[bytes]] = {}
 
 
@@ -60,6 +62,11 @@ def open_folder(group: Group, options: Options, cleanup: ExitStack) -> tuple[byt
     return token, slots
 
 
+def avoided(token: bytes) -> list[Slot]:
+    """Those that a lost host had begun, and may yet write to."""
+    return [Slot(*each) for each in json.loads(token).get("avoid", ())]
+
+
 def confirm(folder: Folder, token: bytes) -> None:
     if (owner := _owner(folder)) is None:
         raise CheckpointError(f"{folder} was removed or unmounted while this job was using it.")
@@ -71,13 +78,25 @@ def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list
     folder = options.folder
     if options.read_up_to is not None:
         return None, [slot for slot in folder.published() if slot.step <= options.read_up_to]
-    if not options.resume and (found := folder.published()):
+    link = current_link()
+    held = _holder(folder) if link is not None else {}
+    is_restart = (
+        link is not None and held.get("job") == link.round.job and held.get("round") != link.round.number
+    )
+    if not (options.resume or is_restart) and (found := folder.published()):
         raise CheckpointError(
             f"resume=False, but {folder} already has a checkpoint of step {found[-1].step}. Use a new "
             "folder, or pass resume=True to continue that run."
         )
-    owner = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    owner: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(16)}
+    if link is not None:
+        confirm_round()
+        owner |= {"job": link.round.job, "round": link.round.number}
+        owner["avoid"] = held.get("avoid", []) if held.get("job") == link.round.job else []
+    may_live = link is not None and is_restart and link.round.has_hosts
     try:
+        if folder.local and may_live:  # A host that is frozen or cut off keeps its lock.
+            (folder.local / _LOCK).unlink(missing_ok=True)
         if folder.local:
             _lock(folder, folder.local, cleanup)
         folder.publish(_OWNER, token := json.dumps(owner).encode())
@@ -87,7 +106,10 @@ def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list
             folder.publish(probe := f".samestep-probe-{owner['token']}", b"")
             (folder.local / probe).unlink()
         raise
-    slots = folder.slots()
+    slots = {slot: is_whole and slot not in avoided(token) for slot, is_whole in folder.slots().items()}
+    if may_live and (begun := [slot for slot, is_whole in slots.items() if not is_whole]):
+        owner["avoid"] = sorted({*avoided(token), *begun})[-_MOST_AVOIDED:]
+        folder.publish(_OWNER, token := json.dumps(owner).encode())
     for slot, published in slots.items():
         if not published:
             folder.remove(slot)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from samestep.arguments import whole_number
 from samestep.loading.sources.split import SplitStream
 from samestep.order.curriculum import Curriculum
 from samestep.order.plan import checked_batch
+from samestep.runtime.link import current_link
 
 _LONGEST_PATH = 4096
 
@@ -68,6 +70,10 @@ def checked_sizes(
 
 
 def check_processes(processes: int, micro_batches: int) -> None:
+    if (link := current_link()) is not None and link.round.has_hosts:
+        link.tell("limit", processes=micro_batches)
+        if processes > micro_batches:
+            signal.pause()  # The launchers start fewer.
     if processes > micro_batches:
         raise ValueError(
             f"{processes} processes are more than micro_batches={micro_batches}, and each needs one. Start "

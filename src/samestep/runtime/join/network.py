@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -39,13 +40,28 @@ def own_name_address() -> str:
         return LOOPBACK
 
 
+def resolved(host: str) -> str:
+    """Its IPv4 address, if it has one."""
+    found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
+def outside_address(towards: str | None) -> str:
+    """The likeliest at which other hosts reach this one, where its own name may mean loopback."""
+    for host in filter(None, (towards, socket.gethostname())):
+        with suppress(OSError):
+            if not is_loopback(address := address_towards(host)):
+                return address
+    return next((each for each in interfaces() if "." in each and not is_loopback(each)), LOOPBACK)
+
+
 def interfaces() -> dict[str, str]:
     """The interface of each of this host's addresses."""
     found = psutil.net_if_addrs().items()
     return {entry.address: name for name, entries in found for entry in entries if entry.family in _INTERNET}
 
 
-def choose_interfaces(address: str) -> dict[str, str]:
+def choose_interfaces(address: str, *, is_given: bool = False) -> dict[str, str]:
     """The variables that the backends need, unless they are set, if the others reach this host at `address`.
 
     A job on loopback must open no port to the network, and gloo may choose what no other host can reach.
@@ -53,7 +69,7 @@ def choose_interfaces(address: str) -> dict[str, str]:
     if is_loopback(address):
         names, address = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], LOOPBACK
     else:
-        names = ["GLOO_SOCKET_IFNAME"] if is_loopback(own_name_address()) else []
+        names = ["GLOO_SOCKET_IFNAME"] if is_given or is_loopback(own_name_address()) else []
     interface = interfaces().get(address)
     return {name: interface for name in names if interface and not os.environ.get(name)}
 

@@ -156,9 +156,9 @@ class Rendezvous:
         )
 
 
-def serve_store(only_on: str | None, timeout: float) -> dist.TCPStore:
+def serve_store(only_on: str | None, timeout: float, port: int = 0) -> dist.TCPStore:
     """On one address, or with None on all. Left to itself, a store listens on all, whatever its host."""
-    listener = network.listen(only_on)
+    listener = network.listen(only_on, port)
     return dist.TCPStore(
         only_on or LOOPBACK,
         listener.getsockname()[1],

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from samestep.runtime.link import current_link
+
 # EX_TEMPFAIL in sysexits.h: run it again. 128 + N would look like a death by that signal.
 STOPPED = 75
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -42,6 +44,11 @@ class StopRequest:
     received_at: float = 0.0
     # What the script's own handler raised, other than an exit. It waits for the save.
     held: BaseException | None = None
+
+    @property
+    def pause(self) -> str | None:
+        """Why the launcher asks for a stop, if it does. It waits for that as long as it takes."""
+        return None if (link := current_link()) is None else link.pause
 
 
 _listeners: list[StopRequest] = []
@@ -113,12 +120,19 @@ def stop_signals(chosen: object) -> tuple[signal.Signals, ...]:
 def stop_requests(numbers: Collection[int], notify: Callable[[], None]) -> Iterator[StopRequest]:
     """Inside the block, these signals are noted and `notify` is called. Blocks may overlap."""
     _listeners.append(request := StopRequest(numbers, notify))
+    if (link := current_link()) is not None:
+        link.listeners.append(notify)
+        link.listen()
+        if link.pause:
+            notify()
     try:
         for number in set(numbers).difference(_handlers) if on_main_thread() else ():
             _handlers[number] = _Listening(number)
         yield request
     finally:
         _listeners.remove(request)
+        if link is not None:
+            link.listeners.remove(notify)
         for number in set(_handlers).difference(listened_for()) if on_main_thread() else ():
             _handlers.pop(number).give_back()
 

@@ -12,6 +12,7 @@ from samestep.checkpoint.checkpoints import Checkpoints
 from samestep.checkpoint.redirect import output_path
 from samestep.order.seeds import fingerprint
 from samestep.runtime.comm.broadcast import broadcast_model
+from samestep.runtime.link import confirm_round
 from samestep.runtime.run import context_of
 from samestep.runtime.stop.signals import STOP_SIGNALS, stop_signals
 from samestep.step.sharding.model import sharded_of
@@ -213,4 +214,5 @@ class BestCkptSaverHook(MetricHook):
         self.best, self.best_step = value, trainer.loader.step
 
     def _on_file(self, trainer: TrainerLoop, doing: str, work: Callable[[str], T]) -> T | None:
+        confirm_round()
         return trainer._on_main(f"{doing} {shown(self._path)} failed", lambda: work(output_path(self._path)))

@@ -1,0 +1,199 @@
+"""Takes snapshots as often as their cost allows, and hands them to this host's launcher and the next's."""
+
+import hashlib
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from samestep.checkpoint.format.manifest import Part
+from samestep.checkpoint.memory.files import MemoryFile, available_bytes
+from samestep.checkpoint.store.folder import MANIFEST, part_name
+from samestep.runtime.comm.group import Group
+from samestep.runtime.link import Link
+
+# Of the time, by our own clocks. They miss some, such as the kernel's for the network, and 3% is promised.
+_SHARE = 0.02
+# A restart takes longer than this anyway.
+_SHORTEST_SECONDS = 0.25
+_LONGEST_SECONDS = 10
+# Of the memory that is free before the first snapshot.
+_MEMORY_SHARE = 0.5
+# Only for a thread that was left behind: gloo would count the time for which a job is suspended.
+BACKEND_SECONDS = 6 * 3600
+_PARTING_SECONDS = 2.0
+
+_log = logging.getLogger("samestep")
+
+
+class Snapshot(NamedTuple):
+    """One process's."""
+
+    # Its file, which is left alone until the next snapshot. It may be empty.
+    data: memoryview
+    facts: Any
+    # From every process's facts and the description of its file.
+    manifest: Callable[[list[Any], list[Part]], bytes]
+
+
+class Keeper:
+    """Building it is a joint call.
+
+    Attributes:
+        is_on: False once the snapshots have turned out too large.
+    """
+
+    def __init__(self, link: Link, group: Group, device: torch.device, key: str) -> None:
+        """`key` tells these snapshots from others of the job."""
+        self._link, self._group, self._key, self._on_cpu = link, group, key, device.type == "cpu"
+        # The thread cannot share the training loop's process group.
+        self._backend = group.backends.new("gloo", BACKEND_SECONDS) if group.size > 1 else None
+        self._partners = _partners(group.hosts)
+        self._ended = threading.Event()
+        self._ended.set()
+        self._costs: deque[float] = deque(maxlen=3)
+        self._last: tuple[int, float] | None = None
+        self._next_step, self._count, self._has_told = 0, 0, False
+        self._overdue_at, self._room = math.inf, available_bytes() * _MEMORY_SHARE
+        self.is_on, self._fits, self._is_whole = True, True, False
+
+    def is_overdue(self) -> bool:
+        """By this process's clock, as when steps have become slow or an evaluation has come between."""
+        return self.is_on and time.monotonic() > self._overdue_at
+
+    def is_due(self, step: int, *, overdue: bool = False) -> bool:
+        """A joint call, at the steps that all have agreed on."""
+        if not self.is_on or (step < self._next_step and not overdue):
+            return False
+        since = (
+            None if self._last is None else (time.monotonic() - self._last[1]) / max(1, step - self._last[0])
+        )
+        own = self._ended.is_set(), self._fits, min(self._costs, default=0.0), since
+        idle, fits, costs, paces = zip(*self._group.gather("a snapshot", own), strict=True)
+        if not all(idle):
+            self._next_step = step + 1
+            return False
+        self.is_on = all(fits)
+        seconds = max(_SHORTEST_SECONDS, max(costs) / _SHARE)
+        self._next_step = step + (math.ceil(seconds / paces[0]) if paces[0] else 1)
+        self._overdue_at = time.monotonic() + min(2 * seconds, max(seconds, _LONGEST_SECONDS)) + 1
+        if (
+            seconds > _LONGEST_SECONDS
+            and self._count > len(self._costs)
+            and not self._has_told
+            and not self._group.rank
+        ):
+            self._has_told = True
+            _log.warning(
+                "samestep: a checkpoint in memory costs %.2f s, so one is taken every %.0f s.",
+                max(costs),
+                seconds,
+            )
+        return self.is_on
+
+    def keep(self, step: int, take: Callable[[], Snapshot], notes: Mapping[str, Any]) -> None:
+        """A joint call. A resume gets the `notes` back."""
+        self._ended.wait()
+        started, activity = time.perf_counter(), self._group.activity
+        phase, activity.phase = activity.phase, "saving"
+        snapshot = take()
+        activity.phase, self._count, self._last = phase, self._count + 1, (step, time.monotonic())
+        facts = {
+            "key": self._key,
+            "snapshot": f"{self._link.round.number}-{self._count}",
+            "step": step,
+            **notes,
+        }
+        self._ended, self._is_whole = threading.Event(), False
+        arguments = snapshot, facts, time.perf_counter() - started
+        threading.Thread(target=self._run, args=arguments, name="samestep-keep", daemon=True).start()
+
+    def wait(self) -> bool:
+        """Whether the launchers have the latest snapshot. A joint call."""
+        self._ended.wait()
+        return all(self._group.gather("a snapshot", self._is_whole))
+
+    def release(self, *, drops: bool = True) -> None:
+        """All processes have come to the end. It `drops` the snapshots if the disk has all that matters."""
+        self._ended.wait()
+        if drops:
+            self._link.tell("drop", key=self._key, but=None)
+        self._group.backends.destroy(self._backend)
+
+    def close(self) -> None:
+        self._ended.wait(_PARTING_SECONDS)
+
+    def _run(self, snapshot: Snapshot, facts: dict[str, Any], cost: float) -> None:
+        try:
+            with suppress(RuntimeError), ExitStack() as files:  # Another process has died, so the round ends.
+                self._hand_over(snapshot, facts, files)
+            # An accelerator works on meanwhile.
+            self._costs.append(cost + time.thread_time() * self._on_cpu)
+        finally:
+            self._ended.set()
+
+    def _hand_over(self, snapshot: Snapshot, facts: dict[str, Any], cleanup: ExitStack) -> None:
+        group, data = self._group, snapshot.data
+        part = Part(bytes=len(data), sha256=hashlib.sha256(data).hexdigest(), tensors=[])
+        described, parts, rooms = map(
+            list, zip(*self._gather((snapshot.facts, part, self._room)), strict=True)
+        )
+        sizes = [each["bytes"] for each in parts]
+        if not self._has_room(sizes, rooms):
+            return
+        files = {part_name(group.rank): MemoryFile.of(data)} if data else {}
+        works = []
+        for source, target in self._partners.items():
+            if sizes[source] and group.rank == source:
+                works.append(dist.isend(torch.frombuffer(data, dtype=torch.uint8), target, self._backend))
+            if sizes[source] and group.rank == target:
+                files[part_name(source)] = copy = MemoryFile.of(sizes[source])
+                works.append(dist.irecv(copy.mapped(), source, self._backend))
+        if group.rank == group.neighbours[0]:
+            files[MANIFEST] = MemoryFile.of(snapshot.manifest(described, parts))
+        for file in files.values():
+            cleanup.callback(file.close)
+        for work in filter(None, works):
+            work.wait()
+        names = [MANIFEST, *(part_name(rank) for rank, size in enumerate(sizes) if size)]
+        for name, file in files.items():
+            self._link.tell("keep", file.descriptor, **facts, name=name, files=len(names))
+        self._link.ask("sync")
+        self._gather(None)  # Only now can every launcher let go of the one before.
+        self._link.tell("drop", key=self._key, but=facts["snapshot"])
+        self._is_whole = True
+
+    def _has_room(self, sizes: list[int], rooms: list[float]) -> bool:
+        """For a process's copy, and for two snapshots of its host's share and of the one before it."""
+        needs = {host[0]: 3 * sum(sizes[rank] for rank in host) for host in self._group.hosts}
+        firsts = {rank: host[0] for host in self._group.hosts for rank in host}
+        for source, target in self._partners.items():
+            needs[firsts[target]] += 2 * sizes[source]
+        short = next((rank for rank, need in needs.items() if need > rooms[rank]), None)
+        if short is not None and not self._group.rank:
+            _log.warning(
+                "samestep: checkpoints in memory would take %.1f GiB on host %s, over half of what is free "
+                "there. A restart will resume from the disk.",
+                *(needs[short] / 2**30, self._group.members[short].host),
+            )
+        self._fits = short is None
+        return self._fits
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [value] * self._group.size
+        if self._backend is not None:
+            dist.all_gather_object(values, value, group=self._backend)
+        return values
+
+
+def _partners(hosts: list[list[int]]) -> dict[int, int]:
+    """For each rank, the one on the next host that gets its copy."""
+    pairs = zip(hosts, [*hosts[1:], hosts[0]], strict=True) if len(hosts) > 1 else ()
+    return {rank: after[at % len(after)] for host, after in pairs for at, rank in enumerate(host)}

@@ -1,0 +1,77 @@
+"""Another library's trainer under a `samestep launch` that restarts it, with no change to the script."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from samestep.checkpoint import redirect
+from samestep.checkpoint.memory.keeper import Keeper, Snapshot
+from samestep.runtime.link import SAVE, Link, current_link
+from samestep.runtime.run import Context
+from samestep.runtime.stop import signals
+
+_calls: Counter[str] = Counter()
+
+
+class Restarts:
+    """Of one call that trains.
+
+    Attributes:
+        key: The same for that call in every round.
+        saved: The path and the step of the latest checkpoint that it has saved in an earlier one.
+    """
+
+    def __init__(self, link: Link, name: str) -> None:
+        _calls[name] += 1
+        self.link, self.key = link, f"{name} {_calls[name]}"
+        self.saved: tuple[str, int] | None = link.round.notes.get(self.key)
+        self._keeper: Keeper | None = None
+
+    def note_save(self, path: object, step: int) -> None:
+        self.link.note(self.key, (str(path), step))
+
+    def begin(self, context: Context, cleanup: ExitStack, *, keeps: bool) -> None:
+        """A joint call."""
+        self._group, self._alerts, self._has_asked = context.group, -1, False
+        self._request = cleanup.enter_context(signals.stop_requests((), context.group.alert))
+        if keeps:
+            self._keeper = keeper = Keeper(self.link, context.group, context.device, self.key)
+            cleanup.callback(keeper.close)
+
+    def between_steps(self, step: int, take: Callable[[], Snapshot], save: Callable[[], Any]) -> None:
+        """Keeps a snapshot if one is due, and stops if the launcher asks. A joint call."""
+        group, keeper, reasons, is_overdue = self._group, self._keeper, set[str | None](), False
+        if keeper is not None and not self._has_asked and keeper.is_overdue():
+            self._has_asked = True
+            group.alert()
+        if group.alerts != self._alerts:
+            self._alerts = group.alerts
+            everyone = group.gather("between steps", (self._request.pause, self._has_asked))
+            reasons, is_overdue = (
+                {reason for reason, _ in everyone} - {None},
+                any(each for _, each in everyone),
+            )
+        if (
+            keeper is not None
+            and keeper.is_on
+            and SAVE not in reasons
+            and (reasons or keeper.is_due(step, overdue=is_overdue))
+        ):
+            keeper.keep(step, take, {"unsaved_for": 0.0})
+            self._has_asked = False
+            if reasons and keeper.wait():
+                raise signals.Stopped
+        if reasons:
+            save()
+            raise signals.Stopped
+
+    def end(self) -> None:
+        """Its snapshot stays, since the script may not have saved, and a restart runs it from the top."""
+        if self._keeper is not None:
+            self._keeper.release(drops=False)
+
+
+def restarts_of(name: str) -> Restarts | None:
+    link = current_link() if redirect.adjust is None else None
+    return None if link is None else Restarts(link, name)

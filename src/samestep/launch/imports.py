@@ -1,0 +1,67 @@
+"""The installed packages that a script imports at its top, which can be imported before it runs."""
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# After such a line, an import may find something else, or behave in another way.
+_CHANGES_IMPORTS = re.compile(r"\b(environ|putenv|load_dotenv|sys\.(path|modules|meta_path)|addsitedir)\b")
+_STOP = ""
+
+
+def leading_imports(script: Path) -> list[str]:
+    """As statements, in order, with those of the modules beside it that it imports."""
+    found = list(dict.fromkeys(_statements(script, script.resolve().parent, set())))
+    return found[: found.index(_STOP)] if _STOP in found else found
+
+
+def _statements(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
+    if path in seen:
+        return
+    seen.add(path)
+    with suppress(OSError, SyntaxError, ValueError):  # Running it will say so.
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                yield from _imported(node, path, root, seen)
+            elif isinstance(node, ast.ClassDef | ast.FunctionDef):
+                continue
+            elif not _is_main_block(node) and (
+                _CHANGES_IMPORTS.search(ast.unparse(node)) or _is_call_of_own(node)
+            ):
+                yield _STOP
+
+
+def _imported(node: ast.Import | ast.ImportFrom, path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
+    for alias in node.names:
+        base, module, statement = root, alias.name, f"import {alias.name}"
+        if isinstance(node, ast.ImportFrom):
+            base = path.parents[node.level - 1] if node.level else root
+            module = f"{node.module or ''}.{alias.name}".lstrip(".")
+            statement = f"from {node.module} import {alias.name}"
+        parts = module.split(".")
+        if (isinstance(node, ast.ImportFrom) and node.level) or _is_beside(root, parts[0]):
+            for depth in range(1, len(parts) + 1):
+                place = base.joinpath(*parts[:depth])
+                for file in filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))):
+                    yield from _statements(file, root, seen)
+        elif parts[0] != "__future__":
+            yield statement
+
+
+def _is_beside(root: Path, name: str) -> bool:
+    return (root / f"{name}.py").is_file() or any((root / name).glob("*.py"))
+
+
+def _is_main_block(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+
+
+def _is_call_of_own(node: ast.stmt) -> bool:
+    """As `setup()` is, which may set variables."""
+    return (
+        isinstance(node, ast.Expr)
+        and isinstance(node.value, ast.Call)
+        and isinstance(node.value.func, ast.Name)
+    )

@@ -1,0 +1,81 @@
+"""A fit that `samestep launch` restarts goes on from its latest checkpoint, in memory or on the disk."""
+
+import inspect
+import io
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import fsspec
+import torch
+
+from samestep.checkpoint.memory.files import MemoryFile
+from samestep.checkpoint.memory.keeper import Snapshot
+from samestep.checkpoint.memory.recovery import newer_in_memory
+from samestep.checkpoint.store.folder import MANIFEST, part_name
+from samestep.frameworks.restarts import Restarts, restarts_of
+from samestep.runtime.run import Context
+
+
+class Restarter:
+    """It takes a launcher's place, since that is the one part that comes before `ckpt_path` is read.
+
+    Attributes:
+        restarts: Of the fit that is under way.
+    """
+
+    is_interactive_compatible = True
+
+    def __init__(self, join: Callable[[], Context]) -> None:
+        self._join = join
+        self.restarts: Restarts | None = None
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(function).bind(*args, **kwargs)
+        with ExitStack() as cleanup:
+            if trainer.state.fn == "fit" and (restarts := restarts_of("fit")) is not None:
+                self.restarts = restarts
+                cleanup.callback(setattr, self, "restarts", None)
+                call.arguments.update(self._start(restarts, cleanup))
+            return function(*call.args, **call.kwargs)
+
+    def kill(self, signum: int) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer has no part in this process's job."""
+        return type(None), ()
+
+    def _start(self, restarts: Restarts, cleanup: ExitStack) -> dict[str, Any]:
+        context, (path, step) = self._join(), restarts.saved or (None, None)
+        if path is not None and not context.run.broadcast(fsspec.url_to_fs(path)[0].exists(path)):
+            path = step = None
+        with newer_in_memory(restarts.link, context.group, restarts.key, step) as found:
+            if found is not None:
+                cleanup.callback((file := MemoryFile.of(0)).close)
+                with open(file.descriptor, "wb", closefd=False) as copy:
+                    shutil.copyfileobj(found.folder.open(part_name(0)), copy, 2**24)
+                is_whole = list(found.folder.measure(part_name(0))) == json.loads(found.folder.read(MANIFEST))
+                if all(context.group.gather("resume", is_whole)):
+                    # Only this job's own processes can have written it.
+                    return {"ckpt_path": f"/proc/self/fd/{file.descriptor}", "weights_only": False}
+        return {} if path is None else {"ckpt_path": path}
+
+
+class InMemory:
+    """As the path of a checkpoint, it gets rank 0's file."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+
+    def write(self, checkpoint: dict[str, Any]) -> None:
+        torch.save(checkpoint, self._file)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            self._file.getbuffer(),
+            None,
+            lambda _, parts: json.dumps([parts[0]["bytes"], parts[0]["sha256"]]).encode(),
+        )
