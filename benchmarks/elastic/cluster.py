@@ -150,11 +150,10 @@ class Cluster(ExitStack):
             for space in (self.name, *(host.space for host in self.hosts)):
                 ip(f"netns add {space}")
                 undo.callback(ip, f"netns delete {space}")
-            ip(f"-n {self.name} link add bridge0 up type bridge")
+            add = f"-n {self.name} link add"
+            ip(f"{add} bridge0 up type bridge")
             for host in self.hosts:
-                ip(
-                    f"-n {self.name} link add port{host.number} up type veth peer name eth0 netns {host.space}"
-                )
+                ip(f"{add} port{host.number} up type veth peer name eth0 netns {host.space}")
                 ip(f"-n {host.space} address add {host.address}/24 dev eth0")
                 ip(f"-n {host.space} link set lo up")
                 ip(f"-n {host.space} link set eth0 up")

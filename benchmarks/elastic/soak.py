@@ -1,4 +1,4 @@
-"""Kills, freezes, cuts off, stops and adds hosts at random, and compares the job with one undisturbed process.
+"""Kills, freezes, cuts off, stops and adds hosts at random, and compares with one undisturbed process.
 
 sudo python benchmarks/elastic/soak.py step --faults 200
 """
@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
 from cluster import JOBS, Cluster, digests_in, set_last, steps_in, undisturbed, until
 
 # Each one's share. A host that is not well also comes back by itself, after a while.

@@ -1,6 +1,7 @@
 """`samestep launch` and torchrun carry a run through lost processes, signals and changes of size."""
 
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -72,9 +73,9 @@ def test_restarts_after_a_lost_process(tmp_path):
         os.kill(pids[1], signal.SIGKILL)
         output = job.communicate(timeout=200)[0]
     assert job.returncode == 0, output
-    assert "samestep launch: rank 1 was ended by signal 9. Restarting (0 more allowed)." in output
+    assert re.search(r"launch: rank 1 was ended by signal 9 in step \d+\. Training goes on from step", output)
     assert "resumed from None" not in output
-    assert output.split()[-1] == unbroken_digest(tmp_path)
+    assert f"digest {unbroken_digest(tmp_path)}" in output
 
 
 @pytest.mark.parametrize("to", ["the launcher", slow("one process")])
@@ -85,7 +86,9 @@ def test_a_requested_stop_is_no_failure_and_no_reason_to_restart(tmp_path, to):
         output = job.communicate(timeout=200)[0]
     step = Folder(tmp_path).published()[-1].step
     assert job.returncode == 75
-    assert output.splitlines()[1:] == [f"samestep: stopping on SIGUSR1. Step {step} is saved in {tmp_path}."]
+    assert output.splitlines()[1:-1] == [
+        f"samestep: stopping on SIGUSR1. Step {step} is saved in {tmp_path}."
+    ]
 
 
 STUBBORN = """

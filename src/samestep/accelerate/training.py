@@ -38,6 +38,7 @@ class Training:
         self._trained: dict[Tensor, None] = {}
         self._members: list[object] = []
         self._held_sums: HeldSums | None = None
+        context.group.shares.keep_even()  # The script's own loop runs once for each, and may count on that.
         choose_seed(seed)
         self._build(self._accelerator._models)
 

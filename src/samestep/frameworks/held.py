@@ -63,6 +63,7 @@ class HeldSums:
             self._uses,
             local_batch.after,
             local_batch.batch_size,
+            bounds=local_batch.bounds,
         )
         result = self.sums.step(replace(batch, _local_batch=own))
         summed = self.sums.take(result, self.sums.scale * factor)

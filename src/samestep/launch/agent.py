@@ -23,10 +23,10 @@ from samestep.launch.board import Board, board_at, host_and_port, own_board
 from samestep.launch.held import Held
 from samestep.launch.ledger import Ledger, say
 from samestep.launch.pings import answer_pings
-from samestep.launch.planning import Rules
+from samestep.launch.planning import SILENCE_SECONDS, Rules
 from samestep.launch.processes import Process, Processes
 from samestep.launch.records import Failure, Host
-from samestep.launch.rendezvous import SILENCE_SECONDS, Hosts
+from samestep.launch.rendezvous import Hosts
 from samestep.launchers.placement import LOOPBACK, LaunchError
 from samestep.runtime import link
 from samestep.runtime.join import network

@@ -7,7 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 # After such a line, an import may find something else, or behave in another way.
-_CHANGES_IMPORTS = re.compile(r"\b(environ|putenv|load_dotenv|sys\.(path|modules|meta_path)|addsitedir)\b")
+_CHANGES_IMPORTS = re.compile(
+    r"\benviron(\[.*\] \S?= |\.(setdefault|update|pop)\b| \S?= )|\bdel \S*environ\b"
+    r"|\b(putenv|load_dotenv|sys\.(path|modules|meta_path)|addsitedir)\b"
+)
 _STOP = ""
 
 

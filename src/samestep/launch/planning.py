@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import signal
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +14,8 @@ from samestep.text import printable
 
 # Failures in a row that get no further, as when a step always runs out of memory, end the job.
 MOST_FUTILE = 8
+# A host that says nothing for this long is lost, and so is a process that is frozen.
+SILENCE_SECONDS = 3.0
 
 
 class Rules(NamedTuple):
@@ -127,6 +130,7 @@ def _described(failure: Failure, host: Host | None) -> str:
     fate = (
         f"exited with status {failure.code}" if failure.code > 0 else f"was ended by signal {-failure.code}"
     )
+    fate = f"was frozen for {SILENCE_SECONDS:g} s" if failure.code == -signal.SIGSTOP else fate
     fate = f"raised {printable(failure.error)}" if failure.error else fate
     where, when = (
         "" if host is None else f" on {host}",

@@ -21,15 +21,13 @@ from torch.distributed.elastic.rendezvous import (
 from samestep.launch.board import Board, Unreachable
 from samestep.launch.ledger import counted, say
 from samestep.launch.pings import Pings
-from samestep.launch.planning import Rules, has_room, next_plan
+from samestep.launch.planning import SILENCE_SECONDS, Rules, has_room, next_plan
 from samestep.launch.records import End, Entry, Host, Plan
 from samestep.launchers.placement import LaunchError
 from samestep.runtime.join.rendezvous import serve_store
 from samestep.runtime.monitor.status import Stopwatch
 from samestep.runtime.stop.signals import STOPPED
 
-# A host that says nothing for this long is lost.
-SILENCE_SECONDS = 3.0
 # Once a round has ended: for the host that was blamed to speak, and for a host to answer a ping.
 _BRIEF_SECONDS = 1.0
 # At a job's start, for more hosts to come.

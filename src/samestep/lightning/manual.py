@@ -73,6 +73,7 @@ class Manual:
         holder.model, holder.token = self._model, self._token
         self.passes, self.summing = Sums(context, holder, only=[self._token]), self._held_sums.sums
         parts_of(self.passes.step).observers.clear()  # A pass that updates the weights cannot run again.
+        context.group.shares.keep_even()  # Each micro-batch holds a gradient.
         self.pending: set[Tensor] = set()
         self._steps = 0
         self._now: _Pass | None = None

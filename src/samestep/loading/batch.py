@@ -7,6 +7,7 @@ from typing import Any
 from samestep.loading.position import Bookmark
 from samestep.loading.transfer import Loan, Transfer, pinned
 from samestep.order.permutation import Indices
+from samestep.runtime.comm.shares import Bounds
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +53,8 @@ class LocalBatch:
     agree: Callable[[], None] = lambda: None
     # Called when the script itself takes the micro-batches.
     on_open: Callable[[], None] = lambda: None
+    # How the processes share the micro-batches, unless evenly.
+    bounds: Bounds | None = None
     # None on the CPU.
     transfer: Transfer | None = None
     _loans: dict[MicroBatch, Loan] = field(default_factory=dict)

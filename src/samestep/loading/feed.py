@@ -22,7 +22,17 @@ Probe = Mapping[str, Any]
 
 
 class Feed(Protocol):
-    """A stream cannot be read at will, so it keeps the defaults and has no probes."""
+    """A stream cannot be read at will, so it keeps the defaults and has no probes.
+
+    Attributes:
+        can_move: Whether it can `take` another share of the micro-batches.
+    """
+
+    can_move: bool = False
+
+    def take(self, own: range) -> None:
+        """From the next `load` on."""
+        return
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         """The step at this position. The loop that asks will stop before `last_step` or `last_epoch`."""

@@ -1,16 +1,20 @@
 """From a feed's micro-batches to a `Batch`."""
 
 import math
+import threading
 import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from samestep.loading.batch import Batch, LocalBatch, MicroBatch
 from samestep.loading.feed import Feed
 from samestep.loading.feeds import Feeds
 from samestep.loading.transfer import Transfer
 from samestep.order.order import Position
+from samestep.runtime.comm.shares import Bounds
 
 # Steps that lose every sample point to a fault in the code, not in the data.
 _MOST_LOST_IN_A_ROW = 1000
@@ -22,6 +26,8 @@ class BatchReader:
     def __init__(self, feeds: Feeds, *, pins: bool, skips: bool) -> None:
         self._feeds, self._job, self._skips = feeds, feeds.spec.job, skips
         self.identity = feeds.identity()
+        if not feeds.training.can_move:
+            self._job.shares.keep_even(feeds.spec.micro_batches)
         device = self._job.device
         self._transfer = None if device.type == "cpu" else Transfer(device, pin=pins)
         # The batch whose notes no Step may have told yet.
@@ -37,6 +43,7 @@ class BatchReader:
         feeds, activity = self._feeds, self._job.activity
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
+        bounds = self._take_share(feed)
         with feeds.changes:
             feeds.changes.refresh(feed)
             fetched, planned, epoch, after = feed.load(position, last_step, last_epoch)
@@ -53,6 +60,7 @@ class BatchReader:
             self.identity,
             batch_size=spec.batch_size,
             skipped=planned - size,
+            bounds=bounds,
             transfer=self._transfer,
         )
         for part in fetched:
@@ -75,6 +83,16 @@ class BatchReader:
         if self._noted is not None:
             self._noted = None
             self._job.promise.flush()
+
+    def _take_share(self, feed: Feed) -> Bounds | None:
+        """A loop that evaluates may make a joint call for each micro-batch, and so gets the even split."""
+        shares, count = self._job.shares, self._feeds.spec.micro_batches
+        if feed is not self._feeds.training or not feed.can_move:
+            return None
+        if is_training := torch.is_grad_enabled():
+            shares.readers.add((id(self), threading.get_ident()))
+        feed.take(self._job.share_of(count, bounds := shares.bounds(count) if is_training else None))
+        return bounds
 
     def _first_epoch(self, feed: Feed, *, alone: bool) -> Iterator[Batch]:
         position = Position()

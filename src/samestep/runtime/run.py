@@ -39,6 +39,7 @@ class RunSettings:
     allow: tuple[str, ...]
     monitor: bool
     tune_heap: bool
+    balance: bool
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def init(
     allow: Iterable[str] = (),
     monitor: bool = True,
     tune_heap: bool = True,
+    balance: bool = True,
 ) -> Run:
     """Find the launcher, pick the device, join the other processes and seed. Call it before all else.
 
@@ -74,6 +75,7 @@ def init(
         monitor: False leaves out the threads that report stalls and deaths, and their SIGTERM handler. A
             wait for another process still ends at `timeout`.
         tune_heap: False leaves glibc's allocator alone. No bit depends on it.
+        balance: False keeps the even split of micro-batches when a process is slow. No bit depends on it.
     """
     debug = flag("debug", debug)
     one_of("mode", mode, ("eager", "graph"))
@@ -92,6 +94,7 @@ def init(
         allow=allowed_causes(allow, strict=flag("strict", strict)),
         monitor=flag("monitor", monitor),
         tune_heap=flag("tune_heap", tune_heap),
+        balance=flag("balance", balance),
     )
     earlier_seed = chosen_seed() if seed is None else None
     if (earlier := active_context()) is not None:

@@ -31,6 +31,7 @@ class Attempt:
     Attributes:
         frame: Runs the user's own loop, if that drives it.
         can_rerun: The driver takes more turns than there are micro-batches.
+        on_finish: Called when the passes are over, before the exchange.
         overlaps: Gradients may leave during the last backward.
         complete: Every turn has been taken.
         broken: An error in a backward, which the function that `run` got may have caught.
@@ -55,6 +56,7 @@ class Attempt:
         self._rerun: Rerun | None = None
         self._body: Callable[[MicroBatch], object] | None = None
         self._summed: Summed | None = None
+        self.on_finish: Callable[[], None] = lambda: None
         self._error: BaseException | None = None
         self.broken: BaseException | None = None
         # Adds the running pass's gradient to the sum, if that has had to wait for the pass's turn.
@@ -191,6 +193,7 @@ class Attempt:
         if self._summed is None:
             if not (self.complete or self.passes.dropped):
                 raise RuntimeError(mistakes.LEFT_EARLY)
+            self.on_finish()
             setup = self.passes.setup
             setup.context.group.activity.phase = "exchange"
             setup.weighting.ask()

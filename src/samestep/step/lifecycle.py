@@ -14,6 +14,7 @@ from samestep.runtime.heap import Heap
 from samestep.runtime.link import current_link
 from samestep.step import mistakes, validation
 from samestep.step.attempt import Attempt
+from samestep.step.balance import Balance
 from samestep.step.decision import BROKE_OFF
 from samestep.step.digest import digest_tensors
 from samestep.step.drivers.own_loop import OwnLoop, finish_open_loops
@@ -43,7 +44,7 @@ class Lifecycle:
         self._heap = Heap(holds_gradients=parts.context.device.type == "cpu")
         self.attempt: Attempt | None = None
         self._loop: OwnLoop | None = None
-        self._dealt = ExitStack()
+        self._dealt, self._balance = ExitStack(), Balance(parts.context)
 
     def __enter__(self) -> None:
         pass
@@ -79,6 +80,10 @@ class Lifecycle:
             self._dealt.enter_context(dealt_in_rounds(self._context, call, local_batch))
         for observer in parts.observers:
             observer.before_step(self._step, batch)
+        # Passes that meet hold all their activations, and real collectives need equal counts.
+        if parts.sharded or parts.ddp or setup.ranks.has_met or self._context.promise.allows("collective"):
+            self._context.group.shares.keep_even()
+        self._balance.begin_passes(local_batch)
         with self:
             parts.pass_state.settle(setup.outside.begin(frame), self._context.promise)
             setup.weighting.begin(call, asks=frame is not None or not isinstance(parts.loss_fn, BatchLoss))
@@ -88,6 +93,7 @@ class Lifecycle:
             self.attempt = Attempt(
                 call, passes, self._prepared.reduction, self._prepared.trained, parts.observers, frame
             )
+        self.attempt.on_finish = self._balance.end_passes
         local_batch.uses += 1
         return self.attempt
 
@@ -140,6 +146,7 @@ class Lifecycle:
         )
         if self._context.settings.debug:
             self._compare_weights(batch.step)
+        self._balance.end_step(local_batch_of(batch), self._prepared.trained_bytes)
         self._heap.release_holes()
         self._activity.phase = "user code"
         for observer in self._parts.observers:

@@ -28,6 +28,7 @@ class Preparation:
     def __init__(self, parts: StepParts) -> None:
         self._parts, self._sharded, self._group = parts, parts.sharded, parts.context.group
         self.trained: dict[Tensor, str] = {}
+        self.trained_bytes = 0
         self._prepared_for: tuple[object, ...] = ()
         self._agreed_loader: Mapping[str, object] | None = None
 
@@ -42,15 +43,22 @@ class Preparation:
         if not self._prepared_for:  # A script may have changed a setting since init.
             require_alike(self._parts.context, self._parts.precision.dtype)
         optimizers.refresh()
-        if self._prepared_for != (wanted := (optimizers.pieces, local_batch.micro_batches)):
+        if self._prepared_for != (
+            wanted := (optimizers.pieces, local_batch.micro_batches, local_batch.bounds)
+        ):
             facts = validation.trained_parameters(optimizers)
             group.agree("choosing what trains", facts, "Freeze the same parameters on every process.")
-            self.reduction = self._parts.ddp or self._exact_reduction(local_batch.micro_batches)
+            vars(self).pop("reduction", None)  # Its buffers go before the new ones come.
+            self._prepared_for = (None,)
+            self.reduction = self._parts.ddp or self._exact_reduction(local_batch)
             self.trained = {piece.parameter: optimizers.names[piece.parameter] for piece in optimizers.pieces}
+            self.trained_bytes = sum(parameter.nbytes for parameter in self.trained)
             self._prepared_for = wanted
 
-    def _exact_reduction(self, micro_batches: int) -> Reduction:
+    def _exact_reduction(self, local_batch: LocalBatch) -> Reduction:
         model, optimizers, device = self._parts.model, self._parts.optimizers, self._parts.context.device
         if self._sharded is not None:
-            return ShardedReduction(self._sharded, optimizers, device, micro_batches)
-        return ExactReduction(model, optimizers, self._group, device, micro_batches)
+            return ShardedReduction(self._sharded, optimizers, device, local_batch.micro_batches)
+        return ExactReduction(
+            model, optimizers, self._group, device, local_batch.micro_batches, local_batch.bounds
+        )

@@ -32,7 +32,8 @@ class IndexedFeed(Feed):
         self._order, self._fetcher, self._infos = order, fetcher, infos
         self._latest: tuple[Draw, Task] | None = None
         # Not methods: a cycle through `self` would keep the workers alive after the loader.
-        self._step: Callable[[int], tuple[Draw, list[Task]]] = partial(_step, order, own, infos)
+        self._own = [own]
+        self._step: Callable[[int], tuple[Draw, list[Task]]] = partial(_step, order, self._own, infos)
         self._workers = None
         if worker_options:
             # Kept from when workers were sent them, since a plan is slow to step back.
@@ -42,6 +43,14 @@ class IndexedFeed(Feed):
         sources = sources_in(dataset)
         self._is_remote, remote = is_remote(dataset), any(map(needs_staging, sources))
         self._ahead = Ahead(sources, order.plan, own) if remote and isinstance(order, Planned) else None
+        self.can_move = self._ahead is None  # A host downloads only the shards of its own micro-batches.
+
+    def take(self, own: range) -> None:
+        if own != self._own[0]:
+            self._own[0] = own
+            if self._workers is not None:
+                self._step.cache_clear()  # type: ignore[attr-defined]
+                self._workers.drop_fetched()
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         step, reach = position.step, self._order.seek(position)
@@ -113,8 +122,8 @@ def _probe(draw: Draw, step: int, number: int, indices: Indices) -> Probe:
     }
 
 
-def _step(order: Order, own: range, infos: StepInfos, step: int) -> tuple[Draw, list[Task]]:
-    draw = order.draw(step, own)
+def _step(order: Order, shares: list[range], infos: StepInfos, step: int) -> tuple[Draw, list[Task]]:
+    draw = order.draw(step, own := shares[0])
     info = infos.at(step, draw.epoch, draw.consumed)
     parts = zip(own, draw.parts, strict=True)
     return draw, [Task(step, number, indices, info) for number, indices in parts if len(indices)]

@@ -123,6 +123,10 @@ class StreamFeed(Feed):
         self._steps, self._worker_options, self._job = steps, worker_options, job
         self._deliveries: Iterator[tuple[Delivery, StepCheck]] = iter(())
         self._next: Position | None = None
+        self.can_move = not worker_options  # A worker would have to read the epoch again.
+
+    def take(self, own: range) -> None:
+        self._steps.own = own
 
     def load(self, position: Position, last_step: float, last_epoch: float) -> Delivery:
         if position is not self._next:

@@ -46,6 +46,9 @@ class Workers:
         self._results: Iterator[MicroBatch] = iter(())
         self._next_step: int | None = None
 
+    def drop_fetched(self) -> None:
+        self._next_step = None
+
     def fetch(self, tasks: list[Task]) -> list[MicroBatch]:
         """Out of turn. What was fetched ahead is lost."""
         self._tasks.instead, self._next_step = tasks, None

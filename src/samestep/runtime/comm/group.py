@@ -21,6 +21,7 @@ from samestep.runtime.comm.backends import Backends
 from samestep.runtime.comm.errors import JobError, different_calls, different_facts
 from samestep.runtime.comm.host import this_member
 from samestep.runtime.comm.shared_memory import Barrier
+from samestep.runtime.comm.shares import Shares
 from samestep.runtime.stop.interruptions import raised_by_handler
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class Group:
         self, backends: Backends, timeout: float, warn_after: float, *, threads: int, share_memory: bool
     ) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.activity = Activity()
+        self.activity, self.shares = Activity(), Shares(self.size)
         # Every process's calls of `alert`, as of the latest joint call.
         self.alerts = self._own_alerts = 0
         self.monitor: FailureMonitor | None = None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from samestep.runtime.comm.errors import JobError
 from samestep.runtime.comm.group import Group
+from samestep.runtime.link import current_link
 from samestep.runtime.monitor.blame import Diagnosis
 from samestep.runtime.monitor.detector import FailureDetector
 from samestep.runtime.monitor.exits import die_of_sigterm, die_within, exit_now, write_report
@@ -165,8 +166,10 @@ class Monitor:
         own, sampler = self._detector.own, self._detector.sampler
         told_to_end = verdict.kind == "terminated" and self._wakeup.terminated_at is not None
         die_within(7)
-        if not told_to_end:
+        if current_link() is None and not told_to_end:
             write_report(verdict.report(own, sampler.waited, "The job ends."))
+        elif not told_to_end and verdict.kind not in ("died", "terminated"):  # The launcher tells of those.
+            write_report(verdict.report(own, sampler.waited, "The processes end."))
         silent = verdict.ranks if verdict.kind == "silent" else []
         try:
             self._let_others_report(verdict)

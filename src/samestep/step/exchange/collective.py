@@ -100,12 +100,11 @@ class CollectiveExchange:
         group: Group,
         device: torch.device,
         pieces: Sequence[Piece],
-        micro_batches: int,
+        legs: Legs,
         *,
         shares_weights: bool,
     ) -> None:
         self._group, self._shares_weights, self.overlaps = group, shares_weights, group.size > 1
-        legs = Legs(group.hosts, micro_batches)
         held = legs.routes.held(group.rank)
         own_moves = moves(legs.routes.root, held)
         depth = 1 + max(move.slot for move in own_moves)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samestep.runtime.comm.shares import Bounds
 from samestep.step.exchange import layout
 from samestep.step.exchange.routes import Hop, Routes
 from samestep.step.pieces import Piece, sum_dtype
@@ -39,11 +40,13 @@ class LaneLeg(NamedTuple):
 class Legs:
     """Inside each host and then, if there are several, across them."""
 
-    def __init__(self, hosts: Sequence[Sequence[int]], micro_batches: int) -> None:
+    def __init__(
+        self, hosts: Sequence[Sequence[int]], micro_batches: int, bounds: Bounds | None = None
+    ) -> None:
         self._ranks = range(sum(map(len, hosts)))
         if len(hosts) == len(self._ranks):  # Nothing can be summed before the network.
             hosts = [[host[0] for host in hosts]]
-        self.routes, self._crosses = Routes(hosts, micro_batches), len(hosts) > 1
+        self.routes, self._crosses = Routes(hosts, micro_batches, bounds), len(hosts) > 1
         # About the most that any rank sends or receives in a call.
         self.rows = len(self._ranks) * max(len(self.routes.nodes(rank)) for rank in self._ranks)
 

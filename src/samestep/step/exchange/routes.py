@@ -7,7 +7,7 @@ which sums the host's part and sends it to the owner. New weights come back the 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from samestep.order.plan import share
+from samestep.runtime.comm.shares import Bounds, even_bounds
 from samestep.step.tree import Node, merges, subtrees
 
 
@@ -21,8 +21,13 @@ class Hop:
 
 
 class Routes:
-    def __init__(self, hosts: Sequence[Sequence[int]], micro_batches: int) -> None:
-        self.root = 0, micro_batches
+    def __init__(
+        self, hosts: Sequence[Sequence[int]], micro_batches: int, bounds: Bounds | None = None
+    ) -> None:
+        self.root, self._bounds = (
+            (0, micro_batches),
+            bounds or even_bounds(sum(map(len, hosts)), micro_batches),
+        )
         self._hosts = hosts
         self._host_of = {rank: index for index, host in enumerate(hosts) for rank in host}
         self._position = {rank: position for position, rank in enumerate(self._host_of)}
@@ -32,7 +37,7 @@ class Routes:
 
     def held(self, rank: int) -> range:
         """The micro-batches that a rank computes."""
-        return share(self._position[rank], len(self._position), self.root[1])
+        return range(*self._bounds[self._position[rank] : self._position[rank] + 2])
 
     def nodes(self, rank: int) -> list[Node]:
         return subtrees(self.root, self.held(rank))

@@ -50,10 +50,10 @@ class Wiring:
     """
 
     def __init__(
-        self, group: Group, pieces: Sequence[Piece], micro_batches: int, *, shares_weights: bool
+        self, group: Group, pieces: Sequence[Piece], routes: Routes, *, shares_weights: bool
     ) -> None:
         self._group, self.shares_weights, layout = group, shares_weights, Layout(pieces)
-        self._routes = routes = Routes(group.hosts, micro_batches)
+        self._routes = routes
         held = routes.held(group.rank)
         own_moves = dict(zip(held, moves(routes.root, held), strict=True))
         self._nodes = routes.nodes(group.rank)

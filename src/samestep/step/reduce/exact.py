@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from samestep.loading.batch import MicroBatch
 from samestep.observers import GradientListener
 from samestep.runtime.comm.group import Group
+from samestep.runtime.comm.shares import Bounds
 from samestep.step.exchange.collective import CollectiveExchange
 from samestep.step.exchange.direct import DirectExchange
+from samestep.step.exchange.lanes import Legs
 from samestep.step.exchange.layout import as_real
+from samestep.step.exchange.routes import Routes
 from samestep.step.exchange.wiring import Wiring
 from samestep.step.losses.loss import Roots, Term
 from samestep.step.losses.result import Row
@@ -30,7 +33,7 @@ _LATE = (
 
 
 class ExactReduction(Reduction):
-    """For one set of trained parameters and one number of micro-batches. Building it is a joint call.
+    """For one set of trained parameters and one split of the micro-batches. Building it is a joint call.
 
     Attributes:
         parameters: Those that train.
@@ -39,15 +42,22 @@ class ExactReduction(Reduction):
     can_break_off = True
 
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, group: Group, device: torch.device, micro_batches: int
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        group: Group,
+        device: torch.device,
+        micro_batches: int,
+        bounds: Bounds | None,
     ) -> None:
         self.model, self.names = model, optimizers.names
         self._optimizers, self._group, self.channel = optimizers, group, group
         pieces, sharded = optimizers.pieces, optimizers.sharded
+        shares = group.hosts, micro_batches, bounds
         self._exchange = (
-            DirectExchange(group, Wiring(group, pieces, micro_batches, shares_weights=sharded))
+            DirectExchange(group, Wiring(group, pieces, Routes(*shares), shares_weights=sharded))
             if device.type == "cpu" and not group.backend_only
-            else CollectiveExchange(group, device, pieces, micro_batches, shares_weights=sharded)
+            else CollectiveExchange(group, device, pieces, Legs(*shares), shares_weights=sharded)
         )
         sums = self._exchange.sums
         self._moves = sums.moves
