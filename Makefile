@@ -8,7 +8,7 @@ DEVICE ?= cuda
 REPORT ?= reports
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-slow test-cluster test-vendor test-vision test-oldest test-gpu gpu-kit soak bench bench-gpu docs
+.PHONY: demo test lint test-slow test-cluster test-vendor test-vision test-oldest test-gpu gpu-kit soak soak-hosts bench bench-hosts bench-gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -57,6 +57,14 @@ gpu-kit $(KIT)/.ready:
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py
 
+# These two need root, for their network namespaces.
+soak-hosts: $(VENV)/.dev
+	for job in step sharded transformers lightning accelerate; do $(BIN)/python benchmarks/elastic/soak.py $$job || exit; done
+
+bench-hosts: $(VENV)/.dev
+	$(BIN)/pip install --quiet torchft==0.2.0 opentelemetry-sdk==1.39.0
+	$(BIN)/python benchmarks/elastic/faults.py
+
 # AGAINST=<commit> races this checkout against that commit instead, in a few minutes.
 ifdef AGAINST
 bench: $(VENV)/.demo
@@ -75,6 +83,8 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/frameworks.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/links.py
+	$(BIN)/samestep launch -n 2 benchmarks/balance.py
+	$(BIN)/python benchmarks/elastic/overhead.py
 endif
 
 docs: $(VENV)/.dev

@@ -45,6 +45,7 @@ nav:
       - curriculum.md
   - Running:
       - launchers.md
+      - hosts.md
       - checkpoints.md
       - verify.md
       - troubleshooting.md

@@ -13,8 +13,24 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.step.balance import Balance
 
 MICRO_BATCHES = 12
+# The seconds in each call that measures and compares paces. Steps vary by more than they take.
+SPENT = []
+
+
+def timed(method):
+    def call(*arguments):
+        started = time.perf_counter()
+        method(*arguments)
+        SPENT.append(time.perf_counter() - started)
+
+    return call
+
+
+for name in ("begin_passes", "end_passes", "end_step"):
+    setattr(Balance, name, timed(getattr(Balance, name)))
 
 
 def race(*, is_slow, balance, seconds):
@@ -50,20 +66,22 @@ def main():
     parser.add_argument("--seconds", type=float, default=10, help="About, for each side of a turn.")
     options = parser.parse_args()
     for is_slow, name in [(True, "One at half speed"), (False, "Equal")]:
-        ratios, counts, digests = [], set(), set()
+        ratios, counts, digests, shares = [], set(), set(), []
         for turn in range(options.turns):
             rates = {}
             for balance in (True, False)[:: 1 - 2 * (turn % 2)]:
                 rates[balance], had, digest, is_main = race(
                     is_slow=is_slow, balance=balance, seconds=options.seconds
                 )
+                shares += [sum(SPENT) * rates[balance] / (10 * options.seconds)] * balance
+                SPENT.clear()
                 counts, digests = counts | had, digests | {digest}
             ratios.append(rates[True] / rates[False])
         if is_main:
             print(
                 f"{name}: {statistics.median(ratios):.3f} times the even split ({min(ratios):.3f} to "
                 f"{max(ratios):.3f}), at {rates[False]:.1f} steps a second. Rank 1 had {sorted(counts)}. "
-                f"Digests: {len(digests)}."
+                f"Balancing took {statistics.median(shares):.2%} of the time. Digests: {len(digests)}."
             )
 
 

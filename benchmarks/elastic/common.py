@@ -12,6 +12,7 @@ FOLDER = Path(sys.argv[1])
 # Of a step, however many processes there are.
 SECONDS = float(os.environ.get("STEP_SECONDS", 0))
 SAVE_EVERY = int(os.environ.get("SAVE_EVERY", 10))
+TIMEOUT = float(os.environ.get("TIMEOUT", 600))
 MICRO_BATCHES = 6
 
 

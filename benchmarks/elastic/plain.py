@@ -3,11 +3,22 @@
 import sys
 
 import torch
-from common import FOLDER, MICRO_BATCHES, SAVE_EVERY, is_done, last_step, loss_of, network, report, samples
+from common import (
+    FOLDER,
+    MICRO_BATCHES,
+    SAVE_EVERY,
+    TIMEOUT,
+    is_done,
+    last_step,
+    loss_of,
+    network,
+    report,
+    samples,
+)
 
 import samestep as ss
 
-with ss.init(seed=3, device="cpu") as run:
+with ss.init(seed=3, device="cpu", timeout=TIMEOUT) as run:
     model = network()
     model = ss.shard(model, blocks=[torch.nn.Linear]) if sys.argv[2:] else model
     step = ss.Step(model, torch.optim.Adam(model.parameters()), loss_of)

@@ -49,7 +49,7 @@ os.write(1, (json.dumps(facts) + "\\n").encode())
 @pytest.mark.slow
 def test_a_fork_sees_what_a_new_process_would(tmp_path, monkeypatch):
     (library := tmp_path / "library").mkdir()
-    threaded = "import threading\nTHREAD = threading.Thread(target=threading.Event().wait, daemon=True)\nTHREAD.start()"
+    threaded = "from threading import *\nTHREAD = Thread(target=Event().wait, daemon=True)\nTHREAD.start()"
     write(library, keeps_rank="import os\nRANK = os.getenv('RANK')", starts_thread=threaded)
     monkeypatch.setenv("PYTHONPATH", str(library), prepend=":")
     write(tmp_path, script=SCRIPT)

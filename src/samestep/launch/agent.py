@@ -265,7 +265,8 @@ class _Agent(SimpleElasticAgent):
                 process.tell({"kind": "pause", "reason": link.JOIN})
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        processes = self._processes
+        (processes := self._processes).reap()
+        self._judge(worker_group.workers)  # A death here may be what another host has ended the round for.
         if processes.are_linked:  # A restart must not wait for a process that waits for a lost one.
             for process in processes.running:
                 if process not in self._errors:

@@ -54,7 +54,7 @@ class Restarter:
             path = step = None
         with newer_in_memory(restarts.link, context.group, restarts.key, step) as found:
             if found is not None:
-                cleanup.callback((file := MemoryFile.of(0)).close)
+                cleanup.callback((file := MemoryFile()).close)
                 with open(file.descriptor, "wb", closefd=False) as copy:
                     shutil.copyfileobj(found.folder.open(part_name(0)), copy, 2**24)
                 is_whole = list(found.folder.measure(part_name(0))) == json.loads(found.folder.read(MANIFEST))

@@ -4,8 +4,8 @@ import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
+import numpy as np
 import psutil
 import torch
 
@@ -13,22 +13,29 @@ _open: set["MemoryFile"] = set()
 
 
 class MemoryFile:
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor, self.size = descriptor, os.fstat(descriptor).st_size
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = os.memfd_create("samestep-checkpoint") if descriptor is None else descriptor
+        self.size, self._mapped = (
+            os.fstat(self.descriptor).st_size,
+            torch.empty(0, dtype=torch.uint8, device="cpu"),
+        )
         _open.add(self)
 
-    @classmethod
-    def of(cls, data: memoryview | bytes | int) -> Self:
-        """With those bytes, or of that size."""
-        descriptor = os.memfd_create("samestep-checkpoint")
-        with open(descriptor, "wb", closefd=False) as file:
-            file.truncate(data) if isinstance(data, int) else file.write(data)
-        return cls(descriptor)
+    def mapped(self, size: int) -> torch.Tensor:
+        """The file, at that size. Its pages stay, since new ones cost more than a copy."""
+        if size != self.size:
+            os.ftruncate(self.descriptor, size)
+            self.size = size
+        if size > len(self._mapped):
+            os.ftruncate(self.descriptor, size + size // 64)  # A mapping cannot begin longer than its file.
+            region = mmap.mmap(self.descriptor, 0)
+            os.ftruncate(self.descriptor, size)
+            region.madvise(mmap.MADV_DONTFORK)
+            self._mapped = torch.frombuffer(region, dtype=torch.uint8)
+        return self._mapped[:size]
 
-    def mapped(self) -> torch.Tensor:
-        region = mmap.mmap(self.descriptor, self.size)
-        region.madvise(mmap.MADV_DONTFORK)
-        return torch.frombuffer(region, dtype=torch.uint8)
+    def write(self, data: memoryview | bytes) -> None:
+        np.copyto(self.mapped(len(data)).numpy(), np.frombuffer(data, np.uint8))
 
     def read_into(self, target: memoryview, start: int) -> None:
         done = 0
@@ -39,6 +46,7 @@ class MemoryFile:
         if self in _open:
             _open.discard(self)
             os.close(self.descriptor)
+            self._mapped = self._mapped.new_empty(0)
 
 
 def available_bytes() -> int:
@@ -56,8 +64,8 @@ def available_bytes() -> int:
 
 def _leave_to_parent() -> None:
     """A loader's worker would keep them for as long as it lives."""
-    for file in list(_open):
-        file.close()
+    while _open:
+        os.close(_open.pop().descriptor)
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

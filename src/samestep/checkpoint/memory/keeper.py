@@ -5,9 +5,10 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,8 @@ from samestep.checkpoint.store.folder import MANIFEST, part_name
 from samestep.runtime.comm.group import Group
 from samestep.runtime.link import Link
 
-# Of the time, by our own clocks. They miss some, such as the kernel's for the network, and 3% is promised.
-_SHARE = 0.02
+# Of the time, by our own clocks. They miss some, such as the launcher's, and 3% is promised.
+_SHARE = 0.025
 # A restart takes longer than this anyway.
 _SHORTEST_SECONDS = 0.25
 _LONGEST_SECONDS = 10
@@ -56,6 +57,10 @@ class Keeper:
         # The thread cannot share the training loop's process group.
         self._backend = group.backends.new("gloo", BACKEND_SECONDS) if group.size > 1 else None
         self._partners = _partners(group.hosts)
+        # Two sets take turns, and the launcher holds the second.
+        self._files: list[dict[str, MemoryFile]] = [defaultdict(MemoryFile), defaultdict(MemoryFile)]
+        is_alone = torch.get_num_threads() == 1
+        self._loop_clock = time.pthread_getcpuclockid(threading.get_ident()) if is_alone else None
         self._ended = threading.Event()
         self._ended.set()
         self._costs: deque[float] = deque(maxlen=3)
@@ -75,7 +80,7 @@ class Keeper:
         since = (
             None if self._last is None else (time.monotonic() - self._last[1]) / max(1, step - self._last[0])
         )
-        own = self._ended.is_set(), self._fits, min(self._costs, default=0.0), since
+        own = self._ended.is_set(), self._fits, median_low(self._costs or [0.0]), since
         idle, fits, costs, paces = zip(*self._group.gather("a snapshot", own), strict=True)
         if not all(idle):
             self._next_step = step + 1
@@ -128,19 +133,28 @@ class Keeper:
         self._group.backends.destroy(self._backend)
 
     def close(self) -> None:
-        self._ended.wait(_PARTING_SECONDS)
+        if self._ended.wait(_PARTING_SECONDS):
+            for file in (file for files in self._files for file in files.values()):
+                file.close()
 
     def _run(self, snapshot: Snapshot, facts: dict[str, Any], cost: float) -> None:
         try:
-            with suppress(RuntimeError), ExitStack() as files:  # Another process has died, so the round ends.
-                self._hand_over(snapshot, facts, files)
+            before = self._cpu_seconds()
+            with suppress(RuntimeError):  # Another process has died, so the round ends.
+                self._hand_over(snapshot, facts)
             # An accelerator works on meanwhile.
-            self._costs.append(cost + time.thread_time() * self._on_cpu)
+            self._costs.append(cost + (self._cpu_seconds() - before) * self._on_cpu)
         finally:
             self._ended.set()
 
-    def _hand_over(self, snapshot: Snapshot, facts: dict[str, Any], cleanup: ExitStack) -> None:
-        group, data = self._group, snapshot.data
+    def _cpu_seconds(self) -> float:
+        """Of this thread and gloo's. Beside PyTorch's own threads, gloo's are taken to match this one."""
+        if self._loop_clock is None:
+            return 2 * time.thread_time()
+        return time.process_time() - time.clock_gettime(self._loop_clock)
+
+    def _hand_over(self, snapshot: Snapshot, facts: dict[str, Any]) -> None:
+        group, data, files = self._group, snapshot.data, self._files[0]
         part = Part(bytes=len(data), sha256=hashlib.sha256(data).hexdigest(), tensors=[])
         described, parts, rooms = map(
             list, zip(*self._gather((snapshot.facts, part, self._room)), strict=True)
@@ -148,18 +162,18 @@ class Keeper:
         sizes = [each["bytes"] for each in parts]
         if not self._has_room(sizes, rooms):
             return
-        files = {part_name(group.rank): MemoryFile.of(data)} if data else {}
+        if data:
+            files[part_name(group.rank)].write(data)
         works = []
         for source, target in self._partners.items():
             if sizes[source] and group.rank == source:
                 works.append(dist.isend(torch.frombuffer(data, dtype=torch.uint8), target, self._backend))
             if sizes[source] and group.rank == target:
-                files[part_name(source)] = copy = MemoryFile.of(sizes[source])
-                works.append(dist.irecv(copy.mapped(), source, self._backend))
+                works.append(
+                    dist.irecv(files[part_name(source)].mapped(sizes[source]), source, self._backend)
+                )
         if group.rank == group.neighbours[0]:
-            files[MANIFEST] = MemoryFile.of(snapshot.manifest(described, parts))
-        for file in files.values():
-            cleanup.callback(file.close)
+            files[MANIFEST].write(snapshot.manifest(described, parts))
         for work in filter(None, works):
             work.wait()
         names = [MANIFEST, *(part_name(rank) for rank, size in enumerate(sizes) if size)]
@@ -168,6 +182,7 @@ class Keeper:
         self._link.ask("sync")
         self._gather(None)  # Only now can every launcher let go of the one before.
         self._link.tell("drop", key=self._key, but=facts["snapshot"])
+        self._files.reverse()
         self._is_whole = True
 
     def _has_room(self, sizes: list[int], rooms: list[float]) -> bool:
