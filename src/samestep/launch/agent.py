@@ -38,7 +38,7 @@ from samestep.text import printable_lines
 _STOPPING_SECONDS, _REPORTING_SECONDS = 60, 30
 # For a process that has raised to run its exit handlers.
 _EXITING_SECONDS = 2.0
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS = 0.2
 
 
 def launch(
@@ -179,13 +179,13 @@ class _Agent(SimpleElasticAgent):
         hosts, processes = self._hosts, self._processes
         while self._unsent:
             processes.send_signal(self._unsent.pop(0))
-        for process, message, file in processes.heard(_LOOK_SECONDS / 4):
+        for process, message, file in processes.heard(_LOOK_SECONDS):
             self._hear(process, message, file)
         processes.reap()
-        self._judge(worker_group.workers)
-        if self._rules.has_hosts and (
-            self._asking or hosts.end or time.monotonic() > self._looked_at + _LOOK_SECONDS
-        ):
+        is_due = time.monotonic() > self._looked_at + _LOOK_SECONDS
+        self._looked_at = time.monotonic() if is_due else self._looked_at
+        self._judge(worker_group.workers, looks_for_frozen=is_due)
+        if self._rules.has_hosts and (self._asking or hosts.end or is_due):
             self._look()
         self._ledger.look()
         is_over = all(each.code is not None for each in processes.running)
@@ -223,13 +223,15 @@ class _Agent(SimpleElasticAgent):
             case "confirm":
                 self._asking.append(process)
 
-    def _judge(self, workers: Sequence[Worker]) -> None:
+    def _judge(self, workers: Sequence[Worker], *, looks_for_frozen: bool = False) -> None:
         hosts, running = self._hosts, self._processes.running
         codes = [process.code for process in running]
         failures = [
             self._failure(worker.global_rank, process)
             for worker, process in zip(workers, running, strict=True)
-            if process.code not in (None, 0, STOPPED) or process in self._errors or self._is_frozen(process)
+            if process.code not in (None, 0, STOPPED)
+            or process in self._errors
+            or (looks_for_frozen and self._is_frozen(process))
         ]
         if STOPPED in codes:
             self._ends_at = self._ends_at or time.monotonic() + _STOPPING_SECONDS
@@ -240,7 +242,7 @@ class _Agent(SimpleElasticAgent):
             self._own_status = failure.code if failure.code > 0 else 128 - failure.code
             hosts.entry.outcome, self._hosts_own_error = "failed", failure.error is not None
             hosts.end_round("failed", hosts.host)
-        elif not failures:
+        elif hosts.entry.failure is None:
             self._own_status = STOPPED
             hosts.entry.outcome = "stopped" if STOPPED in codes else None if None in codes else "finished"
 

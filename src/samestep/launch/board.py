@@ -8,17 +8,19 @@ import os
 import posixpath
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
 import torch.distributed as dist
 
-from samestep.checkpoint.store.background import BackgroundCall
 from samestep.launchers.placement import LaunchError
 from samestep.runtime.join import network
 from samestep.runtime.join.rendezvous import serve_store
@@ -57,7 +59,7 @@ class Board:
 
     def __init__(self, name: str, connect: Callable[[], Place], server: dist.Store | None = None) -> None:
         self.name, self._connect, self.server = name, connect, server
-        self._place: Place | None = None
+        self._calls: SimpleQueue[Any] | None = None
         self._retry_at, self._trouble = 0.0, ""
 
     def put(self, key: str, value: Any) -> None:
@@ -78,17 +80,28 @@ class Board:
         self._call(lambda place: place.delete(key))
 
     def _call(self, work: Callable[[Place], T]) -> T:
-        def run(_: object) -> T:
-            self._place = place = self._place or self._connect()
-            return work(place)
-
         if time.monotonic() >= self._retry_at:
+            if self._calls is None:
+                self._calls = SimpleQueue()
+                threading.Thread(
+                    target=self._serve, args=(self._calls,), name="samestep-board", daemon=True
+                ).start()
+            self._calls.put((work, outcome := Future[T]()))
             try:
-                return BackgroundCall(run).outcome.result(_ANSWER_SECONDS)
+                return outcome.result(_ANSWER_SECONDS)
             except (OSError, dist.DistError) as error:
-                self._place, self._trouble = None, str(error).partition("\n")[0] or "no answer"
+                self._calls.put(None)  # That thread may never come back.
+                self._calls, self._trouble = None, str(error).partition("\n")[0] or "no answer"
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         raise Unreachable(self._trouble)
+
+    def _serve(self, calls: SimpleQueue[Any]) -> None:
+        place = None
+        for work, outcome in iter(calls.get, None):
+            try:
+                outcome.set_result(work(place := place or self._connect()))
+            except Exception as error:
+                outcome.set_exception(error)
 
 
 def own_board() -> Board:

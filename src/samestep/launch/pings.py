@@ -10,7 +10,7 @@ from samestep.launch.records import Host
 from samestep.runtime.join import network
 from samestep.runtime.monitor.status import Stopwatch
 
-_EVERY_SECONDS = 0.2
+_EVERY_SECONDS = 0.25
 _ANSWER_SECONDS = 1.0
 
 

@@ -92,8 +92,9 @@ class Processes:
             self.running.append(Process(pid, ours))
 
     def heard(self, seconds: float) -> Iterator[tuple[Process, Message, int | None]]:
-        """What they have sent. It waits so long for the first."""
-        return _heard(self.running, seconds)
+        """What they have sent. It waits so long for the first, or until one ends."""
+        is_ending = any(each.line is None and each.code is None for each in self.running)
+        return _heard(self.running, seconds / 10 if is_ending else seconds)
 
     def reap(self) -> None:
         """The processes, and whatever orphans of theirs have come to us."""

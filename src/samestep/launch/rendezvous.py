@@ -91,7 +91,7 @@ class Hosts(RendezvousHandler):
                 if waited > 2 * SILENCE_SECONDS and not has_warned:
                     has_warned = True
                     say(f"{self._board.name} does not answer ({error}). Waiting up to {_BOARD_SECONDS} s.")
-            time.sleep(_LOOK_SECONDS * self._rules.has_hosts + 0.002)
+            time.sleep(_BEAT_SECONDS if self._said else _LOOK_SECONDS * self._rules.has_hosts + 0.002)
         if self.number == number or (place := self.place) is None:
             if not self.is_closed():
                 self.set_closed()
@@ -182,7 +182,7 @@ class Hosts(RendezvousHandler):
         """Writes this host's entry, and learns of the round's end or tells of it."""
         at, written = self._written
         now = replace(self.entry, history=None)
-        if written != now or time.monotonic() > at + _BEAT_SECONDS:
+        if written != now or time.monotonic() > at + _BEAT_SECONDS * (1 if now.is_ready or self.end else 3):
             self.entry.beat = now.beat = now.beat + 1
             self._board.put(self._key(f"hosts/{self.host.id}"), asdict(self.entry))
             self._written = time.monotonic(), now

@@ -64,6 +64,7 @@ class Keeper:
         self._ended = threading.Event()
         self._ended.set()
         self._costs: deque[float] = deque(maxlen=3)
+        self._asking_seconds = 0.0
         self._last: tuple[int, float] | None = None
         self._next_step, self._count, self._has_told = 0, 0, False
         self._overdue_at, self._room = math.inf, available_bytes() * _MEMORY_SHARE
@@ -80,18 +81,20 @@ class Keeper:
         since = (
             None if self._last is None else (time.monotonic() - self._last[1]) / max(1, step - self._last[0])
         )
-        own = self._ended.is_set(), self._fits, median_low(self._costs or [0.0]), since
-        idle, fits, costs, paces = zip(*self._group.gather("a snapshot", own), strict=True)
+        cost, asked = median_low(self._costs or [0.0]), time.perf_counter()
+        own = self._ended.is_set(), self._fits, cost, since, self._asking_seconds
+        idle, fits, costs, paces, waits = zip(*self._group.gather("a snapshot", own), strict=True)
+        self._asking_seconds = time.perf_counter() - asked
         if not all(idle):
             self._next_step = step + 1
             return False
         self.is_on = all(fits)
-        seconds = max(_SHORTEST_SECONDS, max(costs) / _SHARE)
+        seconds = max(_SHORTEST_SECONDS, (max(costs) + min(waits)) / _SHARE)
         self._next_step = step + (math.ceil(seconds / paces[0]) if paces[0] else 1)
         self._overdue_at = time.monotonic() + min(2 * seconds, max(seconds, _LONGEST_SECONDS)) + 1
         if (
             seconds > _LONGEST_SECONDS
-            and self._count > len(self._costs)
+            and self._count > len(self._costs) + 1
             and not self._has_told
             and not self._group.rank
         ):
@@ -143,7 +146,9 @@ class Keeper:
             with suppress(RuntimeError):  # Another process has died, so the round ends.
                 self._hand_over(snapshot, facts)
             # An accelerator works on meanwhile.
-            self._costs.append(cost + (self._cpu_seconds() - before) * self._on_cpu)
+            cost += (self._cpu_seconds() - before) * self._on_cpu
+            # The first two get their pages, which about doubles it.
+            self._costs.append(cost / 2 if self._count <= len(self._files) else cost)
         finally:
             self._ended.set()
 
@@ -180,7 +185,8 @@ class Keeper:
         for name, file in files.items():
             self._link.tell("keep", file.descriptor, **facts, name=name, files=len(names))
         self._link.ask("sync")
-        self._gather(None)  # Only now can every launcher let go of the one before.
+        if self._backend is not None:  # Only then can every launcher let go of the one before.
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._backend)
         self._link.tell("drop", key=self._key, but=facts["snapshot"])
         self._files.reverse()
         self._is_whole = True
