@@ -65,6 +65,6 @@ def test_it_changes_nothing_that_the_later_round_has_written(tmp_path, moment):
         newest = Folder(tmp_path).published()[-1]
         before = files_of(tmp_path, newest)
         os.kill(lost.processes[0].pid, signal.SIGCONT)
-        assert "Another job" in lost.wait()[0].error
+        assert "CheckpointError" in lost.wait()[0].error
     assert (resumed_from, newest.step) == (1, 2) and files_of(tmp_path, newest) == before
     assert run_on(1, train, tmp_path, 0, 2) == [(digest, 2)]

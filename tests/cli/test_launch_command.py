@@ -99,7 +99,7 @@ time.sleep(300)
 """
 
 
-@pytest.mark.parametrize("how", ["a second Ctrl-C", "SIGKILL"])
+@pytest.mark.parametrize("how", [slow("a second Ctrl-C"), "SIGKILL"])
 def test_no_process_outlives_the_launcher(tmp_path, how):
     (script := tmp_path / "stubborn.py").write_text(STUBBORN)
     with started(*LAUNCH, script) as job:

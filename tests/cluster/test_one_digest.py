@@ -47,6 +47,7 @@ def ssh(hosts, tmp_path):
     return script
 
 
+@pytest.mark.slow
 def test_open_mpi_on_two_hosts_meets_through_mpi4py(hosts, ssh, digest):
     options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "btl", "self,tcp"]
     places = ["--bind-to", "none", "--host", "10.213.0.1,10.213.0.2"]

@@ -108,6 +108,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_real_command_leaves_alone_whatever_the_script_writes(project):
     before = contents(project)
     done = samestep("verify", "-n", 1, "train.py", "model.safetensors")

@@ -201,6 +201,7 @@ def scaled(scale, clips_always=False, **options):
     return weights(model), skips, accelerator.scaler.get_scale()
 
 
+@pytest.mark.slow
 def test_the_scripts_scaler_sees_overflows_and_scaled_gradients():
     (alone,), (together, _) = (run_on(size, scaled, 2.0**20, True, micro_batches=2) for size in (1, 2))
     assert alone == together and 0 < sum(alone[1]) < 10

@@ -66,7 +66,7 @@ def test_the_usual_division_gives_the_steps_and_each_sample_is_gathered_once(run
         assert found.held_out[0][1] == list(range(11))
 
 
-@pytest.mark.parametrize(("saved_on", "size"), [(2, 3), (3, 1)])
+@pytest.mark.parametrize(("saved_on", "size"), [pytest.param(2, 3, marks=pytest.mark.slow), (3, 1)])
 def test_a_resume_goes_on_where_the_save_was_however_the_script_skips(runs, saved_on, size):
     for (name, step), found in run_on(size, all_resumes, runs[1][saved_on])[-1].items():
         expected = runs[0][1][0][name]

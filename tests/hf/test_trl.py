@@ -8,7 +8,6 @@ import pytest
 
 from support.processes import ROOT, agreed_on, run_on
 
-QUICK = ("grpo",)
 # By case, the trainer's name in the manual.
 WORKING = {
     **dict.fromkeys(["grpo", "grpo_of_two_steps", "grpo_with_entropy", "grpo_with_lora"], "GRPO"),
@@ -35,7 +34,6 @@ REFUSED = {
     "AsyncDistillation": "trl.experimental.async_distillation",
     "ServerDistillation": "trl.experimental.server_distillation",
 }
-SLOW = [name for name in WORKING if name not in QUICK]
 
 
 def outcome(name, folder, accumulation, earlier=None):
@@ -65,21 +63,15 @@ def runs(names, folder):
 
 
 @pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    return runs(QUICK, tmp_path_factory.mktemp("trl"))
-
-
-@pytest.fixture(scope="module")
-def slow(tmp_path_factory):
-    return runs(SLOW, tmp_path_factory.mktemp("trl"))
+def outcomes(tmp_path_factory):
+    return runs(list(WORKING), tmp_path_factory.mktemp("trl"))
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in WORKING]
-)
-def test_weights_and_logs_follow_neither_the_processes_nor_a_resume(request, name):
-    expected, *others = (each[name] for each in request.getfixturevalue("quick" if name in QUICK else "slow"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKING)
+def test_weights_and_logs_follow_neither_the_processes_nor_a_resume(outcomes, name):
+    expected, *others = (each[name] for each in outcomes)
     for found in expected, *others:
         assert not isinstance(found, str), found
         assert found == expected

@@ -36,6 +36,19 @@ def test_too_few_hosts_save_once_if_their_memory_is_ahead():
     assert next_plan(rules, saving, End("failed", "a"), [failed]) is None
 
 
+def test_a_host_that_fails_as_it_joins_is_left_out():
+    failed = entry(B, outcome="failed", failure=Failure(2, 1, None, "FileNotFoundError"))
+    plan = next_plan(RULES, Plan("job", [A, B]), End("failed", "b"), [entry(A, has_trained=True), failed])
+    assert (plan.hosts, plan.expelled, plan.status, plan.failures) == ([A], "b", None, 0)
+
+
+def test_a_job_that_is_stopped_between_rounds_saves_first_and_one_whose_store_leaves_ends():
+    last, leaving = Plan("job", [A, B]), entry(A, has_memory=True, leaves_on="SIGTERM")
+    assert (saving := next_plan(RULES, last, End("lost", "b"), [leaving])).only_saves
+    assert next_plan(RULES, saving, None, [leaving]).status == 75
+    assert next_plan(RULES, last, None, [replace(leaving, serves=True), entry(B)]).status == 75
+
+
 def statuses(failures, rules=RULES, hosts=(A, B)):
     plan, found = Plan("job", [A, B]), []
     for failure in failures:
@@ -53,7 +66,9 @@ def statuses(failures, rules=RULES, hosts=(A, B)):
     [
         ([Failure(0, 1, 5, "KeyError")] * 2, [None, 1]),
         ([Failure(0, 1, step, "OSError") for step in range(20)], [None] * 20),
-        ([Failure(0, 3, None)] * 2, [None, 3]),
+        ([Failure(0, 3, 5)] * 2, [None, 3]),
+        ([Failure(0, 3, None)] * MOST_FUTILE, [None] * (MOST_FUTILE - 1) + [3]),
+        ([Failure(0, -9, step) for step in (28, *range(2, 20))], [None] * 19),
         ([Failure(0, -11, 5)] * MOST_FUTILE, [None] * (MOST_FUTILE - 1) + [139]),
     ],
 )
@@ -64,4 +79,6 @@ def test_only_a_failure_that_recurs_ends_the_job(failures, expected):
 def test_restarts_are_counted_but_not_the_errors_that_a_lost_host_causes():
     crashes = [Failure(0, -9, step) for step in range(3)]
     assert statuses(crashes, RULES._replace(max_restarts=2)) == [None, None, 137]
+    stepless = [Failure(0, 1, None, "OSError")] * 12
+    assert statuses(stepless, RULES._replace(max_restarts=20)) == [None] * 12
     assert statuses([Failure(0, 1, 5, "RuntimeError")] * 3, RULES._replace(max_restarts=0), [A]) == [None] * 3

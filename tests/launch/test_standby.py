@@ -24,7 +24,7 @@ def test_imports_are_followed_through_the_scripts_own_modules_until_a_line_could
         parts__in__second="from torch import nn",
         parts__in__third="import csv\nnot python",
     )
-    assert leading_imports(script) == [
+    assert leading_imports(script)[0] == [
         "import os",
         "import numpy",
         "from torch import nn",
@@ -33,14 +33,23 @@ def test_imports_are_followed_through_the_scripts_own_modules_until_a_line_could
     ]
 
 
+def test_a_call_that_may_lead_to_such_a_line_ends_them_too(tmp_path):
+    setup = "def setup():\n    os.environ.update(A='')"
+    script = write(tmp_path, script="import csv, own\nsettings = own.setup()\nimport late", own=setup)
+    assert leading_imports(script) == (["import csv"], False)
+    assert leading_imports(write(tmp_path, script="import own, late")) == (["import late"], False)
+    assert leading_imports(write(tmp_path, script="rate = abs(1)\nimport late")) == (["import late"], True)
+
+
 SCRIPT = """
 import json, os, sys
-import keeps_rank, starts_thread
+import keeps_rank, starts_thread, seeds
 try:
     raise ValueError
 except ValueError as error:
     file = error.__traceback__.tb_frame.f_code.co_filename
 facts = [__name__, __file__, file, sys.argv, sys.path[0], sys.modules["__main__"].__dict__ is globals()]
+facts += [seeds.random.random(), seeds.numpy.random.rand()]
 facts += [keeps_rank.RANK == os.environ["RANK"], starts_thread.THREAD.is_alive()]
 os.write(1, (json.dumps(facts) + "\\n").encode())
 """
@@ -51,6 +60,7 @@ def test_a_fork_sees_what_a_new_process_would(tmp_path, monkeypatch):
     (library := tmp_path / "library").mkdir()
     threaded = "from threading import *\nTHREAD = Thread(target=Event().wait, daemon=True)\nTHREAD.start()"
     write(library, keeps_rank="import os\nRANK = os.getenv('RANK')", starts_thread=threaded)
+    write(library, seeds="import random, numpy\nrandom.seed(1)\nnumpy.random.seed(1)")
     monkeypatch.setenv("PYTHONPATH", str(library), prepend=":")
     write(tmp_path, script=SCRIPT)
     new, forked = (
@@ -59,4 +69,4 @@ def test_a_fork_sees_what_a_new_process_would(tmp_path, monkeypatch):
         ).stdout.splitlines()
         for restarts in (0, 1)
     )
-    assert forked == new and len(new) == 2 and json.loads(new[0])[-3:] == [True] * 3
+    assert forked == new and len(new) == 2 and json.loads(new[0])[-2:] == [True] * 2

@@ -102,7 +102,7 @@ def unsharded(tmp_path_factory):
     return agreed_on(1, everything, False, tmp_path_factory.mktemp("unsharded"))
 
 
-@pytest.mark.parametrize(("hosts", "env"), [slow("a", {}), ("aa", {}), slow("aba", STRICT)])
+@pytest.mark.parametrize(("hosts", "env"), [slow("a", {}), slow("aa", {}), slow("aba", STRICT)])
 def test_the_bits_are_the_unsharded_models(unsharded, hosts, env, tmp_path):
     found = agreed_on(len(hosts), everything, True, tmp_path, hosts=hosts, env=env)
     assert [name for name in found if found[name] != unsharded[name]] == []

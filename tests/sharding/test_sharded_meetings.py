@@ -107,7 +107,7 @@ def test_the_weights_are_the_unsharded_models():
         assert alone(True)[name][1] == pytest.approx(weights, abs=1e-6), name
 
 
-@pytest.mark.parametrize(("hosts", "env"), [("aa", {}), slow("aba", STRICT), slow("aabb", {})])
+@pytest.mark.parametrize(("hosts", "env"), [slow("aa", {}), slow("aba", STRICT), slow("aabb", {})])
 def test_the_bits_follow_no_number_of_processes(hosts, env):
     found = agreed_on(len(hosts), everything, True, hosts=hosts, env=env)
     assert [name for name in found if found[name] != alone(True)[name]] == []

@@ -67,6 +67,8 @@ def train(case, steps=40, **options):
             if case == "paired" and batch.step > 12:
                 assert len(next(others)) == len(batch) or batch.step % 8 in (4, 7)
             step(batch)
+            if case == "evaluated" and batch.step > 12:
+                assert len(each := next(others)) == 6 or each.size < 24
             counts += [len(batch)] * (batch.size == 24)
         return ss.digest(model), counts
 
@@ -95,5 +97,6 @@ def test_the_split_stays_even(case):
 
 
 @pytest.mark.slow
-def test_a_second_loader_gets_the_same_shares():
-    assert min(run_on(2, train, "paired", 20)[1][1]) < 6
+@pytest.mark.parametrize("case", ["paired", "evaluated"])
+def test_a_second_loader_gets_the_same_shares_only_beside_a_batch_that_waits(case):
+    assert min(run_on(2, train, case, 20)[1][1]) < 6

@@ -84,7 +84,7 @@ def alone():
 
 
 @pytest.mark.parametrize(
-    ("hosts", "env"), [slow("aa", {}), ("aba", STRICT), slow("aaaa", {}), slow("abc", {})]
+    ("hosts", "env"), [("aa", {}), slow("aba", STRICT), slow("aaaa", {}), slow("abc", {})]
 )
 def test_the_bits_follow_no_number_of_processes(hosts, env):
     found = agreed_on(len(hosts), everything, hosts=hosts, env=env)

@@ -1,17 +1,24 @@
 """Another library's trainer under a `samestep launch` that restarts it, with no change to the script."""
 
-from collections import Counter
+import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from samestep.checkpoint import redirect
 from samestep.checkpoint.memory.keeper import Keeper, Snapshot
+from samestep.loading.resume.bytecode import is_readable, loops
+from samestep.loading.resume.frames import iteration_at
+from samestep.order.seeds import fingerprint
 from samestep.runtime.link import SAVE, Link, current_link
+from samestep.runtime.objects.origin import users_frames
 from samestep.runtime.run import Context
 from samestep.runtime.stop import signals
 
-_calls: Counter[str] = Counter()
+_keys: set[str] = set()
+# In place of a checkpoint, for calls that cannot be told apart.
+_UNCLEAR = "unclear"
 
 
 class Restarts:
@@ -22,10 +29,10 @@ class Restarts:
         saved: The path and the step of the latest checkpoint that it has saved in an earlier one.
     """
 
-    def __init__(self, link: Link, name: str) -> None:
-        _calls[name] += 1
-        self.link, self.key = link, f"{name} {_calls[name]}"
-        self.saved: tuple[str, int] | None = link.round.notes.get(self.key)
+    def __init__(self, link: Link, key: str, *, may_repeat: bool) -> None:
+        """If it `may_repeat`, a later call could have the same key."""
+        self.link, self.key, self._may_repeat = link, key, may_repeat
+        self.saved: tuple[str, int] | None = link.round.notes.get(key)
         self._keeper: Keeper | None = None
 
     def note_save(self, path: object, step: int) -> None:
@@ -69,9 +76,25 @@ class Restarts:
     def end(self) -> None:
         """Its snapshot stays, since the script may not have saved, and a restart runs it from the top."""
         if self._keeper is not None:
-            self._keeper.release(drops=False)
+            self._keeper.release(drops=self._may_repeat)
+        if self._may_repeat:
+            self.link.note(self.key, _UNCLEAR)
 
 
-def restarts_of(name: str) -> Restarts | None:
-    link = current_link() if redirect.adjust is None else None
-    return None if link is None else Restarts(link, name)
+def restarts_of(*facts: object) -> Restarts | None:
+    """A restarted sweep may skip the runs that are done, so a call goes by its `facts`, line and loops."""
+    if redirect.adjust is not None or (link := current_link()) is None:
+        return None
+    frames = list(users_frames(sys._getframe()))
+    iteration = iteration_at(sys._getframe(), ()) if is_readable() else None
+    lines = [(each.f_code.co_name, each.f_lineno) for each in frames]
+    key = fingerprint(
+        re.sub(" at 0x[0-9a-f]+", "", repr((facts, lines, iteration and iteration.values))).encode()
+    )
+    if key in _keys or link.round.notes.get(key) == _UNCLEAR:
+        link.note(key, _UNCLEAR)
+        link.tell("drop", key=key, but=None)
+        return None
+    _keys.add(key)
+    is_in_loop = any(loop.start < each.f_lasti < loop.stop for each in frames for loop in loops(each.f_code))
+    return Restarts(link, key, may_repeat=is_in_loop and iteration is None)

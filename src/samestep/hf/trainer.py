@@ -87,7 +87,11 @@ class Trainer(transformers.Trainer):
         context = world.join(self.args)
         if context.run.is_main and redirect.scratch is None:
             saving.recover(self.args.output_dir)
-        self._restarts = restarts_of("train")
+        self._restarts = (
+            None
+            if any(stock[:1]) or options.get("trial")
+            else restarts_of(self.args.output_dir, self.args.seed)
+        )
         if (saved := self._restarts and self._restarts.saved) and context.run.broadcast(
             os.path.isdir(saved[0])
         ):

@@ -1,6 +1,7 @@
 """One host's `samestep launch`: PyTorch's elastic agent, with our rendezvous and our processes."""
 
 import logging
+import mmap
 import os
 import secrets
 import signal
@@ -85,6 +86,7 @@ class _Agent(SimpleElasticAgent):
         self._processes = Processes(command, restarts=rules.has_hosts or rules.max_restarts != 0)
         self._hosts = Hosts(board, host, rules, run_id, self._prepare)
         self._unsent: list[int] = []
+        self._has_trained = False
         self._leaves_on: str | None = None
         self._interrupts, self._job, self._was_first, self._own_status = 0, "", False, STOPPED
         spec = WorkerSpec(
@@ -106,6 +108,8 @@ class _Agent(SimpleElasticAgent):
         self._ledger.close(plan, speaks=is_over and self._was_first and self._processes.are_linked)
         if is_over and plan.traceback and not self._hosts_own_error:
             print(printable_lines(plan.traceback.rstrip()), file=sys.stderr)
+        if plan.expelled == self._hosts.host.id:
+            say("the job goes on without this host, whose processes have failed as it joined.")
         if is_over and plan.status not in (0, STOPPED) and plan.events:
             say(f"{printable_lines(plan.events[0])}.")
         return self._own_status if self._leaves_on and plan.status == STOPPED else plan.status
@@ -122,6 +126,7 @@ class _Agent(SimpleElasticAgent):
     def _prepare(self) -> bool:
         entry = self._hosts.entry
         entry.leaves_on, entry.has_memory = self._leaves_on, bool(self._held)
+        entry.has_trained = self._has_trained
         entry.history = self._ledger.state() if self._job else None
         self._unsent.clear()
         self._ledger.look()
@@ -144,13 +149,13 @@ class _Agent(SimpleElasticAgent):
         self._ends_at: float | None = None
         self._errors: dict[Process, Message] = {}
         self._asking: list[Process] = []
-        self._step, self._looked_at, self._hosts_own_error = None, 0.0, False
+        self._looked_at, self._hosts_own_error = 0.0, False
         hosts.entry.was_paused = plan.only_saves
         start = link.Round(
             plan.job, hosts.number, self._rules.has_hosts, plan.notes, link.SAVE if plan.only_saves else None
         )
         self._processes.start([self._variables(worker_group, worker) for worker in workers], start)
-        self._unsent += [signal.Signals[self._leaves_on]] if self._leaves_on else []
+        self._unsent = [signal.Signals[self._leaves_on]] if self._leaves_on else []
         return {at: process.pid for at, process in enumerate(self._processes.running)}
 
     def _variables(self, group: WorkerGroup, worker: Worker) -> dict[str, str]:
@@ -177,7 +182,8 @@ class _Agent(SimpleElasticAgent):
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Always healthy, since the hosts decide together whether there is another round."""
         hosts, processes = self._hosts, self._processes
-        while self._unsent:
+        # Until a restart has come to a step, a signal would end it with what only the memory has.
+        while self._unsent and (hosts.entry.has_stepped or not self._held):
             processes.send_signal(self._unsent.pop(0))
         for process, message, file in processes.heard(_LOOK_SECONDS):
             self._hear(process, message, file)
@@ -198,8 +204,11 @@ class _Agent(SimpleElasticAgent):
         entry = self._hosts.entry
         match message["kind"]:
             case "step" if process is self._processes.running[0]:
-                self._step = message["step"]
+                entry.has_stepped = self._has_trained = True
                 self._ledger.stepped(message["step"])
+            case "counter" if file is not None:
+                process.counter = mmap.mmap(file, 0)
+                os.close(file)
             case "resumed":
                 self._ledger.resumed(message)
             case "error":
@@ -249,7 +258,7 @@ class _Agent(SimpleElasticAgent):
     def _failure(self, rank: int, process: Process) -> Failure:
         if error := self._errors.get(process):
             return Failure(rank, 1, error["step"], error["error"], error["traceback"])
-        return Failure(rank, process.code or -signal.SIGSTOP, self._step)
+        return Failure(rank, process.code or -signal.SIGSTOP, process.step)
 
     def _is_frozen(self, process: Process) -> bool:
         return self._processes.are_linked and process.frozen_for() > SILENCE_SECONDS

@@ -11,13 +11,21 @@ _CHANGES_IMPORTS = re.compile(
     r"\benviron(\[.*\] \S?= |\.(setdefault|update|pop)\b| \S?= )|\bdel \S*environ\b"
     r"|\b(putenv|load_dotenv|sys\.(path|modules|meta_path)|addsitedir)\b"
 )
-_STOP = ""
 
 
-def leading_imports(script: Path) -> list[str]:
-    """As statements, in order, with those of the modules beside it that it imports."""
-    found = list(dict.fromkeys(_statements(script, script.resolve().parent, set())))
-    return found[: found.index(_STOP)] if _STOP in found else found
+# From a function or the main block that has such a line, and from a call, which may lead there.
+_STOP, _MAY_CHANGE, _CALL = "stop", "may change", "call"
+
+
+def leading_imports(script: Path) -> tuple[list[str], bool]:
+    """As statements, in order, with those of the modules beside it. Also whether any later ones are safe."""
+    found, may_change = dict[str, None](), False
+    for each in _statements(script, script.resolve().parent, set()):
+        if each == _STOP or (each == _CALL and may_change):
+            return list(found), False
+        may_change |= each == _MAY_CHANGE
+        found |= {} if each in (_MAY_CHANGE, _CALL) else {each: None}
+    return list(found), not may_change
 
 
 def _statements(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
@@ -26,14 +34,15 @@ def _statements(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
     seen.add(path)
     with suppress(OSError, SyntaxError, ValueError):  # Running it will say so.
         for node in ast.parse(path.read_bytes()).body:
+            changes = _CHANGES_IMPORTS.search(ast.unparse(node))
             if isinstance(node, ast.Import | ast.ImportFrom):
                 yield from _imported(node, path, root, seen)
-            elif isinstance(node, ast.ClassDef | ast.FunctionDef):
-                continue
-            elif not _is_main_block(node) and (
-                _CHANGES_IMPORTS.search(ast.unparse(node)) or _is_call_of_own(node)
-            ):
+            elif isinstance(node, ast.ClassDef | ast.FunctionDef) or _is_main_block(node):
+                yield from [_MAY_CHANGE] * bool(changes)
+            elif changes or _is_call_of_own(node):
                 yield _STOP
+            elif any(isinstance(each, ast.Call) for each in ast.walk(node)):
+                yield _CALL
 
 
 def _imported(node: ast.Import | ast.ImportFrom, path: Path, root: Path, seen: set[Path]) -> Iterator[str]:

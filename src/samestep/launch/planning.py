@@ -33,22 +33,28 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     knowing = [entry for entry in (*members, *entries) if entry.history is not None]
     plan = Plan(secrets.token_hex(8))
     if knowing and last.status is None:  # Otherwise nothing is left of the last job, and this is a new one.
-        plan = replace(last, job=last.job or plan.job, hosts=[], only_saves=False, events=[], error=None)
+        plan = replace(
+            last, job=last.job or plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None
+        )
         plan.history = knowing[0].history
         plan.limit = min(filter(None, (last.limit, *(entry.limit for entry in members))), default=None)
         plan.notes = last.notes | {key: note for entry in members[::-1] for key, note in entry.notes.items()}
     if members and (status := _status(rules, last, end, members, plan)) is not None:
         return replace(plan, status=status)
-    hubs = Counter(entry.hub for entry in entries if not entry.leaves_on)
-    if not hubs:
+    is_unsaved = not last.only_saves and (end is not None or any(entry.was_paused for entry in members))
+    staying = [entry for entry in entries if not entry.leaves_on and entry.host.id != plan.expelled]
+    if is_over := not staying or any(entry.leaves_on and entry.serves for entry in entries):
+        staying = members
+    hub = max(hubs := Counter(entry.hub for entry in staying), key=hubs.__getitem__, default=None)
+    group = [entry for entry in staying if entry.hub == hub]
+    is_unsaved &= any(entry.has_memory for entry in group)
+    if is_over and not is_unsaved:
         return replace(plan, status=STOPPED) if members else None
-    group = [entry for entry in entries if entry.hub == hubs.most_common(1)[0][0] and not entry.leaves_on]
     plan.hosts, plan.store = _chosen(group, rules.most, plan.limit), group[0].store
-    if knowing:
+    if knowing and not is_over:
         plan.events += _changes(last, end, entries, plan)
-    if len(group) >= rules.fewest or plan.processes == plan.limit:
+    if not is_over and (len(group) >= rules.fewest or plan.processes == plan.limit):
         return plan
-    is_unsaved = end is not None and not last.only_saves and any(entry.has_memory for entry in group)
     return replace(plan, only_saves=True) if is_unsaved else None
 
 
@@ -68,26 +74,32 @@ def _status(rules: Rules, last: Plan, end: End | None, members: Sequence[Entry],
     failures = [(entry, entry.failure) for entry in members if entry.failure]
     if end.kind == "limit" or (end.kind == "lost" and len({entry.hub for entry in members}) > 1):
         return None
-    step = max(-1 if (step := (entry.history or {}).get("step")) is None else step for entry in members)
-    plan.futile, plan.furthest = 1 if step > last.furthest else last.futile + 1, max(step, last.furthest)
+    step = next((failure.step for _, failure in failures if failure.step is not None), None)
+    plan.futile, plan.failed_at = last.futile + 1 if step in (None, last.failed_at) else 1, step
     if end.kind == "lost" or not failures:  # All are there again, as after a pause.
         plan.events = [f"{_named(last, end.host)} {end.words}"]
+        plan.futile = plan.futile if not any(entry.has_stepped for entry in members) else 1
         return _given_up(plan, 1)
     # A death by a signal is likelier the cause than an exception, and that than an exit.
     entry, failure = min(failures, key=lambda f: (f[1].code > 0, not f[1].error, f[0].host.id != end.host))
     plan.events = [_described(failure, entry.host if rules.has_hosts else None)]
+    if failure.code > 0 and not entry.has_trained and any(each.has_trained for each in members):
+        plan.events, plan.expelled = (
+            [f"{plan.events[0]} as it joined, so that host is left out"],
+            entry.host.id,
+        )
+        return None
     plan.failures, status = last.failures + 1, failure.code if failure.code > 0 else 128 - failure.code
     plan.error = [failure.step, failure.error or failure.code] if failure.code > 0 else None
     if entry.leaves_on or plan.failures > (math.inf if rules.max_restarts is None else rules.max_restarts):
         plan.traceback = failure.traceback
         return status
-    if plan.error is not None and plan.error == last.error:
-        plan.events, plan.traceback = (
-            [f"{plan.events[0]}, as it did before, so the job ends"],
-            failure.traceback,
-        )
+    if failure.step is not None and plan.error is not None and plan.error == last.error:
+        plan.events = [f"{plan.events[0]}, as it did before, so the job ends"]
+        plan.traceback = failure.traceback
         return status
-    return _given_up(plan, status)
+    # Without steps, nothing tells whether the script gets further, so a given count holds.
+    return None if step is None and rules.max_restarts is not None else _given_up(plan, status)
 
 
 def _given_up(plan: Plan, status: int) -> int | None:
@@ -113,7 +125,7 @@ def _changes(last: Plan, end: End | None, entries: Sequence[Entry], plan: Plan) 
             events.append(f"{host} {end.words if end and end.host == host.id else 'fell silent'}")
         elif entry.leaves_on:
             events.append(f"{host} left on {printable(entry.leaves_on)}")
-        elif entry.hub != there[plan.hosts[0].id].hub:
+        elif host.id != plan.expelled and entry.hub != there[plan.hosts[0].id].hub:
             events.append(f"{host} was cut off from the others")
     if end is not None and end.kind == "limit":
         events.append(

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import os
 import select
 import signal
@@ -29,7 +30,13 @@ class Process:
     line: socket.socket | None = None
     # Negative for a signal.
     code: int | None = None
+    counter: mmap.mmap | None = None
     _frozen: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def step(self) -> int | None:
+        """The latest that it has begun."""
+        return None if self.counter is None else int(link.STEP.unpack_from(self.counter)[0])
 
     def send_signal(self, number: int, *, with_children: bool = False) -> None:
         with suppress(ProcessLookupError, PermissionError):

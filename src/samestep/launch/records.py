@@ -39,6 +39,8 @@ class Entry:
         store: The port of a new store, for a round that it leads.
         outcome: How its processes ended by themselves: "finished", "stopped" or "failed".
         leaves_on: The signal that has told it to go.
+        has_stepped: In this round, and `has_trained` in any.
+        serves: The board ends with it.
         history: Its `Ledger`, if it has had a part in the job.
     """
 
@@ -52,6 +54,9 @@ class Entry:
     was_paused: bool = False
     leaves_on: str | None = None
     has_memory: bool = False
+    has_stepped: bool = False
+    has_trained: bool = False
+    serves: bool = False
     limit: int | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] | None = None
@@ -80,7 +85,8 @@ class Plan:
         only_saves: They are too few to train, and write what their memory has to the disk.
         limit: The most processes that the script can use.
         failures: Those of the job so far.
-        futile: Rounds in a row that have failed before the step that was the `furthest` by then.
+        futile: Rounds in a row that have failed before any step, or at the step `failed_at`.
+        expelled: A host that has failed as it joined.
         error: The step and the class of the last round's error.
         events: What has led to it, in words.
     """
@@ -93,7 +99,8 @@ class Plan:
     limit: int | None = None
     failures: int = 0
     futile: int = 0
-    furthest: int = -1
+    failed_at: int | None = None
+    expelled: str | None = None
     error: list[Any] | None = None
     notes: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] | None = None

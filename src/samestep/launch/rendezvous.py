@@ -78,13 +78,18 @@ class Hosts(RendezvousHandler):
         while self.number == number or (self.place is None and self.plan.status is None):
             self.entry.is_ready, self.entry.store = self._prepare(), self._stores[-1].port
             is_due = self.place is None or leaving.read(self.entry.leaves_on) > _LINGER_SECONDS
-            if self.entry.leaves_on and is_due:
+            if self.plan.expelled == self.host.id:
+                self.plan.status = 1
+            if self.is_closed() or (self.entry.leaves_on and is_due):
                 break
             try:
                 number = self._meet(number)
                 silence, has_warned = Stopwatch(), False
             except Unreachable as error:
-                if (waited := silence.read()) > _BOARD_SECONDS:
+                waited = silence.read()
+                if waited > _LINGER_SECONDS and self.entry.outcome == "finished":
+                    self.plan.status = 0
+                if waited > _BOARD_SECONDS:
                     raise LaunchError(
                         f"{self._board.name} has not answered for {waited:.0f} s: {error}."
                     ) from None
@@ -92,7 +97,7 @@ class Hosts(RendezvousHandler):
                     has_warned = True
                     say(f"{self._board.name} does not answer ({error}). Waiting up to {_BOARD_SECONDS} s.")
             time.sleep(_BEAT_SECONDS if self._said else _LOOK_SECONDS * self._rules.has_hosts + 0.002)
-        if self.number == number or (place := self.place) is None:
+        if self.is_closed() or self.number == number or (place := self.place) is None:
             if not self.is_closed():
                 self.set_closed()
             raise RendezvousGracefulExitError
@@ -102,11 +107,15 @@ class Hosts(RendezvousHandler):
     def look(self) -> bool:
         """While this host's processes run. Returns whether the board shows that the round goes on."""
         self._watch_next()
-        with suppress(Unreachable):
+        try:
             self._exchange()
             self.is_paused = self.is_paused or self._board.get(self._key("pause")) is not None
-            return self.end is None
-        return False
+        except Unreachable as error:
+            self._say(
+                f"{self._board.name} does not answer ({error}). Saves and changes of hosts may wait for it."
+            )
+            return False
+        return self.end is None
 
     def end_round(self, kind: str, host: Host, words: str = "") -> None:
         self.end = self.end or End(kind, host.id, words)
@@ -139,7 +148,11 @@ class Hosts(RendezvousHandler):
         return True
 
     def _enter(self, number: int, plan: Plan) -> None:
-        self.number, self.plan, self.entry = number, plan, Entry(self.host, leaves_on=self.entry.leaves_on)
+        self.number, self.plan, self.entry = (
+            number,
+            plan,
+            Entry(self.host, leaves_on=self.entry.leaves_on, serves=self._board.server is not None),
+        )
         self.end = None
         self.is_paused = self._has_told_end = False
         self._written: tuple[float, Entry | None] = 0.0, None

@@ -7,6 +7,7 @@ import builtins
 import gc
 import json
 import os
+import random
 import socket
 import sys
 import threading
@@ -29,6 +30,9 @@ _OF_A_ROUND = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
 # Lightning and torchmetrics keep it as this function's `rank`, which can be set again: here, from which one.
 _RANK_KEEPER = "rank_zero_only"
 _kept_ranks: dict[Any, str] = {}
+_KEEPING = (".utilities.rank_zero", "torchmetrics.utilities.prints")
+# The first word of the state that NumPy takes from the system.
+_UNSEEDED = 2**31
 _LONGEST_TRACEBACK = 8000
 # What a first step imports.
 _LATER = (
@@ -42,18 +46,20 @@ def main() -> None:
     descriptor, launcher, left_out, *command = sys.argv[1:]
     line, script = socket.socket(fileno=int(descriptor)), Path(command[0])
     sys.argv = command
-    statements = leading_imports(script)
-    is_ours = any("torch" in each or samestep.__name__ in each for each in statements)
+    (statements, is_settled), unseeded = leading_imports(script), random.getstate()
+    is_ours = is_settled and any("torch" in each or samestep.__name__ in each for each in statements)
     sys.path.insert(0, str(script.resolve().parent))
     for statement in (*statements, *_LATER * is_ours):
         if statement not in json.loads(left_out) and not _import(statement):
             others = [*json.loads(left_out), statement]
             os.execv(sys.executable, [*sys.orig_argv[: -len(command) - 1], json.dumps(others), *command])
+    state = random.getstate()
     gc.freeze()  # Or a collection in a fork would copy every page.
     link.send(line, {"kind": "ready"})
     for message, file in link.messages(line):
         if _fork(line, int(launcher)):
             line.close()
+            _seed_anew(None if state == unseeded else state)
             _run(script, message["variables"], file)
             return
         if file is not None:
@@ -79,7 +85,7 @@ def _noting_variables() -> Iterator[set[str]]:
 
     class Noting(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: str) -> str:
-            if _RANK_KEEPER not in (reader := _reader()).f_globals:
+            if not str((reader := _reader()).f_globals.get("__name__")).endswith(_KEEPING):
                 read.add(name)
             elif name in _OF_A_ROUND:
                 _kept_ranks.setdefault(reader.f_globals[_RANK_KEEPER], name)
@@ -129,13 +135,19 @@ def _run(script: Path, variables: dict[str, Any], file: int | None) -> None:
     os.environ.update(variables)
     for keeper, name in _kept_ranks.items():
         keeper.rank = int(os.environ[name])
-    if numpy := sys.modules.get("numpy.random"):  # Python's `random` does so itself.
-        numpy.seed()
     sys.modules["__main__"] = module = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path := os.path.abspath(script))
     vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
     sys.excepthook = _reporting(sys.excepthook)
     exec(compile(script.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def _seed_anew(state: Any) -> None:
+    """A new process has generators of its own, unless an import has seeded them, as to this `state`."""
+    if state is not None:  # Python has seeded its own for the fork.
+        random.setstate(state)
+    if (numpy := sys.modules.get("numpy.random")) and numpy.get_state()[1][0] == _UNSEEDED:
+        numpy.seed()
 
 
 def _reporting(hook: Any) -> Any:

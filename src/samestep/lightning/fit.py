@@ -17,7 +17,7 @@ from samestep.lightning.audits import Audit, record_location
 from samestep.lightning.automatic import Automatic
 from samestep.lightning.library import scripts_hooks
 from samestep.lightning.manual import Manual
-from samestep.lightning.restarts import InMemory, Restarter
+from samestep.lightning.restarts import InMemory, Restarter, note_folders
 from samestep.lightning.saving import FitState
 from samestep.lightning.stopping import Stopping
 from samestep.lightning.tallies import Tallies
@@ -133,6 +133,8 @@ class Fit:
             self._restarts.begin(
                 context, self._cleanup, keeps=not any(scripts_hooks(trainer, "on_save_checkpoint"))
             )
+        if self._restarts is not None:
+            note_folders(self._restarts, trainer)
         self._started_at = self._saved.step if self._saved else trainer.fit_loop.total_batch_idx + 1
         if self._audit is not None:
             audits.announce(driver.summing.step, self._audit.record, self._started_at)

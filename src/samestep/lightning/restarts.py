@@ -35,7 +35,10 @@ class Restarter:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         call = inspect.signature(function).bind(*args, **kwargs)
         with ExitStack() as cleanup:
-            if trainer.state.fn == "fit" and (restarts := restarts_of("fit")) is not None:
+            module = trainer.lightning_module
+            facts = trainer.default_root_dir, type(module).__qualname__, _plain(module.hparams)
+            if trainer.state.fn == "fit" and (restarts := restarts_of(*facts)) is not None:
+                _keep_folders(restarts, trainer)
                 self.restarts = restarts
                 cleanup.callback(setattr, self, "restarts", None)
                 call.arguments.update(self._start(restarts, cleanup))
@@ -62,6 +65,23 @@ class Restarter:
                     # Only this job's own processes can have written it.
                     return {"ckpt_path": f"/proc/self/fd/{file.descriptor}", "weights_only": False}
         return {} if path is None else {"ckpt_path": path}
+
+
+def _plain(settings: Any) -> list[Any]:
+    return [(name, value) for name, value in settings.items() if isinstance(value, int | float | str)]
+
+
+def _keep_folders(restarts: Restarts, trainer: Any) -> None:
+    """A logger begins a new version, and in its folder a ModelCheckpoint would forget its best."""
+    folders = restarts.link.round.notes.get(f"{restarts.key} folders", ())
+    for callback, folder in zip(trainer.checkpoint_callbacks, folders, strict=False):
+        if folder is not None and getattr(callback, "dirpath", "") is None:
+            callback.dirpath = folder
+
+
+def note_folders(restarts: Restarts, trainer: Any) -> None:
+    folders = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
+    restarts.link.note(f"{restarts.key} folders", [folder and str(folder) for folder in folders])
 
 
 class InMemory:

@@ -227,7 +227,17 @@ class Loader:
             local_batch_of(batch),
             threading.get_ident() if self._borrows_generators else None,
         )
-        checks = UseChecks(self._job.promise, self._history, step, thread, self._agreement, self._loop_fault)
+        checks = UseChecks(
+            self._job.promise,
+            self._history,
+            step,
+            thread,
+            self._agreement,
+            self._loop_fault,
+            self._job.shares,
+            local_batch.bounds,
+            self.micro_batches,
+        )
         local_batch.agree, local_batch.on_open = checks.before_step, checks.on_open
         self.skipped += local_batch.skipped
         local_batch.after = self._history.advance(local_batch, after, self.skipped)

@@ -7,8 +7,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from samestep.loading.batch import Batch, LocalBatch, MicroBatch
 from samestep.loading.feed import Feed
 from samestep.loading.feeds import Feeds
@@ -43,7 +41,7 @@ class BatchReader:
         feeds, activity = self._feeds, self._job.activity
         started = time.perf_counter() - activity.seconds_waiting
         activity.phase = "loading"
-        bounds = self._take_share(feed)
+        bounds = self._take_share(feed, position.step)
         with feeds.changes:
             feeds.changes.refresh(feed)
             fetched, planned, epoch, after = feed.load(position, last_step, last_epoch)
@@ -84,14 +82,18 @@ class BatchReader:
             self._noted = None
             self._job.promise.flush()
 
-    def _take_share(self, feed: Feed) -> Bounds | None:
-        """A loop that evaluates may make a joint call for each micro-batch, and so gets the even split."""
+    def _take_share(self, feed: Feed, step: int) -> Bounds | None:
+        """Another loader than the Step's may be paired with a batch that waits. Or it is evaluated on, with a
+        joint call for each micro-batch, and so needs the even split.
+        """
         shares, count = self._job.shares, self._feeds.spec.micro_batches
         if feed is not self._feeds.training or not feed.can_move:
             return None
-        if is_training := torch.is_grad_enabled():
-            shares.readers.add((id(self), threading.get_ident()))
-        feed.take(self._job.share_of(count, bounds := shares.bounds(count) if is_training else None))
+        shares.readers.add((id(self), threading.get_ident()))
+        if shares.trained == id(self.identity):
+            shares.waiting = step, shares.bounds(count)
+        bounds = shares.waiting and shares.waiting[1]
+        feed.take(self._job.share_of(count, bounds := bounds if bounds and bounds[-1] == count else None))
         return bounds
 
     def _first_epoch(self, feed: Feed, *, alone: bool) -> Iterator[Batch]:

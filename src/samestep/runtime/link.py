@@ -1,9 +1,11 @@
 """A process's line to its `samestep launch`, if that restarts it. It is a socket without a name."""
 
 import json
+import mmap
 import os
 import queue
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 VARIABLE = "SAMESTEP_LINK"
 # Why the launcher asks for a stop at a step's end. Only the second needs the disk.
 JOIN, SAVE = "a change of hosts", "the loss of hosts"
+STEP = struct.Struct("q")
 _LONGEST = 2**17
 _REPORT_SECONDS = 0.05
 
@@ -65,7 +68,13 @@ class Link:
             return list(iter(self._answers.get, ({"kind": "end"}, None)))
 
     def begin_step(self, step: int) -> None:
+        if self.step is None:  # In shared memory, where the launcher finds it after a crash.
+            os.write(file := os.memfd_create("samestep-step"), STEP.pack(step))
+            self._counter = mmap.mmap(file, 0)
+            self.tell("counter", file)
+            os.close(file)
         self.step = step
+        STEP.pack_into(self._counter, 0, step)
         if (now := time.monotonic()) > self._reported_at + _REPORT_SECONDS:
             self._reported_at = now
             self.tell("step", step=step)

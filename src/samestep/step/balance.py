@@ -44,8 +44,10 @@ class Balance:
         self._seconds = time.perf_counter() - self._activity.seconds_waiting - self._started
         self._mark()
 
-    def end_step(self, local_batch: LocalBatch, trained_bytes: int) -> None:
+    def end_step(self, step: int, local_batch: LocalBatch, trained_bytes: int) -> None:
         """A joint call."""
+        self._shares.trained, waiting = id(local_batch.identity), self._shares.waiting
+        self._shares.waiting = waiting if waiting and waiting[0] > step else None
         if not self._is_on:
             return
         loading, self._loading = (

@@ -146,7 +146,7 @@ class Lifecycle:
         )
         if self._context.settings.debug:
             self._compare_weights(batch.step)
-        self._balance.end_step(local_batch_of(batch), self._prepared.trained_bytes)
+        self._balance.end_step(batch.step, local_batch_of(batch), self._prepared.trained_bytes)
         self._heap.release_holes()
         self._activity.phase = "user code"
         for observer in self._parts.observers:

@@ -32,6 +32,7 @@ BACKEND_SECONDS = 6 * 3600
 _PARTING_SECONDS = 2.0
 
 _log = logging.getLogger("samestep")
+_open: list["Keeper"] = []
 
 
 class Snapshot(NamedTuple):
@@ -48,7 +49,7 @@ class Keeper:
     """Building it is a joint call.
 
     Attributes:
-        is_on: False once the snapshots have turned out too large.
+        is_on: False once the snapshots have turned out too large, or another has been open beside it.
     """
 
     def __init__(self, link: Link, group: Group, device: torch.device, key: str) -> None:
@@ -68,7 +69,10 @@ class Keeper:
         self._last: tuple[int, float] | None = None
         self._next_step, self._count, self._has_told = 0, 0, False
         self._overdue_at, self._room = math.inf, available_bytes() * _MEMORY_SHARE
-        self.is_on, self._fits, self._is_whole = True, True, False
+        self.is_on, self._fits, self._is_whole = not _open, True, False
+        for other in _open:  # Each would choose steps of its own, and a resume needs one.
+            other._turn_off()
+        _open.append(self)
 
     def is_overdue(self) -> bool:
         """By this process's clock, as when steps have become slow or an evaluation has come between."""
@@ -135,7 +139,13 @@ class Keeper:
             self._link.tell("drop", key=self._key, but=None)
         self._group.backends.destroy(self._backend)
 
+    def _turn_off(self) -> None:
+        self._ended.wait()
+        self.is_on = False
+        self._link.tell("drop", key=self._key, but=None)
+
     def close(self) -> None:
+        _open.remove(self)
         if self._ended.wait(_PARTING_SECONDS):
             for file in (file for files in self._files for file in files.values()):
                 file.close()

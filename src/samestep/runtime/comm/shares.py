@@ -15,6 +15,8 @@ class Shares:
 
     Attributes:
         readers: The loaders that have given training batches lately, and the threads that took them.
+        trained: The loader whose batch a Step has taken last.
+        waiting: The step and the bounds of its latest batch, until a Step has taken that.
     """
 
     def __init__(self, processes: int) -> None:
@@ -22,6 +24,8 @@ class Shares:
         self._moved: dict[int, Bounds] = {}
         self._fixed: set[int | None] = set()
         self.readers: set[tuple[int, int]] = set()
+        self.trained: int | None = None
+        self.waiting: tuple[int, Bounds | None] | None = None
 
     def bounds(self, micro_batches: int) -> Bounds | None:
         """None for the even split."""
