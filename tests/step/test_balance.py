@@ -1,7 +1,7 @@
 """A slow process gets fewer micro-batches, and no bit changes."""
 
-import time
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,8 +44,9 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def train(case, steps=40, **options):
-    """The last rank takes three times as long for a micro-batch, in the first 16 steps."""
-    balance._WINDOW_SECONDS = 0.01
+    """By a clock of ours, the last rank takes three times as long in the first 16 steps."""
+    clock = [0.0]
+    balance.time = SimpleNamespace(perf_counter=lambda: clock[0])
     with ss.init(seed=2, device="cpu", **options) as run:
         model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 1))
         if case == "meeting":
@@ -57,13 +58,13 @@ def train(case, steps=40, **options):
         others, pause, counts = other.repeat(), [0.0], []
 
         def loss_fn(model, x):
-            time.sleep(pause[0])
+            clock[0] += pause[0]
             return model(x).square().mean()
 
         step = ss.Step(model, torch.optim.Adam(model.parameters(), 0.01), loss_fn, clip_norm=1)
         for batch in loader.repeat(steps=steps):
             is_slow = run.rank == run.world_size - 1 and batch.step < 16 and case != "equal"
-            pause[0] = 0.005 * (run.world_size > 1) * (3 if is_slow else 1)
+            pause[0] = 30 if is_slow else 10
             if case == "paired" and batch.step > 12:
                 assert len(next(others)) == len(batch) or batch.step % 8 in (4, 7)
             step(batch)

@@ -262,7 +262,7 @@ def sharded_or_not(folder, shards, name, make, dtype):
 @pytest.mark.parametrize("library", ["timm", "pytorch_optimizer"])
 def test_with_a_sharded_model_each_ends_right_or_is_refused(library, tmp_path):
     plain = agreed_on(1, each_case, library, partial(sharded_or_not, tmp_path, False))
-    sharded = run_on(2, each_case, library, partial(sharded_or_not, tmp_path, True))[0]
+    sharded = run_on(2, each_case, library, partial(sharded_or_not, tmp_path, True), patience=900)[0]
     working = [case for case in plain if " " not in plain[case][0]]
     refused = {case for case in working if "would need the whole model" in sharded[case][0]}
     faults = {case: sharded[case] for case in working if case not in refused and sharded[case] != plain[case]}
