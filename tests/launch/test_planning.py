@@ -36,6 +36,12 @@ def test_too_few_hosts_save_once_if_their_memory_is_ahead():
     assert next_plan(rules, saving, End("failed", "a"), [failed]) is None
 
 
+def test_hosts_that_are_all_new_go_on_under_the_name_of_a_job_that_has_not_ended():
+    newcomer = Entry(B, is_ready=True, hub="b")
+    assert next_plan(RULES, Plan("job", [A]), End("lost", "a"), [newcomer]).job == "job"
+    assert next_plan(RULES, Plan(), None, [newcomer]).job
+
+
 def test_a_host_that_fails_as_it_joins_is_left_out():
     failed = entry(B, outcome="failed", failure=Failure(2, 1, None, "FileNotFoundError"))
     plan = next_plan(RULES, Plan("job", [A, B]), End("failed", "b"), [entry(A, has_trained=True), failed])

@@ -31,11 +31,10 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     """None while they must wait for more hosts. `entries` are of the hosts that are there, in order."""
     members = [entry for entry in entries if last.place_of(entry.host) is not None]
     knowing = [entry for entry in (*members, *entries) if entry.history is not None]
-    plan = Plan(secrets.token_hex(8))
-    if knowing and last.status is None:  # Otherwise nothing is left of the last job, and this is a new one.
-        plan = replace(
-            last, job=last.job or plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None
-        )
+    # Newcomers alone keep the job's name, since a frozen host may still hold its folder under that.
+    plan = Plan(last.job or secrets.token_hex(8))
+    if knowing:
+        plan = replace(last, job=plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None)
         plan.history = knowing[0].history
         plan.limit = min(filter(None, (last.limit, *(entry.limit for entry in members))), default=None)
         plan.notes = last.notes | {key: note for entry in members[::-1] for key, note in entry.notes.items()}
