@@ -1,5 +1,7 @@
 """Accelerate, which resumes from its newest folder."""
 
+import os
+
 import accelerate
 import torch
 from common import FOLDER, MICRO_BATCHES, SAVE_EVERY, is_done, last_step, loss_of, network, report, samples
@@ -11,7 +13,8 @@ accelerate.utils.set_seed(3)
 accelerator, model = Accelerator(micro_batches=MICRO_BATCHES, cpu=True), network()
 loader = torch.utils.data.DataLoader(samples(), 4, shuffle=True)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters()), loader)
-steps = max((int(path.name) for path in FOLDER.glob("checkpoints/[0-9]*")), default=0)
+saved = FOLDER.glob("checkpoints/[0-9]*") if os.environ.get("RESUMES", "yes") else ()
+steps = max((int(path.name) for path in saved), default=0)
 if steps:
     accelerator.load_state(FOLDER / f"checkpoints/{steps}")
 done = steps >= last_step()

@@ -23,7 +23,7 @@ FAULTS = {"kill": 3, "kill a process": 4, "freeze": 2, "cut": 2, "stop": 1, "joi
 MOMENTS = {"in training": 6, "in a recovery": 3, "in a save": 2}
 VARIABLES = {"STEP_SECONDS": "0.05", "SAVE_EVERY": "10"}
 # What a save that is under way has made.
-UNFINISHED = ("*/manifest.json.partial", ".*/new", ".*.partial", ".*/*/*.safetensors")
+UNFINISHED = ("*/manifest.json.partial", "_samestep/new*", ".samestep-saving-*")
 
 
 class Soak:
@@ -98,6 +98,17 @@ class Soak:
         return last
 
 
+def furthest_back(steps):
+    """Training again from step 0 would give the right digest too."""
+    known, furthest, back = set(), 0, 0
+    for each in steps:
+        if each.pid not in known:
+            known.add(each.pid)
+            back = max(back, furthest + 1 - each.steps)
+        furthest = max(furthest, each.steps)
+    return back
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=JOBS)
@@ -118,6 +129,9 @@ def main():
     print(
         f"{logs.count(' in memory, on')} resumes from memory, and {logs.count(' on the disk')} from the disk."
     )
+    print(f"No restart went back more than {(back := furthest_back(steps_in(folder)))} steps.")
+    if back > 2 * int(VARIABLES["SAVE_EVERY"]):
+        sys.exit("FAILED: a restart has passed over a checkpoint")
     if digests_in(folder) != {expected}:
         sys.exit(f"FAILED: {digests_in(folder)} is not {expected}")
     print(f"PASSED: {expected}")

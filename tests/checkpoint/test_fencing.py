@@ -18,7 +18,7 @@ from support.processes import Job, run_on
 def in_round(number):
     """As under a launcher that never learns that it is lost, and so confirms everything."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    os.environ[link.VARIABLE] = json.dumps([theirs.detach(), os.getppid(), ["job", number, True, {}, None]])
+    os.environ[link.VARIABLE] = json.dumps([theirs.detach(), os.getppid(), ["ab12", number, True, {}, None]])
 
     def answer():
         for message, _ in link.messages(ours):

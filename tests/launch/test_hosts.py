@@ -183,6 +183,31 @@ def test_a_job_that_is_stopped_whole_starts_again_under_the_same_name(tmp_path):
         job.ends_as_if_undisturbed("c", "d")
 
 
+@pytest.mark.slow
+def test_a_host_whose_script_fails_as_it_joins_is_left_out(tmp_path):
+    with Job(tmp_path) as job:
+        job.start("a")
+        job.trains_on(1)
+        assert job.start("broken").wait() == 1
+        job.says(r"on host broken \S+ raised FileNotFoundError as it joined, so that host is left out")
+        job.trains_on(1)
+        taken = [step for step, *_ in job.steps()]
+        assert taken == list(range(len(taken)))
+        job.ends_as_if_undisturbed("a")
+
+
+@pytest.mark.slow
+def test_the_whole_job_saves_and_ends_with_the_host_of_its_store(tmp_path):
+    with Job(tmp_path, endpoint=f"127.0.0.1:{free_port()}") as job:
+        first = job.start("store")
+        job.trains_on(1)
+        second = job.start("other")
+        job.trains_on(2)
+        first.process.terminate()
+        assert [first.wait(), second.wait()] == [75, 75], job.output
+        assert Folder(tmp_path / "checkpoints").published()[-1].step == job.steps()[-1][0] + 1
+
+
 def checkpoint_files(process):
     links = (os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir())
     return sum("samestep-checkpoint" in link for link in links)

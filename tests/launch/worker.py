@@ -11,6 +11,8 @@ import samestep as ss
 
 
 def train(folder, seconds=0.03):
+    if os.environ.get("SAMESTEP_HOST") == "broken":
+        raise FileNotFoundError("this host lacks the data")
     with ss.init(seed=1, device="cpu") as run:
         model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
         if (folder / "sharded").exists():

@@ -11,14 +11,18 @@ from pathlib import Path
 from samestep.checkpoint.format.progress import HEADER, Progress
 from samestep.errors import CheckpointError
 from samestep.files import sync
+from samestep.runtime import fence
 
-STAGING = ".samestep-saving"
 _MOST_LOOKED_AT = 1000
 
 
 def staging_of(target: Path) -> Path:
-    """It has the target's name, which hooks may read. A target that exists may be a mount point."""
-    return (target if target.exists() else target.parent) / STAGING / target.name
+    """Makes room for it. It has the target's name, which hooks may read."""
+    recover(target)
+    beside, inside = (fence.claim(each / fence.hidden_for(target)) for each in (target.parent, target))
+    for folder in (beside, inside):
+        shutil.rmtree(folder, ignore_errors=True)
+    return (inside if target.exists() else beside) / target.name  # One that exists may be a mount point.
 
 
 def publish(staging: Path, target: Path) -> None:
@@ -34,8 +38,9 @@ def publish(staging: Path, target: Path) -> None:
 
 def recover(target: Path) -> None:
     """Finish a save over an earlier one, if a kill caught it between two files."""
-    staging = target / STAGING / target.name
-    if (staging / HEADER).is_file():
+    hidden = target / fence.hidden_for(target)
+    is_left = any((each / target.name / HEADER).is_file() for each in fence.namesakes(hidden))
+    if is_left and ((staging := fence.claim(hidden) / target.name) / HEADER).is_file():
         publish(staging, target)
 
 
@@ -70,7 +75,7 @@ def _within(root: Path, depth: int) -> Iterator[Path]:
     yield root
     with suppress(OSError), ExitStack() as opened:
         for entry in islice(opened.enter_context(os.scandir(root)), _MOST_LOOKED_AT) if depth else ():
-            if entry.is_dir() and entry.name != STAGING:
+            if entry.is_dir() and not entry.name.startswith(fence.HIDDEN):
                 yield from _within(Path(entry.path), depth - 1)
 
 

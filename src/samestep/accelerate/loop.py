@@ -9,6 +9,7 @@ import torch
 
 from samestep.accelerate import folders
 from samestep.accelerate.evaluation import Round
+from samestep.accelerate.joins import Joins
 from samestep.accelerate.layout import Layout
 from samestep.accelerate.step import OpenStep
 from samestep.accelerate.training import Training
@@ -19,7 +20,6 @@ from samestep.frameworks.joining import scripts_seed
 from samestep.loading.batch import Batch
 from samestep.runtime.link import current_link
 from samestep.runtime.run import Context
-from samestep.runtime.stop import signals
 
 
 class Loop:
@@ -38,9 +38,7 @@ class Loop:
         self.evaluated: list[int] = []
         self.recorder = audits.Recorder()
         context.cleanup.callback(self.recorder.flush)
-        self._request, self.has_saved = None, False
-        if current_link() is not None:
-            self._request = context.cleanup.enter_context(signals.stop_requests((), context.group.alert))
+        self.joins = None if (link := current_link()) is None else Joins(context, link)
         self.has_begun = self._was_in_train_mode = self._is_announced = False
         self._verified: tuple[Path, int] | None = None
 
@@ -72,7 +70,8 @@ class Loop:
         self.close_step()
         training = self.begin()
         training.follow()
-        self._pause_after_save()
+        if self.joins is not None:
+            self.joins.between_steps(training.steps)
         if redirect.adjust is not None and not self._is_announced:
             self._announce(training)
         if self._verified is None:
@@ -113,15 +112,6 @@ class Loop:
         if (step := self.step) is not None:
             self.step, self.accelerator.sync_gradients = None, True
             step.close()
-
-    def _pause_after_save(self) -> None:
-        """For a host that waits to join. Only the script can set its own counts, from a save of its own."""
-        group, has_saved, self.has_saved = self.context.group, self.has_saved, False
-        if self._request is None or not group.alerts:
-            return
-        pauses, saves = zip(*group.gather("between steps", (self._request.pause, has_saved)), strict=True)
-        if any(pauses) and any(saves):
-            raise signals.Stopped
 
     def _announce(self, training: Training) -> None:
         """Under `verify`, the resumed run's script starts from the top, and counts its way to the save."""

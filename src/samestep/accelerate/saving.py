@@ -1,7 +1,6 @@
 """`save_state` and `load_state`: the stock files, and ours beside them. Every process has the whole state."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -75,15 +74,13 @@ class Saving:
                 if self._accelerator._save_model_state_pre_hook:  # Which may expect every process.
                     self._stock_save(undo.enter_context(tempfile.TemporaryDirectory()))
                 return
+            self._stock_save(str(staging := folders.staging_of(target)), safe_serialization, **options)
             confirm_round()
-            folders.recover(target)
-            shutil.rmtree(staging := folders.staging_of(target), ignore_errors=True)
-            self._stock_save(str(staging), safe_serialization, **options)
             self._check_custom_files(staging)
             self._write_progress(staging)
-            confirm_round()
             folders.publish(staging, target)
-            self._loop.has_saved = True
+            if self._loop.joins is not None:
+                self._loop.joins.has_saved = True
         if redirect.adjust is None:
             self._loop.recorder.write_to(str(target))
         activity.advances += 1

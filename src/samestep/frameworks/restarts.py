@@ -19,6 +19,7 @@ from samestep.runtime.stop import signals
 _keys: set[str] = set()
 # In place of a checkpoint, for calls that cannot be told apart.
 _UNCLEAR = "unclear"
+_NOTES = {"unsaved_for": 0.0}
 
 
 class Restarts:
@@ -40,7 +41,7 @@ class Restarts:
 
     def begin(self, context: Context, cleanup: ExitStack, *, keeps: bool) -> None:
         """A joint call."""
-        self._group, self._alerts, self._has_asked = context.group, -1, False
+        self._group, self._alerts = context.group, -1
         self._request = cleanup.enter_context(signals.stop_requests((), context.group.alert))
         if keeps:
             self._keeper = keeper = Keeper(self.link, context.group, context.device, self.key)
@@ -48,30 +49,16 @@ class Restarts:
 
     def between_steps(self, step: int, take: Callable[[], Snapshot], save: Callable[[], Any]) -> None:
         """Keeps a snapshot if one is due, and stops if the launcher asks. A joint call."""
-        group, keeper, reasons, is_overdue = self._group, self._keeper, set[str | None](), False
-        if keeper is not None and not self._has_asked and keeper.is_overdue():
-            self._has_asked = True
-            group.alert()
+        group, keeper, reasons = self._group, self._keeper, set[str | None]()
         if group.alerts != self._alerts:
             self._alerts = group.alerts
-            everyone = group.gather("between steps", (self._request.pause, self._has_asked))
-            reasons, is_overdue = (
-                {reason for reason, _ in everyone} - {None},
-                any(each for _, each in everyone),
-            )
-        if (
-            keeper is not None
-            and keeper.is_on
-            and SAVE not in reasons
-            and (reasons or keeper.is_due(step, overdue=is_overdue))
-        ):
-            keeper.keep(step, take, {"unsaved_for": 0.0})
-            self._has_asked = False
-            if reasons and keeper.wait():
-                raise signals.Stopped
+            reasons = set(group.gather("between steps", self._request.pause)) - {None}
         if reasons:
-            save()
+            if keeper is None or SAVE in reasons or not keeper.keep_last(step, take, _NOTES):
+                save()
             raise signals.Stopped
+        if keeper is not None and keeper.is_due(step):
+            keeper.keep(step, take, _NOTES)
 
     def end(self) -> None:
         """Its snapshot stays, since the script may not have saved, and a restart runs it from the top."""

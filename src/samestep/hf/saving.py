@@ -5,8 +5,8 @@ A folder gets its name only once it is whole, and loses it before it is deleted.
 
 import logging
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.trainers import WORK
 from samestep.files import sync
 from samestep.hf.folders import Recorder, put_away_record, set_aside
+from samestep.runtime import fence
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.link import confirm_round
 from samestep.runtime.objects.origin import is_users_module
@@ -65,6 +66,7 @@ class Saving:
         """A joint call. `root` is the folder of the `checkpoint-N`."""
         self._trainer, self._group, self._contents, self._cleanup = trainer, context.group, contents, cleanup
         self._root, self._work, self._promise = Path(root), Path(root, WORK), context.promise
+        self._new = fence.own_name(self._work / _NEW)
         self._checkpoints: Checkpoints | None = None
         self._recorder: Recorder | None = None
         # The latest that a run can resume from.
@@ -88,9 +90,9 @@ class Saving:
             best = root / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
             if best == target or self._group.gather("saving", best.exists())[0]:
                 state.best_model_checkpoint = str(best)
-        together(lambda: trainer.save_model(str(work / _NEW), _internal_call=True), everywhere=True)
+        together(lambda: trainer.save_model(str(self._new), _internal_call=True), everywhere=True)
         if resumable:
-            self._contents.beside = work / _NEW
+            self._contents.beside = self._new
             self._checkpoints.save()
             self._checkpoints.wait()
         together(partial(self._publish, work, target, resumable=resumable))
@@ -115,10 +117,11 @@ class Saving:
 
         def replace() -> None:
             (slot,), earlier = Folder(self._work).published(), Folder(target).published()
-            (self._work / str(slot)).rename(target / str(slot))
-            sync(target)
-            for each in earlier:
-                Folder(target).remove(each)
+            with _way_out(self._work) as passage:
+                (self._work / str(slot)).rename(passage / str(slot)).rename(target / str(slot))
+                sync(target)
+                for each in earlier:
+                    (target / str(each)).rename(passage / str(each))
 
         self._jointly(f"Saving {printable(str(target))} failed", replace)
 
@@ -159,7 +162,7 @@ class Saving:
         _clear(self._work)
 
     def _publish(self, work: Path, target: Path, *, resumable: bool) -> None:
-        trainer, new = self._trainer, work / _NEW
+        trainer, new = self._trainer, self._new
         new.mkdir(exist_ok=True)
         holders = [*trainer.callback_handler.callbacks, trainer.control]
         stateful: list[Any] = [holder for holder in holders if isinstance(holder, ExportableState)]
@@ -173,9 +176,10 @@ class Saving:
             Storage(new).write(_FOR_STOCK, _HOW_TO_EXPORT.encode())
         for path in (*new.rglob("*"), new):
             sync(path)
+        (replaced := fence.own_name(work / _REPLACED)).mkdir()
+        confirm_round()
         if target.exists():
-            (work / _REPLACED).mkdir()
-            target.rename(work / _REPLACED / target.name)
+            target.rename(replaced / target.name)
         new.rename(target)
         sync(target.parent)
 
@@ -191,9 +195,10 @@ class Saving:
             folders = [folder for folder in listed if folder not in ahead]
             kept = {newest, Path(best).name if best else ""}
             others = [folder for folder in folders if folder.name not in kept]
-            for folder in others[: max(0, len(folders) - limit)]:
-                if not folder.is_symlink():
-                    shutil.rmtree(folder.rename(work / _OUTDATED))
+            with _way_out(work) as outdated:
+                for folder in others[: max(0, len(folders) - limit)]:
+                    if not folder.is_symlink():
+                        folder.rename(outdated / folder.name)
         _clear(work)
 
     def _tidy(self, kind: object, *_: object) -> None:
@@ -221,15 +226,24 @@ class Saving:
 
 def recover(output_dir: str) -> None:
     """Put back a folder that a kill caught between the two renames that replace it."""
-    for folder in Path(output_dir, WORK, _REPLACED).glob("*"):
+    for folder in fence.claim(Path(output_dir, WORK, _REPLACED)).glob("*"):
         if not (target := Path(output_dir, folder.name)).exists():
             folder.rename(target)
 
 
 def _clear(work: Path) -> None:
     """Of what this save or a killed one left."""
-    for name in (_NEW, _OUTDATED, *map(str, Folder(work).slots())):
-        if (work / name).exists():
-            shutil.rmtree(work / name)
-    if (work / _REPLACED).exists():
-        shutil.rmtree((work / _REPLACED).rename(work / _OUTDATED))
+    with _way_out(work) as outdated:
+        slots = (work / str(slot) for slot in Folder(work).slots())
+        for path in filter(Path.exists, (fence.claim(work / _NEW), fence.claim(work / _REPLACED), *slots)):
+            path.rename(outdated / path.name)
+
+
+@contextmanager
+def _way_out(work: Path) -> Iterator[Path]:
+    """What is in that folder at the end is deleted."""
+    shutil.rmtree(outdated := fence.claim(work / _OUTDATED), ignore_errors=True)
+    outdated.mkdir(parents=True, exist_ok=True)
+    confirm_round()
+    yield outdated
+    shutil.rmtree(outdated)

@@ -1,11 +1,8 @@
 """One host's `samestep launch`: PyTorch's elastic agent, with our rendezvous and our processes."""
 
-import logging
 import mmap
 import os
-import secrets
 import signal
-import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -20,17 +17,14 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from samestep.launch.board import Board, board_at, host_and_port, own_board
+from samestep.launch.board import Board
 from samestep.launch.held import Held
 from samestep.launch.ledger import Ledger, say
-from samestep.launch.pings import answer_pings
 from samestep.launch.planning import SILENCE_SECONDS, Rules
 from samestep.launch.processes import Process, Processes
 from samestep.launch.records import Failure, Host
 from samestep.launch.rendezvous import Hosts
-from samestep.launchers.placement import LOOPBACK, LaunchError
 from samestep.runtime import link
-from samestep.runtime.join import network
 from samestep.runtime.link import Message
 from samestep.runtime.stop.signals import STOP_SIGNALS, STOPPED
 from samestep.text import printable_lines
@@ -42,45 +36,7 @@ _EXITING_SECONDS = 2.0
 _LOOK_SECONDS = 0.2
 
 
-def launch(
-    command: Sequence[str],
-    processes: int,
-    rules: Rules,
-    endpoint: str | None,
-    run_id: str | None,
-    address: str | None,
-) -> int:
-    """Run a script, given with its arguments. Returns the exit status."""
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed.elastic"):  # Each has a level of its own.
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-    run_id, own = run_id or secrets.token_hex(16), _own_address(endpoint, address)
-    # For a script that makes its own process group too.
-    os.environ.update(network.choose_interfaces(own, is_given=address is not None))
-    name, unique = os.environ.get("SAMESTEP_HOST") or socket.gethostname(), secrets.token_hex(8)
-    try:
-        host = Host(unique, name, own, answer_pings(own, unique) if rules.has_hosts else 0, processes)
-    except OSError as error:
-        raise LaunchError(f"--local-addr must be an address of this host, not {own}: {error}.") from None
-    board = own_board() if endpoint is None else board_at(endpoint, run_id)
-    return _Agent(command, board, host, rules, run_id).serve()
-
-
-def _own_address(endpoint: str | None, given: str | None) -> str:
-    """Where the other hosts reach this one."""
-    try:
-        if given is not None or endpoint is None:
-            return network.resolved(given or LOOPBACK)
-    except OSError as error:
-        raise LaunchError(f"--local-addr {given} leads to no address: {error}.") from None
-    server = host_and_port(endpoint)
-    if server is not None and network.is_loopback(server[0]):
-        return LOOPBACK
-    return network.outside_address(server and server[0])
-
-
-class _Agent(SimpleElasticAgent):
+class Agent(SimpleElasticAgent):
     def __init__(self, command: Sequence[str], board: Board, host: Host, rules: Rules, run_id: str) -> None:
         self._rules, self._ledger, self._held = rules, Ledger(), Held()
         self._processes = Processes(command, restarts=rules.has_hosts or rules.max_restarts != 0)
@@ -213,8 +169,8 @@ class _Agent(SimpleElasticAgent):
                 self._ledger.resumed(message)
             case "error":
                 self._errors[process] = message
-            case "note":
-                entry.notes = entry.notes | {message["key"]: message["value"]}
+            case "note" if self._was_first and process is self._processes.running[0]:
+                self._hosts.notes = self._hosts.notes | {message["key"]: message["value"]}
             case "limit":
                 entry.limit = min(entry.limit or message["processes"], message["processes"])
                 if entry.limit < self._hosts.plan.processes:

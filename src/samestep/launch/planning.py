@@ -32,12 +32,11 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     members = [entry for entry in entries if last.place_of(entry.host) is not None]
     knowing = [entry for entry in (*members, *entries) if entry.history is not None]
     # Newcomers alone keep the job's name, since a frozen host may still hold its folder under that.
-    plan = Plan(last.job or secrets.token_hex(8))
+    plan = Plan(last.job or secrets.token_hex(8), notes=last.notes)
     if knowing:
         plan = replace(last, job=plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None)
         plan.history = knowing[0].history
         plan.limit = min(filter(None, (last.limit, *(entry.limit for entry in members))), default=None)
-        plan.notes = last.notes | {key: note for entry in members[::-1] for key, note in entry.notes.items()}
     if members and (status := _status(rules, last, end, members, plan)) is not None:
         return replace(plan, status=status)
     is_unsaved = not last.only_saves and (end is not None or any(entry.was_paused for entry in members))

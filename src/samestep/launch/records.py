@@ -58,7 +58,6 @@ class Entry:
     has_trained: bool = False
     serves: bool = False
     limit: int | None = None
-    notes: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] | None = None
 
     @classmethod
@@ -88,6 +87,7 @@ class Plan:
         futile: Rounds in a row that have failed before any step, or at the step `failed_at`.
         expelled: A host that has failed as it joined.
         error: The step and the class of the last round's error.
+        notes: Rank 0's, of all earlier rounds.
         events: What has led to it, in words.
     """
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -48,10 +49,12 @@ class Hosts(RendezvousHandler):
         number: Of the round, and `plan` is that round's.
         end: Why its processes must be killed, if they must.
         is_paused: A host waits to join.
+        notes: Rank 0's in this round. They stand on the board by themselves, to outlast its host.
     """
 
     end: End | None
     is_paused: bool
+    notes: dict[str, Any]
 
     def __init__(
         self, board: Board, host: Host, rules: Rules, run_id: str, prepare: Callable[[], bool]
@@ -153,7 +156,7 @@ class Hosts(RendezvousHandler):
             plan,
             Entry(self.host, leaves_on=self.entry.leaves_on, serves=self._board.server is not None),
         )
-        self.end = None
+        self.end, self.notes, self._noted = None, {}, dict[str, Any]()
         self.is_paused = self._has_told_end = False
         self._written: tuple[float, Entry | None] = 0.0, None
         self._beats: dict[str, Stopwatch] = {}
@@ -193,6 +196,9 @@ class Hosts(RendezvousHandler):
 
     def _exchange(self) -> None:
         """Writes this host's entry, and learns of the round's end or tells of it."""
+        if self.notes != self._noted:
+            self._board.put(self._key("notes"), self.notes)
+            self._noted = self.notes
         at, written = self._written
         now = replace(self.entry, history=None)
         if written != now or time.monotonic() > at + _BEAT_SECONDS * (1 if now.is_ready or self.end else 3):
@@ -250,7 +256,8 @@ class Hosts(RendezvousHandler):
         is_start = not any(self.plan.place_of(each.host) is not None for each in entries)
         if is_start and len(entries) < self._rules.most and quiet < _LAST_CALL_SECONDS:
             return
-        if (plan := next_plan(self._rules, self.plan, self.end, entries)) is not None:
+        last = replace(self.plan, notes=self.plan.notes | (self._board.get(self._key("notes")) or {}))
+        if (plan := next_plan(self._rules, last, self.end, entries)) is not None:
             self._board.create(self._key("next"), asdict(plan))
         elif quiet > _LAST_CALL_SECONDS:
             here = counted(sum(not each.leaves_on and each.hub == self.host.id for each in entries), "host")

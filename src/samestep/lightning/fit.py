@@ -129,11 +129,9 @@ class Fit:
         self.driver = driver = kind(context, trainer, tallies)
         self._state = FitState(context, trainer, tallies, driver.passes)
         self._stopping.listen(self._cleanup)
-        if self._restarts is not None:  # Such a hook may write files of its own.
-            self._restarts.begin(
-                context, self._cleanup, keeps=not any(scripts_hooks(trainer, "on_save_checkpoint"))
-            )
         if self._restarts is not None:
+            may_write_files = any(scripts_hooks(trainer, "on_save_checkpoint"))
+            self._restarts.begin(context, self._cleanup, keeps=not may_write_files)
             note_folders(self._restarts, trainer)
         self._started_at = self._saved.step if self._saved else trainer.fit_loop.total_batch_idx + 1
         if self._audit is not None:

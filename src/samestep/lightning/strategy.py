@@ -18,7 +18,7 @@ from samestep.frameworks.gather import gather_nested
 from samestep.frameworks.joining import scripts_seed
 from samestep.frameworks.micro_batches import stated
 from samestep.launchers.placement import Placement
-from samestep.lightning import metrics, refusals
+from samestep.lightning import files, metrics, refusals
 from samestep.lightning.audits import Audit
 from samestep.lightning.evaluation import Evaluation, EvaluationLoader
 from samestep.lightning.fit import Fit
@@ -28,7 +28,7 @@ from samestep.lightning.processes import join_job, launched
 from samestep.lightning.restarts import InMemory, Restarter
 from samestep.lightning.sizing import is_lightning_checking_none, is_script_sizing
 from samestep.runtime.comm.broadcast import broadcast_model
-from samestep.runtime.link import confirm_round, current_link
+from samestep.runtime.link import current_link
 from samestep.runtime.run import Context
 from samestep.runtime.start import init
 from samestep.runtime.stop.signals import is_interactive
@@ -245,11 +245,14 @@ class SamestepStrategy(ParallelStrategy):
         if isinstance(filepath, InMemory):
             if self.is_global_zero:
                 filepath.write(checkpoint)
-            return
-        confirm_round()
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        if fit is not None and KEY in checkpoint:
-            fit.note_save(filepath)
+        elif self.is_global_zero:
+            files.save(self.checkpoint_io, checkpoint, filepath, storage_options)
+            if fit is not None and KEY in checkpoint:
+                fit.note_save(filepath)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            files.remove(self.checkpoint_io, filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)

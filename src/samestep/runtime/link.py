@@ -80,7 +80,7 @@ class Link:
             self.tell("step", step=step)
 
     def note(self, key: str, value: Any) -> None:
-        """For the rounds to come."""
+        """For the rounds to come. Only rank 0's count."""
         self.tell("note", key=key, value=value)
 
     def _read(self) -> None:

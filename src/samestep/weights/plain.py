@@ -9,6 +9,7 @@ from typing import NamedTuple
 import fsspec
 from torch import Tensor
 
+from samestep.runtime import fence
 from samestep.storage import file_at
 from samestep.weights.layout import FileLayout, TensorFile, as_bytes
 
@@ -31,7 +32,9 @@ def save_weights(
     """
     layout, read = FileLayout(state, {"format": "pt", **metadata}), read or state.__getitem__
     folder, file_name = file_at(location)
-    with folder.publishing(file_name) as path, path.open("wb") as file:
+    local = folder.local if fence.has_hosts() else None
+    writing = fence.replacing(local / file_name) if local else folder.publishing(file_name)
+    with writing as path, path.open("wb") as file:
         file.write(layout.header)
         for name in layout.places:
             file.write(as_bytes(read(name).detach().to_dense()).cpu().numpy().data)

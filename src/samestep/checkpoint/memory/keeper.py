@@ -69,18 +69,15 @@ class Keeper:
         self._last: tuple[int, float] | None = None
         self._next_step, self._count, self._has_told = 0, 0, False
         self._overdue_at, self._room = math.inf, available_bytes() * _MEMORY_SHARE
+        self._alerts, self._has_asked = group.alerts, False
         self.is_on, self._fits, self._is_whole = not _open, True, False
         for other in _open:  # Each would choose steps of its own, and a resume needs one.
             other._turn_off()
         _open.append(self)
 
-    def is_overdue(self) -> bool:
-        """By this process's clock, as when steps have become slow or an evaluation has come between."""
-        return self.is_on and time.monotonic() > self._overdue_at
-
-    def is_due(self, step: int, *, overdue: bool = False) -> bool:
-        """A joint call, at the steps that all have agreed on."""
-        if not self.is_on or (step < self._next_step and not overdue):
+    def is_due(self, step: int) -> bool:
+        """Between any two steps. It is a joint call at those that all have agreed on."""
+        if not self.is_on or (step < self._next_step and not self._is_overdue()):
             return False
         since = (
             None if self._last is None else (time.monotonic() - self._last[1]) / max(1, step - self._last[0])
@@ -96,6 +93,7 @@ class Keeper:
         seconds = max(_SHORTEST_SECONDS, (max(costs) + min(waits)) / _SHARE)
         self._next_step = step + (math.ceil(seconds / paces[0]) if paces[0] else 1)
         self._overdue_at = time.monotonic() + min(2 * seconds, max(seconds, _LONGEST_SECONDS)) + 1
+        self._has_asked = False
         if (
             seconds > _LONGEST_SECONDS
             and self._count > len(self._costs) + 1
@@ -127,8 +125,11 @@ class Keeper:
         arguments = snapshot, facts, time.perf_counter() - started
         threading.Thread(target=self._run, args=arguments, name="samestep-keep", daemon=True).start()
 
-    def wait(self) -> bool:
-        """Whether the launchers have the latest snapshot. A joint call."""
+    def keep_last(self, step: int, take: Callable[[], Snapshot], notes: Mapping[str, Any]) -> bool:
+        """Before the processes stop. Returns whether the launchers have it."""
+        if not self.is_on:
+            return False
+        self.keep(step, take, notes)
         self._ended.wait()
         return all(self._group.gather("a snapshot", self._is_whole))
 
@@ -138,6 +139,14 @@ class Keeper:
         if drops:
             self._link.tell("drop", key=self._key, but=None)
         self._group.backends.destroy(self._backend)
+
+    def _is_overdue(self) -> bool:
+        """By any process's clock, as when steps have become slow or an evaluation has come between."""
+        if not self._has_asked and time.monotonic() > self._overdue_at:
+            self._has_asked = True
+            self._group.alert()
+        seen, self._alerts = self._alerts, self._group.alerts
+        return seen != self._alerts and any(self._group.gather("a snapshot", self._has_asked))
 
     def _turn_off(self) -> None:
         self._ended.wait()

@@ -6,7 +6,9 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TypeVar
 
 from torch import optim
 
@@ -37,6 +39,8 @@ from samestep.step.optim.updater import is_known_to_shard, updater_of
 from samestep.step.step import Step, parts_of
 from samestep.text import printable_lines
 from samestep.weights.adapters import adapter_configs
+
+T = TypeVar("T")
 
 # With no interval, a kill loses at most this much.
 DEFAULT_MINUTES = 10
@@ -72,7 +76,6 @@ class Saver(Observer):
             has_step=bool(contents.steps),
             objects=contents.stateful(),
         )
-        self._has_slots = bool(slots)
         self._revisions = dict(sorted([*slots, *avoided(token)]))
         self._newest = resumed and resumed.slot.step
         self._saved_step, self._trained_since_save = self._counter.step, False
@@ -97,8 +100,7 @@ class Saver(Observer):
         )
         link = current_link() if keeps else None
         self._keeper = None if link is None else Keeper(link, self._group, run.device, options.folder.key)
-        self._snapshots, self._wants_snapshot = Snapshots(self._context, contents), False
-        self._has_asked = self._is_kept = False
+        self._snapshots, self._is_kept = Snapshots(self._context, contents), False
         if self._keeper is not None:
             cleanup.callback(self._keeper.close)
         self._stop = cleanup.enter_context(signals.stop_requests(options.signals, self._group.alert))
@@ -153,9 +155,6 @@ class Saver(Observer):
         if not self._overdue and time.monotonic() >= self._saved_at + 60 * self._minutes:
             self._overdue = True
             group.alert()
-        if keeper and not self._has_asked and keeper.is_overdue():
-            self._has_asked = True
-            group.alert()
         if group.activity.calls == self._calls_seen:
             group.gather("maybe_save")  # A loop with no Step has nothing else to carry alerts.
         waits = self._lag.must_wait()
@@ -168,8 +167,8 @@ class Saver(Observer):
             self._prepare_at = math.inf
             _, tensors = self._contents.capture(self._contents.states({}), {})
             self._writer.prepare(sum(tensor.nbytes for tensor in tensors.values()))
-        if keeper and not waits and keeper.is_due(counter.step, overdue=self._wants_snapshot):
-            self._keep(keeper)
+        if keeper and not waits and keeper.is_due(counter.step):
+            self._keep(keeper.keep)
         self._calls_seen = group.activity.calls
         return due
 
@@ -208,11 +207,10 @@ class Saver(Observer):
         self._revisions[step], self._saved_step, self._trained_since_save = slot.revision, step, False
         self._saved_at, self._overdue = time.monotonic(), False
 
-    def _keep(self, keeper: Keeper) -> None:
+    def _keep(self, keep: Callable[..., T]) -> T:
         ahead, step = self._counter.look(), self._counter.step
         notes = {"unsaved_for": time.monotonic() - self._saved_at}
-        keeper.keep(step, lambda: self._snapshots.take(step, ahead, self._divergence.state()), notes)
-        self._wants_snapshot = self._has_asked = False
+        return keep(step, lambda: self._snapshots.take(step, ahead, self._divergence.state()), notes)
 
     def _begin(self) -> None:
         if not self._has_begun:
@@ -231,7 +229,7 @@ class Saver(Observer):
     def _save_last(self) -> None:
         self._counter.look()
         moved = self._counter.step != self._saved_step or self._trained_since_save
-        if moved or (self._newest is None and not self._has_slots):
+        if moved or self._newest is None:
             self._save()
         self.wait()
 
@@ -283,9 +281,8 @@ class Saver(Observer):
         """Learn what an alert was about. Returns whether a save is due by the clock."""
         self._alerts_seen = self._group.alerts
         own = self._stop.signal, self._overdue, self._writer.failure is not None, self._record_failure
-        everyone = self._group.gather("maybe_save", (*own, self._stop.pause, self._has_asked))
-        stops, overdue, failed, record_failures, reasons, asking = zip(*everyone, strict=True)
-        self._wants_snapshot = any(asking)
+        everyone = self._group.gather("maybe_save", (*own, self._stop.pause))
+        stops, overdue, failed, record_failures, reasons = zip(*everyone, strict=True)
         if any(failed):
             self.wait()
         if record_failures[0]:
@@ -303,18 +300,12 @@ class Saver(Observer):
             if self._stop.held is not None:
                 raise self._stop.held from signals.Stopped()
             raise signals.Stopped
-        if any(reasons) and pauses and self._keeper is not None:
-            self._pause(self._keeper, in_memory=SAVE not in reasons)
+        if any(reasons) and pauses and self._keeper is not None:  # The launcher starts the processes again.
+            self._is_kept = SAVE not in reasons and self._keep(self._keeper.keep_last)
+            if not self._is_kept:
+                self._save_last()
+            raise signals.Stopped
         return any(overdue)
-
-    def _pause(self, keeper: Keeper, *, in_memory: bool) -> None:
-        """For the launcher, which starts the processes again."""
-        if in_memory and keeper.is_on:
-            self._keep(keeper)
-            self._is_kept = keeper.wait()
-        if not self._is_kept:
-            self._save_last()
-        raise signals.Stopped
 
     def _warn_unsaved(self, reason: str) -> None:
         kept = "There is no earlier checkpoint" if self._newest is None else f"Step {self._newest} stays"

@@ -33,6 +33,8 @@ PATIENCE = 5.0
 # So many times that between hosts. NFS caches a folder for 60 s, and keeps a dead host's lock for 90 s.
 _BETWEEN_HOSTS = 20
 _MOST_AVOIDED = 64
+# Linux's type, whence, start and length. A length of 0 is the whole file.
+_FLOCK = struct.Struct("hhqq40x")
 _locked_here: dict[Path, IO[bytes]] = {}
 
 
@@ -94,11 +96,14 @@ def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list
         owner |= {"job": link.round.job, "round": link.round.number}
         owner["avoid"] = held.get("avoid", []) if held.get("job") == link.round.job else []
     may_live = link is not None and is_restart and link.round.has_hosts
+    # The lock's length names the job, since a host may be frozen before it has written its token.
+    length = int(link.round.job, 16) // 4 + 1 if link is not None and link.round.has_hosts else 0
     try:
-        if folder.local and may_live:  # A host that is frozen or cut off keeps its lock.
-            (folder.local / _LOCK).unlink(missing_ok=True)
         if folder.local:
-            _lock(folder, folder.local, cleanup)
+            is_unnamed = length and held.get("job") != owner["job"] and _locked_length(folder.local) == length
+            if may_live or is_unnamed:  # A host that is frozen or cut off keeps its lock.
+                (folder.local / _LOCK).unlink(missing_ok=True)
+            _lock(folder, folder.local, length, cleanup)
         folder.publish(_OWNER, token := json.dumps(owner).encode())
     except PermissionError:
         # Mountpoint for S3 will not open an earlier attempt's files. A new one shows its real lack: rename.
@@ -107,6 +112,7 @@ def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list
             (folder.local / probe).unlink()
         raise
     slots = {slot: is_whole and slot not in avoided(token) for slot, is_whole in folder.slots().items()}
+    confirm_round()  # Or one of those may be a later round's.
     if may_live and (begun := [slot for slot, is_whole in slots.items() if not is_whole]):
         owner["avoid"] = sorted({*avoided(token), *begun})[-_MOST_AVOIDED:]
         folder.publish(_OWNER, token := json.dumps(owner).encode())
@@ -116,7 +122,7 @@ def _take_over(options: Options, cleanup: ExitStack) -> tuple[bytes | None, list
     return token, [slot for slot, published in slots.items() if published]
 
 
-def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
+def _lock(folder: Folder, path: Path, length: int, cleanup: ExitStack) -> None:
     path.mkdir(parents=True, exist_ok=True)
     path = path.resolve()
     file = cleanup.enter_context((path / _LOCK).open("ab", buffering=0))
@@ -125,7 +131,7 @@ def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
 
     def acquire() -> bool:
         try:
-            _lock_open_file(file)
+            _lock_open_file(file, length)
         except OSError as error:  # Any other code means no locks here, and the token has to do.
             return error.errno not in (errno.EACCES, errno.EAGAIN)
         return True
@@ -135,14 +141,20 @@ def _lock(folder: Folder, path: Path, cleanup: ExitStack) -> None:
         raise _in_use(folder)
 
 
-def _lock_open_file(file: IO[bytes]) -> None:
+def _lock_open_file(file: IO[bytes], length: int) -> None:
     """Not `lockf`, whose lock goes when the process closes any descriptor of the file, as a copy does."""
     if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     else:
         # Unlike flock, this reaches other hosts wherever lockf does.
-        # The struct's other fields are zero, for the whole file.
-        fcntl.fcntl(file, command, struct.pack("h62x", fcntl.F_WRLCK))
+        fcntl.fcntl(file, command, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, length))
+
+
+def _locked_length(path: Path) -> int | None:
+    with suppress(OSError), (path / _LOCK).open("ab") as file:
+        found = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0))
+        return int(_FLOCK.unpack(found)[3])
+    return None
 
 
 def _leave_locks_to_parent() -> None:

@@ -48,12 +48,12 @@ def launch(
             raise LaunchError("--rdzv-endpoint needs --rdzv-id, a name that only this job's hosts have.")
         if micro_batches is not None:
             os.environ[MICRO_BATCHES] = str(micro_batches)
-        from samestep.launch import agent
+        from samestep.launch import start
         from samestep.launch.planning import Rules
 
         rules = Rules(fewest, most, max_restarts if nnodes else max_restarts or 0, bool(rdzv_endpoint))
         command = [str(script), *context.args]
-        status = agent.launch(command, processes, rules, rdzv_endpoint or None, rdzv_id, local_addr)
+        status = start.launch(command, processes, rules, rdzv_endpoint or None, rdzv_id, local_addr)
     raise typer.Exit(status)
 
 
