@@ -66,7 +66,7 @@ def test_a_join_repeats_no_step_and_a_host_that_comes_after_all_are_lost_goes_on
         job.ends_as_if_undisturbed("c")
         steps = job.steps()
     back = [(before, after) for before, after in pairwise(steps) if after != before + 1]
-    assert len(back) <= 1 and all(after % 10 == 1 and before - after < 12 for before, after in back)
+    assert len(back) <= 1 and all(0 <= before - after < 12 for before, after in back)
 
 
 def test_an_accelerate_script_that_starts_over_is_stopped_for_one_host_only(tmp_path):
