@@ -1,7 +1,6 @@
 """The soak's scripts for transformers, Lightning and Accelerate, on launchers that come and go."""
 
 import re
-import runpy
 import sys
 from contextlib import ExitStack
 from itertools import pairwise
@@ -10,42 +9,38 @@ import psutil
 import pytest
 
 from support.cluster import Launch, until
-from support.processes import ROOT
+from support.soak import soak
 
 pytestmark = pytest.mark.slow
-
-SOAK = runpy.run_path(str(ROOT / "benchmarks/elastic/cluster.py"))
 
 
 class Job(ExitStack):
     def __init__(self, folder, library):
         super().__init__()
         self.folder, self.library, self.hosts = folder, library, {}
-        SOAK["set_last"](folder, 10**6)
+        soak.set_last(folder, 10**6)
 
     def start(self, name, **variables):
         meeting = ["--nnodes=1:3", "--rdzv-id=job", f"--rdzv-endpoint={self.folder}/hosts"]
         command = [sys.executable, "-m", "samestep", "launch", *meeting, "--local-addr=127.0.0.1"]
-        command += SOAK["command_of"](self.library, self.folder)
+        command += soak.command_of(self.library, self.folder)
         variables |= {"SAMESTEP_HOST": name, "STEP_SECONDS": "0.05"}
         self.hosts[name] = self.enter_context(Launch(*command, **variables))
         return self.hosts[name]
 
     def steps(self):
-        return [each.steps for each in SOAK["steps_in"](self.folder)]
+        return [each.steps for each in soak.steps_in(self.folder)]
 
     def trains_on(self, processes):
         """From now on, and past a save."""
         known = len(self.steps())
-        until(
-            lambda: [each.processes for each in SOAK["steps_in"](self.folder)[known:]].count(processes) > 14
-        )
+        until(lambda: [each.processes for each in soak.steps_in(self.folder)[known:]].count(processes) > 14)
 
     def ends_as_if_undisturbed(self, name):
-        SOAK["set_last"](self.folder, last := max(self.steps()) + 20)
+        soak.set_last(self.folder, last := max(self.steps()) + 20)
         assert self.hosts[name].wait() == 0, self.hosts[name].output
-        expected = SOAK["undisturbed"](self.library, self.folder / "undisturbed", last)
-        assert SOAK["digests_in"](self.folder) == {expected}
+        expected = soak.undisturbed(self.library, self.folder / "undisturbed", last)
+        assert soak.digests_in(self.folder) == {expected}
 
 
 @pytest.mark.parametrize("library", ["transformers", "lightning", "accelerate"])

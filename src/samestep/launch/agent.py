@@ -107,9 +107,8 @@ class Agent(SimpleElasticAgent):
         self._asking: list[Process] = []
         self._looked_at, self._hosts_own_error = 0.0, False
         hosts.entry.was_paused = plan.only_saves
-        start = link.Round(
-            plan.job, hosts.number, self._rules.has_hosts, plan.notes, link.SAVE if plan.only_saves else None
-        )
+        pause = link.SAVE if plan.only_saves else None
+        start = link.Round(plan.job, hosts.number, self._rules.has_hosts, plan.notes, pause, hosts.place or 0)
         self._processes.start([self._variables(worker_group, worker) for worker in workers], start)
         self._unsent = [signal.Signals[self._leaves_on]] if self._leaves_on else []
         return {at: process.pid for at, process in enumerate(self._processes.running)}

@@ -33,6 +33,8 @@ class Round(NamedTuple):
     # What earlier rounds have left with `Link.note`.
     notes: dict[str, Any]
     pause: str | None
+    # Of this process's launcher among the round's.
+    place: int = 0
 
 
 class Link:

@@ -57,7 +57,12 @@ class Keeper:
         self._link, self._group, self._key, self._on_cpu = link, group, key, device.type == "cpu"
         # The thread cannot share the training loop's process group.
         self._backend = group.backends.new("gloo", BACKEND_SECONDS) if group.size > 1 else None
-        self._partners = _partners(group.hosts)
+        # By their launchers, of which one machine may have several.
+        hosts = defaultdict(list)
+        for rank, place in enumerate(group.gather("snapshots", link.round.place)):
+            hosts[place].append(rank)
+        self._hosts, self._is_first = [*hosts.values()], hosts[link.round.place][0] == group.rank
+        self._partners = _partners(self._hosts)
         # Two sets take turns, and the launcher holds the second.
         self._files: list[dict[str, MemoryFile]] = [defaultdict(MemoryFile), defaultdict(MemoryFile)]
         is_alone = torch.get_num_threads() == 1
@@ -196,7 +201,7 @@ class Keeper:
                 works.append(
                     dist.irecv(files[part_name(source)].mapped(sizes[source]), source, self._backend)
                 )
-        if group.rank == group.neighbours[0]:
+        if self._is_first:
             files[MANIFEST].write(snapshot.manifest(described, parts))
         for work in filter(None, works):
             work.wait()
@@ -212,8 +217,8 @@ class Keeper:
 
     def _has_room(self, sizes: list[int], rooms: list[float]) -> bool:
         """For a process's copy, and for two snapshots of its host's share and of the one before it."""
-        needs = {host[0]: 3 * sum(sizes[rank] for rank in host) for host in self._group.hosts}
-        firsts = {rank: host[0] for host in self._group.hosts for rank in host}
+        needs = {host[0]: 3 * sum(sizes[rank] for rank in host) for host in self._hosts}
+        firsts = {rank: host[0] for host in self._hosts for rank in host}
         for source, target in self._partners.items():
             needs[firsts[target]] += 2 * sizes[source]
         short = next((rank for rank, need in needs.items() if need > rooms[rank]), None)
