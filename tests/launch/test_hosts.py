@@ -169,17 +169,19 @@ def test_a_long_step_is_no_failure_and_an_error_that_recurs_ends_the_job_on_ever
 
 
 @pytest.mark.slow
-def test_a_job_that_is_stopped_whole_starts_again_under_the_same_name(tmp_path):
+def test_a_job_that_is_preempted_whole_goes_on_under_the_same_name(tmp_path):
     with Job(tmp_path, "2:2") as job:
         hosts = [job.start(name) for name in "ab"]
         job.trains_on(2)
         for host in hosts:
             host.process.terminate()
         assert [host.wait() for host in hosts] == [75, 75]
-        (tmp_path / "checkpoints").rename(tmp_path / "earlier")  # The script refuses to resume another job.
         for name in "cd":
             job.start(name)
         job.trains_on(2)
+        job.says("new hosts go on with the unfinished job")
+        taken = [step for step, rank, *_ in job.steps() if not rank]
+        assert taken == list(range(len(taken)))
         job.ends_as_if_undisturbed("c", "d")
 
 

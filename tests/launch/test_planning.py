@@ -36,10 +36,22 @@ def test_too_few_hosts_save_once_if_their_memory_is_ahead():
     assert next_plan(rules, saving, End("failed", "a"), [failed]) is None
 
 
-def test_hosts_that_are_all_new_go_on_under_the_name_of_a_job_that_has_not_ended():
-    newcomer = Entry(B, is_ready=True, hub="b")
-    assert next_plan(RULES, Plan("job", [A]), End("lost", "a"), [newcomer]).job == "job"
-    assert next_plan(RULES, Plan(), None, [newcomer]).job
+@pytest.mark.parametrize(
+    ("ending", "command", "goes_on"),
+    [
+        (None, "train.py", True),
+        (None, "edited.py", False),
+        ({"leaves_on": "SIGTERM"}, "train.py", True),
+        ({"leaves_on": "SIGINT"}, "train.py", False),
+        ({"outcome": "finished"}, "train.py", False),
+    ],
+)
+def test_hosts_that_are_all_new_go_on_with_an_unfinished_job_of_the_same_script(ending, command, goes_on):
+    last = Plan("job", [A], command="train.py", notes={"saved": 20})
+    if ending:
+        last = next_plan(RULES, last, None, [entry(A, **ending)])
+    plan = next_plan(RULES, last, None, [Entry(B._replace(command=command), is_ready=True, hub="b")])
+    assert (plan.job == "job", plan.notes == {"saved": 20}, plan.command) == (goes_on, goes_on, command)
 
 
 def test_a_host_that_fails_as_it_joins_is_left_out():

@@ -31,14 +31,15 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     """None while they must wait for more hosts. `entries` are of the hosts that are there, in order."""
     members = [entry for entry in entries if last.place_of(entry.host) is not None]
     knowing = [entry for entry in (*members, *entries) if entry.history is not None]
-    # Newcomers alone keep the job's name, since a frozen host may still hold its folder under that.
-    plan = Plan(last.job or secrets.token_hex(8), notes=last.notes)
+    plan = _for_newcomers(last, entries[0].host)
     if knowing:
-        plan = replace(last, job=plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None)
-        plan.history = knowing[0].history
+        plan = replace(
+            last, job=last.job or plan.job, hosts=[], only_saves=False, events=[], error=None, expelled=None
+        )
+        plan.history, plan.command = knowing[0].history, last.command or knowing[0].host.command
         plan.limit = min(filter(None, (last.limit, *(entry.limit for entry in members))), default=None)
     if members and (status := _status(rules, last, end, members, plan)) is not None:
-        return replace(plan, status=status)
+        return _ended(plan, status, members)
     is_unsaved = not last.only_saves and (end is not None or any(entry.was_paused for entry in members))
     staying = [entry for entry in entries if not entry.leaves_on and entry.host.id != plan.expelled]
     if is_over := not staying or any(entry.leaves_on and entry.serves for entry in entries):
@@ -47,7 +48,7 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     group = [entry for entry in staying if entry.hub == hub]
     is_unsaved &= any(entry.has_memory for entry in group)
     if is_over and not is_unsaved:
-        return replace(plan, status=STOPPED) if members else None
+        return _ended(plan, STOPPED, members) if members else None
     plan.hosts, plan.store = _chosen(group, rules.most, plan.limit), group[0].store
     if knowing and not is_over:
         plan.events += _changes(last, end, entries, plan)
@@ -58,6 +59,19 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
 
 def has_room(rules: Rules, plan: Plan, limit: int | None) -> bool:
     return len(plan.hosts) < rules.most and plan.processes < (limit or math.inf)
+
+
+def _for_newcomers(last: Plan, first: Host) -> Plan:
+    if first.command != last.command:
+        return Plan(secrets.token_hex(8), command=first.command)
+    events = ["new hosts go on with the unfinished job of this --rdzv-id"]
+    return Plan(last.job, command=last.command, notes=last.notes, events=events)
+
+
+def _ended(plan: Plan, status: int, members: Sequence[Entry]) -> Plan:
+    """A scheduler's stop is a preemption. After Ctrl-C, the user may have changed any file."""
+    goes_on = status == STOPPED and all(entry.leaves_on != "SIGINT" for entry in members)
+    return replace(plan, status=status, command=plan.command if goes_on else None)
 
 
 def _status(rules: Rules, last: Plan, end: End | None, members: Sequence[Entry], plan: Plan) -> int | None:

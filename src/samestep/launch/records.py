@@ -14,6 +14,8 @@ class Host(NamedTuple):
     # Where it answers pings.
     port: int
     processes: int
+    # A fingerprint of its script and arguments.
+    command: str = ""
 
     def __str__(self) -> str:
         return printable(f"host {self.name} ({self.address})")
@@ -80,6 +82,7 @@ class Plan:
     """A round, or with a `status` the job's end.
 
     Attributes:
+        command: Hosts that have it go on with the job when none of its own are left.
         hosts: In the order of their ranks, each with the processes that it starts.
         only_saves: They are too few to train, and write what their memory has to the disk.
         limit: The most processes that the script can use.
@@ -93,6 +96,7 @@ class Plan:
 
     job: str = ""
     hosts: list[Host] = field(default_factory=list)
+    command: str | None = None
     store: int = 0
     only_saves: bool = False
     status: int | None = None

@@ -189,9 +189,11 @@ class Hosts(RendezvousHandler):
         identity, number = self._board.get("identity"), self._board.get("latest") or 0
         while self._board.get(f"{number}/next") is not None:
             number += 1
-        plan = self._board.get(f"{number - 1}/next")
+        plan = Plan() if (last := self._board.get(f"{number - 1}/next")) is None else Plan.read(last)
+        if plan.status is not None:
+            plan = Plan(plan.job, command=plan.command, notes=plan.notes)
         self._identity = identity
-        self._enter(number, Plan() if plan is None or plan["status"] is not None else Plan.read(plan))
+        self._enter(number, plan)
         return number
 
     def _exchange(self) -> None:

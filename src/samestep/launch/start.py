@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from samestep.launch.agent import Agent
 from samestep.launch.board import board_at, host_and_port, own_board
@@ -12,6 +13,7 @@ from samestep.launch.pings import answer_pings
 from samestep.launch.planning import Rules
 from samestep.launch.records import Host
 from samestep.launchers.placement import LOOPBACK, LaunchError
+from samestep.order.seeds import fingerprint
 from samestep.runtime.join import network
 
 
@@ -33,9 +35,11 @@ def launch(
     os.environ.update(network.choose_interfaces(own, is_given=address is not None))
     name, unique = os.environ.get("SAMESTEP_HOST") or socket.gethostname(), secrets.token_hex(8)
     try:
-        host = Host(unique, name, own, answer_pings(own, unique) if rules.has_hosts else 0, processes)
+        port = answer_pings(own, unique) if rules.has_hosts else 0
     except OSError as error:
         raise LaunchError(f"--local-addr must be an address of this host, not {own}: {error}.") from None
+    script = fingerprint(Path(command[0]).read_bytes(), *map(os.fsencode, command)) if rules.has_hosts else ""
+    host = Host(unique, name, own, port, processes, script)
     board = own_board() if endpoint is None else board_at(endpoint, run_id)
     return Agent(command, board, host, rules, run_id).serve()
 
