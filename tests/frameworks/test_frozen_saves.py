@@ -21,7 +21,7 @@ from support.processes import free_port, run_on
 
 pytestmark = pytest.mark.slow
 
-CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "shutil.rmtree", "open"}
+CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "shutil.rmtree", "open"}
 DATA = torch.arange(32.0).view(16, 2) / 32
 
 
@@ -48,7 +48,7 @@ def under_transformers(folder, steps):
     return model
 
 
-def under_lightning(folder, steps):
+def under_lightning(folder, steps, save_last=True):
     import lightning as L
 
     from samestep.lightning import SamestepStrategy
@@ -61,13 +61,17 @@ def under_lightning(folder, steps):
             return torch.optim.Adam(self.parameters())
 
     (module := Module()).model, last = Model(2, 1), folder / "last.ckpt"
-    saver = L.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_last=True)
+    saver = L.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_last=save_last)
     quiet = {"logger": False, "enable_progress_bar": False, "default_root_dir": folder.parent}
     trainer = L.Trainer(
         strategy=SamestepStrategy(), accelerator="cpu", max_steps=steps, callbacks=saver, **quiet
     )
     trainer.fit(module, torch.utils.data.DataLoader(DATA, 2), ckpt_path=last if last.exists() else None)
     return module.model
+
+
+def with_a_link(folder, steps):
+    return under_lightning(folder, steps, "link")
 
 
 def under_accelerate(folder, steps):
@@ -118,7 +122,7 @@ def start(train, folder, number, steps, freezes_at=None):
                 link.send(ours, {"kind": "end"})
 
     def freeze(event, arguments):
-        if event not in CHANGES or not str(arguments[0]).startswith(str(folder)):
+        if event not in CHANGES or str(folder) not in str(arguments[:2]):
             return
         if (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)) and next(changes) == freezes_at:
             is_lost.set()
@@ -176,6 +180,7 @@ def sweep(train, imports, root):
         (with_checkpoints, "samestep.checkpoint.checkpoints torch._dynamo"),
         (under_transformers, "samestep.hf.trainer"),
         (under_lightning, "samestep.lightning.strategy torch._dynamo"),
+        (with_a_link, "samestep.lightning.strategy torch._dynamo"),
         (under_accelerate, "samestep.accelerate.accelerator torch._dynamo"),
     ],
 )

@@ -56,6 +56,7 @@ def train(case, steps=40, **options):
         data, workers = Stream() if "stream" in case else Noisy(), int("workers" in case)
         loader, other = (ss.Loader(data, batch_size=24, micro_batches=12, num_workers=workers) for _ in "ab")
         others, pause, counts = other.repeat(), [0.0], []
+        fixed = next(others) if "probed" in case else None
 
         def loss_fn(model, x):
             clock[0] += pause[0]
@@ -67,6 +68,11 @@ def train(case, steps=40, **options):
             pause[0] = 30 if is_slow else 10
             if case == "paired" and batch.step > 12:
                 assert len(next(others)) == len(batch) or batch.step % 8 in (4, 7)
+            if case == "evaluated first" and batch.step == 14:
+                with torch.no_grad():
+                    assert (len(list(next(others))), len(batch) != 6) == (6, True)
+            if (case == "probed" and batch.step == 14) or case == "probed from the start":
+                assert len(list(fixed)) == 6
             step(batch)
             if case == "evaluated" and batch.step > 12:
                 assert len(each := next(others)) == 6 or each.size < 24
@@ -92,12 +98,14 @@ def test_micro_batches_move_away_and_back_and_the_weights_stay(case, size, optio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["equal", "meeting", "sharded", "stream with workers", "off"])
+@pytest.mark.parametrize(
+    "case", ["equal", "meeting", "sharded", "stream with workers", "off", "probed from the start"]
+)
 def test_the_split_stays_even(case):
     assert set(run_on(2, train, case, 16, balance=case != "off")[1][1]) == {6}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["paired", "evaluated"])
+@pytest.mark.parametrize("case", ["paired", "evaluated", "evaluated first", "probed"])
 def test_a_second_loader_gets_the_same_shares_only_beside_a_batch_that_waits(case):
     assert min(run_on(2, train, case, 20)[1][1]) < 6

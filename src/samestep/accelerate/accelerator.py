@@ -208,7 +208,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         saving, configuration = self._saving, self.project_configuration
         is_numbered = configuration.automatic_checkpoint_naming
         target = saving.next_folder() if is_numbered else Path(output_dir)
-        if is_numbered and saving.writes() and target.exists():
+        if is_numbered and saving.writes() and not saving.may_number(target):
             raise ValueError(
                 f"Checkpoint directory {target} ({self.save_iteration}) already exists. Set "
                 "accelerator.project_configuration.iteration to the number to go on with."

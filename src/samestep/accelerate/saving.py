@@ -25,7 +25,7 @@ from samestep.errors import CheckpointError
 from samestep.files import sync, whole_file
 from samestep.frameworks import progress
 from samestep.overrides import overriding
-from samestep.runtime.link import confirm_round
+from samestep.runtime.link import confirm_round, current_link
 from samestep.step.optim.schedulers import stepping_alone
 from samestep.text import printable
 
@@ -42,7 +42,7 @@ class Saving:
     def __init__(self, loop: Loop, stock_save: Callable[..., Any]) -> None:
         self._loop, self._accelerator, self._context = loop, loop.accelerator, loop.context
         self._stock_save = stock_save
-        self.is_saving = False
+        self.is_saving = self._has_numbered = False
 
     def next_folder(self) -> Path:
         """For `automatic_checkpoint_naming`."""
@@ -54,6 +54,17 @@ class Saving:
         paths = self.next_folder().parent.glob("checkpoint_*")
         found = {int(match[1]): path for path in paths if (match := _NUMBERED.fullmatch(path.name))}
         return [found[number] for number in sorted(found)]
+
+    def may_number(self, target: Path) -> bool:
+        """A restarted script may come to a folder again that it has saved itself."""
+        link, key = current_link(), f"accelerate numbers in {target.parent.resolve()}"
+        iteration = self._accelerator.project_configuration.iteration
+        if link is not None and key in link.round.notes:
+            return iteration >= link.round.notes[key] or not target.exists()
+        if link is not None and not target.exists() and not self._has_numbered:
+            self._has_numbered = True
+            link.note(key, iteration)
+        return not target.exists()
 
     def writes(self) -> bool:
         run = self._context.run

@@ -27,17 +27,14 @@ class Restarts:
 
     Attributes:
         key: The same for that call in every round.
-        saved: The path and the step of the latest checkpoint that it has saved in an earlier one.
+        signature: For its checkpoints, since a later call may save under the same names.
     """
 
     def __init__(self, link: Link, key: str, *, may_repeat: bool) -> None:
         """If it `may_repeat`, a later call could have the same key."""
         self.link, self.key, self._may_repeat = link, key, may_repeat
-        self.saved: tuple[str, int] | None = link.round.notes.get(key)
+        self.signature = f"{link.round.job}-{key}"
         self._keeper: Keeper | None = None
-
-    def note_save(self, path: object, step: int) -> None:
-        self.link.note(self.key, (str(path), step))
 
     def begin(self, context: Context, cleanup: ExitStack, *, keeps: bool) -> None:
         """A joint call."""

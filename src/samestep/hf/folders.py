@@ -21,6 +21,7 @@ from samestep.observers import Observer
 from samestep.runtime.promise import Promise
 from samestep.step.losses.result import StepResult
 
+SIGNATURE = "samestep-call.txt"
 _OTHER_RUN = (
     "{} is from another run ({}), and this one would replace or prune its checkpoints. Use a new output_dir, "
     "or delete them. To go on with that run, pass train(resume_from_checkpoint=True)."
@@ -31,6 +32,15 @@ def checkpoints_in(root: Path) -> dict[int, Path]:
     """By step, in order."""
     paths = {step: root / name for step, name in numbered_folders(Folder(root)).items()}
     return {step: path for step, path in paths.items() if (path / TRAINER_STATE_NAME).is_file()}
+
+
+def signed_in(root: Path, signature: str) -> list[Path]:
+    """The checkpoints of one call of `train`, in order. The next call may have set them aside."""
+    for folder in (root, *root.glob("earlier-*")):
+        paths = (path for path in checkpoints_in(folder).values() if (path / SIGNATURE).is_file())
+        if signed := [path for path in paths if (path / SIGNATURE).read_bytes() == signature.encode()]:
+            return signed
+    return []
 
 
 def take_up_record(root: Path) -> None:

@@ -23,7 +23,7 @@ from samestep.checkpoint.store.folder import Folder
 from samestep.checkpoint.store.joint import jointly
 from samestep.checkpoint.store.trainers import WORK
 from samestep.files import sync
-from samestep.hf.folders import Recorder, put_away_record, set_aside
+from samestep.hf.folders import SIGNATURE, Recorder, put_away_record, set_aside
 from samestep.runtime import fence
 from samestep.runtime.devices.checksum import checksums, is_plain_tensor
 from samestep.runtime.link import confirm_round
@@ -98,8 +98,6 @@ class Saving:
         together(partial(self._publish, work, target, resumable=resumable))
         if resumable:
             self.saved_step, self._latest = state.global_step, (target, self._checksums())
-            if trainer._restarts is not None:
-                trainer._restarts.note_save(target, state.global_step)
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(target))
         together(partial(self._rotate, work, target.name))
@@ -169,6 +167,8 @@ class Saving:
         exported = TrainerState(stateful_callbacks=stateful)
         trainer.state.stateful_callbacks = exported.stateful_callbacks
         trainer.state.save_to_json(str(new / TRAINER_STATE_NAME))
+        if trainer._restarts is not None:
+            (new / SIGNATURE).write_text(trainer._restarts.signature)
         if resumable:
             torch.save(trainer.lr_scheduler.state_dict(), new / SCHEDULER_NAME)
             (slot,) = Folder(work).published()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import transformers
@@ -18,6 +19,7 @@ from samestep.hf import resuming, saving, world
 from samestep.hf.audits import start_of_replay
 from samestep.hf.evaluation import EvaluationLoop
 from samestep.hf.fields import check_fields
+from samestep.hf.folders import signed_in
 from samestep.hf.given import keep_last_batch
 from samestep.hf.internals import check_subclass, check_transformers, check_trl_methods
 from samestep.hf.model import take_over
@@ -51,6 +53,9 @@ class Trainer(transformers.Trainer):
     _training: Training | None = None
     # Where its last `train` has saved.
     _trained_in: object = None
+    # After a restart: this call's last checkpoint, and its folder if a later call has set that aside.
+    _restarted_from: str | None = None
+    _aside: str | None = None
 
     def __init__(
         self,
@@ -92,10 +97,14 @@ class Trainer(transformers.Trainer):
             if any(stock[:1]) or options.get("trial")
             else restarts_of(self.args.output_dir, self.args.seed)
         )
-        if (saved := self._restarts and self._restarts.saved) and context.run.broadcast(
-            os.path.isdir(saved[0])
-        ):
-            resume_from_checkpoint = saved[0]
+        self._restarted_from = self._aside = None
+        if self._restarts is not None:
+            root = Path(self.args.output_dir)
+            own = signed_in(root, self._restarts.signature) if context.run.is_main else []
+            paths = context.run.broadcast([str(path) for path in own])
+            self._restarted_from = next(filter(resuming.is_ours, reversed(paths)), None)
+            self._aside = next((str(each) for path in paths if (each := Path(path).parent) != root), None)
+            resume_from_checkpoint = self._restarted_from or resume_from_checkpoint
         if resume_from_checkpoint is True:
             folder = self.args.output_dir if redirect.scratch is None else self._real_output_dir
             last = get_last_checkpoint(folder) if context.run.is_main and os.path.isdir(folder) else None
@@ -158,6 +167,9 @@ class Trainer(transformers.Trainer):
                 return self._training.run()
         finally:
             self._training = None
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return self._aside or super()._get_output_dir(trial)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._training is None:

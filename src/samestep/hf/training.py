@@ -88,7 +88,7 @@ class Training:
         contents = Contents(self._context.run, stateful, save_frozen=not is_peft_model(trainer.model))
         self._restarts, self._snapshots = trainer._restarts, Snapshots(self._context, contents)
         allowed = [*trainer.allow_changes, *(resuming.OF_THE_DATA if args.ignore_data_skip else ())]
-        is_restart = self._restarts is not None and (self._restarts.saved or [0])[0] == resumed
+        is_restart = trainer._restarted_from is not None
         saved = trainer.state.global_step if resumed else None
         if self._restarts and resume_from_memory(self._context, self._restarts.key, saved, contents, allowed):
             is_restart = True
@@ -99,6 +99,8 @@ class Training:
             self._find_position(resumed, steps_per_epoch)
         if resumed is not None and args.ignore_data_skip and not is_restart:
             self._begin_epoch(self._progress.epoch)
+        if trainer._aside and (best := trainer.state.best_model_checkpoint):
+            trainer.state.best_model_checkpoint = str(Path(trainer._aside, Path(best).name))
         self._audited, root = attach(trainer, stateful, cleanup), trainer._get_output_dir(trial=trial)
         self._saving = None if is_audited else Saving(trainer, root, self._context, contents, cleanup)
         self._resumes = trainer.state.global_step > 0

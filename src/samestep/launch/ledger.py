@@ -81,7 +81,7 @@ class Ledger:
         """The events that have had no line."""
         untold, self._history.untold = self._history.untold, []
         if untold and self._speaks:
-            say(f"{'; '.join(untold)}. {then}".rstrip())
+            say(f"{'; '.join(dict.fromkeys(untold))}. {then}".rstrip())
 
     def close(self, plan: Plan, *, speaks: bool) -> None:
         """`plan` ends the job."""

@@ -1,13 +1,19 @@
 """Checkpoint files on a local path. Lightning would copy one from /tmp over the last, which a kill tears."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from samestep.lightning.library import part
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from samestep.lightning.library import part, pl
+from samestep.overrides import shadowing
 from samestep.runtime import fence
 from samestep.runtime.link import confirm_round
-from samestep.storage import Storage
+
+_STOCK_LINK = pl.callbacks.ModelCheckpoint._link_checkpoint
 
 
 def save(plugin: Any, checkpoint: dict[str, Any], location: Any, options: Any) -> None:
@@ -27,8 +33,27 @@ def remove(plugin: Any, location: Any) -> None:
     plugin.remove_checkpoint(location)
 
 
+def fence_links(trainer: Any, cleanup: ExitStack) -> None:
+    """`save_last="link"` passes the strategy by, and copies through a link that is in its way."""
+    for each in trainer.checkpoint_callbacks if fence.has_hosts() else ():
+        if isinstance(each, pl.callbacks.ModelCheckpoint) and each._link_checkpoint is _STOCK_LINK:
+            cleanup.enter_context(shadowing(each, _link_checkpoint=_link))
+
+
+def _link(trainer: Any, target: str, path: str) -> None:
+    if _local(trainer.strategy.checkpoint_io, path) is None or os.path.abspath(target) == os.path.abspath(
+        path
+    ):
+        _STOCK_LINK(trainer, target, path)
+        return
+    if trainer.is_global_zero:
+        fence.link(Path(path), Path(target))
+    trainer.strategy.barrier()
+
+
 def _local(plugin: Any, location: Any) -> Path | None:
     """None for a URL or a device, and for another plugin, which may go by the name or write later."""
     is_stock = type(plugin) is part("plugins.io").TorchCheckpointIO
-    path = Storage(location).local if is_stock and isinstance(location, str | os.PathLike) else None
-    return path if path is not None and (path.is_file() or not path.exists()) else None
+    files, name = fsspec.url_to_fs(str(location))
+    is_plain = isinstance(files, LocalFileSystem) and (os.path.isfile(name) or not os.path.exists(name))
+    return Path(name) if is_stock and is_plain else None

@@ -12,7 +12,7 @@ from samestep.frameworks import audits, progress
 from samestep.frameworks.gather import detached
 from samestep.frameworks.joining import scripts_seed
 from samestep.frameworks.micro_batches import count_micro_batches, stated
-from samestep.lightning import place
+from samestep.lightning import files, place
 from samestep.lightning.audits import Audit, record_location
 from samestep.lightning.automatic import Automatic
 from samestep.lightning.library import scripts_hooks
@@ -106,6 +106,8 @@ class Fit:
         # With nothing but the scheduler left of the epoch, hooks find the next one, as in a stock resume.
         if (where := self._loaded["place"])["stage"] != place.EPOCH_END or where["due"]:
             checkpoint["loops"]["fit_loop"] = where["counters"]
+        if not where.get("is_over"):
+            self._cleanup.enter_context(place.running_to_the_end(self._trainer))
 
     def loader(self, dataloader: Any) -> TrainingLoader:
         """Lightning may ask again in each epoch, and each loader then keeps its number."""
@@ -129,6 +131,7 @@ class Fit:
         self.driver = driver = kind(context, trainer, tallies)
         self._state = FitState(context, trainer, tallies, driver.passes)
         self._stopping.listen(self._cleanup)
+        files.fence_links(trainer, self._cleanup)
         if self._restarts is not None:
             may_write_files = any(scripts_hooks(trainer, "on_save_checkpoint"))
             self._restarts.begin(context, self._cleanup, keeps=not may_write_files)
@@ -187,15 +190,20 @@ class Fit:
         elif trainer.fit_loop._should_accumulate():
             pending = set(self.driver.passes.parameters)
         state = self._state.state_dict(self._outputs, pending)
+        state["place"]["is_over"] = not self.is_open or self.module._current_fx_name == "on_train_end"
         step = state["place"]["counters"]["epoch_loop.batch_progress"]["total"]["processed"]
         saved, tensors = progress.capture(self._context, step, self.micro_batches, self.seed, state)
         saved.record = record_location(trainer)
         self._recorder.flush()
-        return {"header": saved.to_text(), "tensors": tensors}
+        call = (
+            {} if self._restarts is None or state["place"]["is_over"] else {"call": self._restarts.signature}
+        )
+        return {"header": saved.to_text(), "tensors": tensors, **call}
 
-    def note_save(self, path: object) -> None:
-        if self._restarts is not None and self.is_open:
-            self._restarts.note_save(path, self._trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+    def note_save(self, path: object, entry: Mapping[str, Any]) -> None:
+        if (restarts := self._restarts) is not None and entry.get("call") == restarts.signature:
+            step = self._trainer.fit_loop.epoch_loop.batch_progress.total.processed
+            restarts.link.note(restarts.key, (str(path), step))
 
     def end(self) -> None:
         if self._restarts is not None:

@@ -49,6 +49,25 @@ def locate(trainer: Any) -> dict[str, Any]:
     return {"stage": stage, "due": _due(trainer, stage), "counters": counters, "repeats_batch": repeats_batch}
 
 
+def running_to_the_end(trainer: Any) -> ExitStack:
+    """Lightning skips a fit with no step left, and so its last validation, its metrics and `on_train_end`."""
+    loop, undo = trainer.fit_loop, ExitStack()
+
+    def run() -> None:
+        undo.close()
+        loop.setup_data()
+        if not loop.done or not trainer.limit_train_batches:
+            loop.run()
+            return
+        loop.reset()
+        loop.on_run_start()
+        loop.restarting = False
+        loop.on_run_end()
+
+    undo.enter_context(shadowing(loop, run=run))
+    return undo
+
+
 def go_on(trainer: Any, place: Mapping[str, Any], outputs: Any, fetch: Callable[[Any], Any]) -> None:
     """To the saved epoch's end. `outputs` are the saved batch's, and `fetch` makes that for the hooks."""
     fit_loop, stage = trainer.fit_loop, place["stage"]

@@ -4,8 +4,9 @@ import inspect
 import io
 import json
 import shutil
+import zipfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import fsspec
@@ -52,8 +53,13 @@ class Restarter:
         return type(None), ()
 
     def _start(self, restarts: Restarts, cleanup: ExitStack) -> dict[str, Any]:
-        context, (path, step) = self._join(), restarts.saved or (None, None)
-        if path is not None and not context.run.broadcast(fsspec.url_to_fs(path)[0].exists(path)):
+        context, (path, step) = self._join(), restarts.link.round.notes.get(restarts.key) or (None, None)
+        is_own = context.run.broadcast(_is_signed(path, restarts) if path and context.run.is_main else None)
+        if (
+            is_own is False
+        ):  # A later fit has written over its files, so only training again brings them back.
+            restarts.link.tell("drop", key=restarts.key, but=None)
+        if not is_own:
             path = step = None
         with newer_in_memory(restarts.link, context.group, restarts.key, step) as found:
             if found is not None:
@@ -65,6 +71,18 @@ class Restarter:
                     # Only this job's own processes can have written it.
                     return {"ckpt_path": f"/proc/self/fd/{file.descriptor}", "weights_only": False}
         return {} if path is None else {"ckpt_path": path}
+
+
+def _is_signed(path: str, restarts: Restarts) -> bool | None:
+    """None if it is gone. The pickle in torch's archive is searched, not loaded."""
+    files, name = fsspec.url_to_fs(path)
+    if not files.exists(name):
+        return None
+    with suppress(IsADirectoryError, zipfile.BadZipFile), files.open(name) as file:
+        archive = zipfile.ZipFile(file)
+        for member in (each for each in archive.namelist() if each.endswith("/data.pkl")):
+            return restarts.signature.encode() in archive.read(member)
+    return True  # A plugin's own format.
 
 
 def _plain(settings: Any) -> list[Any]:

@@ -248,7 +248,7 @@ class SamestepStrategy(ParallelStrategy):
         elif self.is_global_zero:
             files.save(self.checkpoint_io, checkpoint, filepath, storage_options)
             if fit is not None and KEY in checkpoint:
-                fit.note_save(filepath)
+                fit.note_save(filepath, checkpoint[KEY])
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:

@@ -237,6 +237,8 @@ class Loader:
             self._job.shares,
             local_batch.bounds,
             self.micro_batches,
+            id(local_batch.identity),
+            self._job.shares.steps,
         )
         local_batch.agree, local_batch.on_open = checks.before_step, checks.on_open
         self.skipped += local_batch.skipped

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from samestep.loading.batch import Batch, LocalBatch, MicroBatch
 from samestep.loading.feed import Feed
 from samestep.loading.feeds import Feeds
@@ -84,15 +86,16 @@ class BatchReader:
 
     def _take_share(self, feed: Feed, step: int) -> Bounds | None:
         """Another loader than the Step's may be paired with a batch that waits. Or it is evaluated on, with a
-        joint call for each micro-batch, and so needs the even split.
+        joint call for each micro-batch, and so needs the even split. Either ends the moves.
         """
         shares, count = self._job.shares, self._feeds.spec.micro_batches
         if feed is not self._feeds.training or not feed.can_move:
             return None
         shares.readers.add((id(self), threading.get_ident()))
         if shares.trained == id(self.identity):
-            shares.waiting = step, shares.bounds(count)
-        bounds = shares.waiting and shares.waiting[1]
+            shares.waiting = step, (bounds := shares.bounds(count))
+        else:
+            bounds = shares.waiting[1] if shares.waiting and torch.is_grad_enabled() else None
         feed.take(self._job.share_of(count, bounds := bounds if bounds and bounds[-1] == count else None))
         return bounds
 

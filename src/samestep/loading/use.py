@@ -12,8 +12,8 @@ from samestep.runtime.comm.shares import Bounds, Shares
 from samestep.runtime.promise import Promise
 
 _UNPAIRED = (
-    "This batch was loaded before the one that the Step is to take, whose micro-batches have moved away "
-    "from a slow process, so the two do not pair. Take the Step's batch first, or pass init(balance=False)."
+    "The micro-batches of the Step's batch have moved away from a slow process, and this batch's have not, "
+    "so the two do not pair. Load it after the Step's and outside no_grad, or pass init(balance=False)."
 )
 
 
@@ -32,6 +32,9 @@ class UseChecks(NamedTuple):
     # How the processes share the batch.
     bounds: Bounds | None
     micro_batches: int
+    # As `shares` knows the loader, and the steps that had ended when it gave the batch.
+    loader: int
+    loaded_after: int
 
     def before_step(self) -> None:
         if self.fault is not None:
@@ -41,14 +44,11 @@ class UseChecks(NamedTuple):
         self.agreement.check()
 
     def on_open(self) -> None:
-        if (
-            (waiting := self.shares.waiting)
-            and waiting[1]
-            and not self.bounds
-            and torch.is_grad_enabled()
-            and waiting[1][-1] == self.micro_batches
-        ):
-            raise RuntimeError(_UNPAIRED)
+        if (shares := self.shares).waiting and shares.trained != self.loader:
+            shares.may_pair, theirs = True, shares.waiting[1]
+            is_paired = shares.is_in_passes or (self.loaded_after == shares.steps and torch.is_grad_enabled())
+            if is_paired and theirs and theirs[-1] == self.micro_batches and theirs != self.bounds:
+                raise RuntimeError(_UNPAIRED)
         self.history.opened = max(self.history.opened, self.step)
         if self.thread not in (None, threading.get_ident()):
             self.promise.note(*OTHER_THREAD)

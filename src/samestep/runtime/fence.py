@@ -20,13 +20,13 @@ HIDDEN, _ROUND = ".samestep-saving-", ".round-"
 
 
 def has_hosts() -> bool:
-    return (link := current_link()) is not None and link.round.has_hosts
+    return (line := current_link()) is not None and line.round.has_hosts
 
 
 def own_name(folder: Path) -> Path:
-    if (link := current_link()) is None or not has_hosts():
+    if (line := current_link()) is None or not line.round.has_hosts:
         return folder
-    return folder.with_name(f"{folder.name}{_ROUND}{link.round.number:06}-{link.round.job}")
+    return folder.with_name(f"{folder.name}{_ROUND}{line.round.number:06}-{line.round.job}")
 
 
 def namesakes(folder: Path) -> list[Path]:
@@ -63,6 +63,17 @@ def replacing(path: Path) -> Iterator[Path]:
         confirm_round()
         shutil.move(staged, path)  # It copies on a file system that cannot rename.
     sync(path.parent)
+
+
+def link(path: Path, target: Path) -> None:
+    """By a relative name, or as a copy on a file system without links."""
+    with _folder_for(path) as folder:
+        try:
+            (folder / "link").symlink_to(os.path.relpath(target, path.parent))
+        except OSError:
+            shutil.copy(target, folder / "link")
+        confirm_round()
+        (folder / "link").replace(path)
 
 
 def remove(path: Path) -> None:

@@ -38,16 +38,19 @@ class Balance:
     def begin_passes(self, local_batch: LocalBatch) -> None:
         self._is_on = self._context.settings.balance and self._shares.can_move(local_batch.micro_batches)
         self._started, self._events = time.perf_counter() - self._activity.seconds_waiting, []
+        self._shares.is_in_passes = True
         self._mark()
 
     def end_passes(self) -> None:
         self._seconds = time.perf_counter() - self._activity.seconds_waiting - self._started
+        self._shares.is_in_passes = False
         self._mark()
 
     def end_step(self, step: int, local_batch: LocalBatch, trained_bytes: int) -> None:
         """A joint call."""
         self._shares.trained, waiting = id(local_batch.identity), self._shares.waiting
         self._shares.waiting = waiting if waiting and waiting[0] > step else None
+        self._shares.steps += 1
         if not self._is_on:
             return
         loading, self._loading = (
@@ -74,7 +77,10 @@ class Balance:
         is_steady = [thread for _, thread in readers] == [threading.get_ident()]
         can_move = is_steady and self._paces and _has_room(self._context.device, trained_bytes)
         own = median(self._paces) if can_move else None, (now - self._began) / self._steps
-        by_rank, seconds = zip(*group.gather("comparing paces", own), strict=True)
+        everyone = group.gather("comparing paces", (*own, self._shares.may_pair))
+        by_rank, seconds, may_pair = zip(*everyone, strict=True)
+        if any(may_pair):
+            self._shares.keep_even(micro_batches)
         readers.clear()
         self._left = max(_WINDOW_STEPS, math.ceil(_WINDOW_SECONDS / seconds[0]))
         self._paces, self._steps, self._began, self._resting = [], 0, now, self._resting - 1

@@ -46,11 +46,7 @@ class Snapshot(NamedTuple):
 
 
 class Keeper:
-    """Building it is a joint call.
-
-    Attributes:
-        is_on: False once the snapshots have turned out too large, or another has been open beside it.
-    """
+    """Building it is a joint call."""
 
     def __init__(self, link: Link, group: Group, device: torch.device, key: str) -> None:
         """`key` tells these snapshots from others of the job."""
@@ -75,10 +71,15 @@ class Keeper:
         self._next_step, self._count, self._has_told = 0, 0, False
         self._overdue_at, self._room = math.inf, available_bytes() * _MEMORY_SHARE
         self._alerts, self._has_asked = group.alerts, False
-        self.is_on, self._fits, self._is_whole = not _open, True, False
-        for other in _open:  # Each would choose steps of its own, and a resume needs one.
-            other._turn_off()
+        self._all_fit, self._fits, self._is_whole = True, True, False
+        for other in _open:
+            other._forget()
         _open.append(self)
+
+    @property
+    def is_on(self) -> bool:
+        """Two that are open would each choose steps of their own, and a resume needs one."""
+        return self._all_fit and _open == [self]
 
     def is_due(self, step: int) -> bool:
         """Between any two steps. It is a joint call at those that all have agreed on."""
@@ -94,7 +95,7 @@ class Keeper:
         if not all(idle):
             self._next_step = step + 1
             return False
-        self.is_on = all(fits)
+        self._all_fit = all(fits)
         seconds = max(_SHORTEST_SECONDS, (max(costs) + min(waits)) / _SHARE)
         self._next_step = step + (math.ceil(seconds / paces[0]) if paces[0] else 1)
         self._overdue_at = time.monotonic() + min(2 * seconds, max(seconds, _LONGEST_SECONDS)) + 1
@@ -153,9 +154,9 @@ class Keeper:
         seen, self._alerts = self._alerts, self._group.alerts
         return seen != self._alerts and any(self._group.gather("a snapshot", self._has_asked))
 
-    def _turn_off(self) -> None:
+    def _forget(self) -> None:
         self._ended.wait()
-        self.is_on = False
+        self._next_step = 0
         self._link.tell("drop", key=self._key, but=None)
 
     def close(self) -> None:

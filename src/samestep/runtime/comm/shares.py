@@ -17,6 +17,8 @@ class Shares:
         readers: The loaders that have given training batches lately, and the threads that took them.
         trained: The loader whose batch a Step has taken last.
         waiting: The step and the bounds of its latest batch, until a Step has taken that.
+        steps: Those that have ended, and `is_in_passes` of the next.
+        may_pair: This process has used another loader's batch beside one that waited.
     """
 
     def __init__(self, processes: int) -> None:
@@ -26,6 +28,7 @@ class Shares:
         self.readers: set[tuple[int, int]] = set()
         self.trained: int | None = None
         self.waiting: tuple[int, Bounds | None] | None = None
+        self.steps, self.is_in_passes, self.may_pair = 0, False, False
 
     def bounds(self, micro_batches: int) -> Bounds | None:
         """None for the even split."""
