@@ -41,9 +41,8 @@ def fence_links(trainer: Any, cleanup: ExitStack) -> None:
 
 
 def _link(trainer: Any, target: str, path: str) -> None:
-    if _local(trainer.strategy.checkpoint_io, path) is None or os.path.abspath(target) == os.path.abspath(
-        path
-    ):
+    is_itself = os.path.abspath(target) == os.path.abspath(path)
+    if is_itself or _local(trainer.strategy.checkpoint_io, path) is None:
         _STOCK_LINK(trainer, target, path)
         return
     if trainer.is_global_zero:
@@ -53,7 +52,8 @@ def _link(trainer: Any, target: str, path: str) -> None:
 
 def _local(plugin: Any, location: Any) -> Path | None:
     """None for a URL or a device, and for another plugin, which may go by the name or write later."""
-    is_stock = type(plugin) is part("plugins.io").TorchCheckpointIO
+    if type(plugin) is not part("plugins.io").TorchCheckpointIO:
+        return None
     files, name = fsspec.url_to_fs(str(location))
     is_plain = isinstance(files, LocalFileSystem) and (os.path.isfile(name) or not os.path.exists(name))
-    return Path(name) if is_stock and is_plain else None
+    return Path(name) if is_plain else None

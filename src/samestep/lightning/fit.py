@@ -190,14 +190,13 @@ class Fit:
         elif trainer.fit_loop._should_accumulate():
             pending = set(self.driver.passes.parameters)
         state = self._state.state_dict(self._outputs, pending)
-        state["place"]["is_over"] = not self.is_open or self.module._current_fx_name == "on_train_end"
+        is_over = not self.is_open or self.module._current_fx_name == "on_train_end"
+        state["place"]["is_over"] = is_over
         step = state["place"]["counters"]["epoch_loop.batch_progress"]["total"]["processed"]
         saved, tensors = progress.capture(self._context, step, self.micro_batches, self.seed, state)
         saved.record = record_location(trainer)
         self._recorder.flush()
-        call = (
-            {} if self._restarts is None or state["place"]["is_over"] else {"call": self._restarts.signature}
-        )
+        call = {} if self._restarts is None or is_over else {"call": self._restarts.signature}
         return {"header": saved.to_text(), "tensors": tensors, **call}
 
     def note_save(self, path: object, entry: Mapping[str, Any]) -> None:

@@ -55,9 +55,7 @@ class Restarter:
     def _start(self, restarts: Restarts, cleanup: ExitStack) -> dict[str, Any]:
         context, (path, step) = self._join(), restarts.link.round.notes.get(restarts.key) or (None, None)
         is_own = context.run.broadcast(_is_signed(path, restarts) if path and context.run.is_main else None)
-        if (
-            is_own is False
-        ):  # A later fit has written over its files, so only training again brings them back.
+        if is_own is False:  # A later fit has written over its files, and only training brings them back.
             restarts.link.tell("drop", key=restarts.key, but=None)
         if not is_own:
             path = step = None
