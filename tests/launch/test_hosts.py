@@ -186,6 +186,20 @@ def test_a_job_that_is_preempted_whole_goes_on_under_the_same_name(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_spare_that_was_not_there_when_the_last_host_left_takes_over(tmp_path):
+    with Job(tmp_path, "1:1") as job:
+        first = job.start("a")
+        job.trains_on(1)
+        job.start("spare").wait_for("waits as a spare")
+        job.send("spare", signal.SIGSTOP)
+        first.process.terminate()
+        assert first.wait() == 75
+        job.send("spare", signal.SIGCONT)
+        job.trains_on(1)
+        job.ends_as_if_undisturbed("spare")
+
+
+@pytest.mark.slow
 def test_a_host_whose_script_fails_as_it_joins_is_left_out(tmp_path):
     with Job(tmp_path) as job:
         job.start("a")

@@ -39,7 +39,7 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
         plan.history, plan.command = knowing[0].history, last.command or knowing[0].host.command
         plan.limit = min(filter(None, (last.limit, *(entry.limit for entry in members))), default=None)
     if members and (status := _status(rules, last, end, members, plan)) is not None:
-        return _ended(plan, status, members)
+        return _ended(plan, status, entries)
     is_unsaved = not last.only_saves and (end is not None or any(entry.was_paused for entry in members))
     staying = [entry for entry in entries if not entry.leaves_on and entry.host.id != plan.expelled]
     if is_over := not staying or any(entry.leaves_on and entry.serves for entry in entries):
@@ -48,7 +48,7 @@ def next_plan(rules: Rules, last: Plan, end: End | None, entries: Sequence[Entry
     group = [entry for entry in staying if entry.hub == hub]
     is_unsaved &= any(entry.has_memory for entry in group)
     if is_over and not is_unsaved:
-        return _ended(plan, STOPPED, members) if members else None
+        return _ended(plan, STOPPED, entries) if members else None
     plan.hosts, plan.store = _chosen(group, rules.most, plan.limit), group[0].store
     if knowing and not is_over:
         plan.events += _changes(last, end, entries, plan)
@@ -68,9 +68,10 @@ def _for_newcomers(last: Plan, first: Host) -> Plan:
     return Plan(last.job, command=last.command, notes=last.notes, events=events)
 
 
-def _ended(plan: Plan, status: int, members: Sequence[Entry]) -> Plan:
+def _ended(plan: Plan, status: int, entries: Sequence[Entry]) -> Plan:
     """A scheduler's stop is a preemption. After Ctrl-C, the user may have changed any file."""
-    goes_on = status == STOPPED and all(entry.leaves_on != "SIGINT" for entry in members)
+    is_final = any(each.leaves_on == "SIGINT" or (each.leaves_on and each.serves) for each in entries)
+    goes_on = status == STOPPED and not is_final
     return replace(plan, status=status, command=plan.command if goes_on else None)
 
 

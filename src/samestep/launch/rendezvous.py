@@ -170,7 +170,10 @@ class Hosts(RendezvousHandler):
         if (following := self._board.get(self._key("next"))) is not None:
             self._board.delete(self._key(f"hosts/{self.host.id}"))
             self._board.put("latest", self.number + 1)
-            self._enter(self.number + 1, Plan.read(following))
+            plan = Plan.read(following)
+            if plan.status == STOPPED and plan.command and self.place is None and not self.entry.leaves_on:
+                return self._arrive()  # The last hosts have left before this one could take over.
+            self._enter(self.number + 1, plan)
             # A host that has slept through its own round has no part in that.
             is_over = self.plan.status is None and self._board.get(self._key("end")) is not None
             return self.number if is_over else number
